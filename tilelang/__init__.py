@@ -1,0 +1,1 @@
+"""An independent compiler for the TileLang tile language."""

@@ -1,0 +1,1 @@
+"""Tile-level TIR: nodes, regions, tile operations and their effects."""

@@ -1,0 +1,220 @@
+"""What is known about integer expressions at a point in a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import sym
+
+from tilelang.ir import dtypes, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr, Stmt
+
+INDEX_TYPES = ("int32", "int64")
+
+
+def is_index(expr: Expr) -> bool:
+    """Whether TVM's analyser, which assumes that nothing wraps or rounds, may reason about it."""
+    for node in walk.subexpressions(expr):
+        if isinstance(node, ir.TensorLoad) or type(node) is ir.Call:
+            return False
+        if type(node) is not int and ir.dtype_of(node) not in ("int32", "int64", "bool"):
+            return False
+    return True
+
+
+class Facts:
+    """TVM's analyser, shielded from memory reads and from arithmetic that wraps."""
+
+    def __init__(self) -> None:
+        self._analyzer = sym.Analyzer()
+
+    def bind_range(self, var: Expr, extent: Expr, start: int = 0) -> None:
+        dtype = ir.dtype_of(var)
+        if not is_index(extent) or ir.static(extent) in (0, 1):
+            # Unit ranges are widened, or the analyser would replace the variable by its value.
+            extent = 2 if ir.static(extent) is not None else dtypes.limits(dtype)[1] - start
+        self._analyzer.bind(var, ir.Range.from_min_extent(ir.const(start, dtype), ir.cast(extent, dtype)), True)
+
+    def bind_value(self, var: Expr, value: Expr) -> None:
+        """Record the bounds and the divisibility of a variable's value."""
+        if ir.dtype_of(var) in INDEX_TYPES:
+            hidden, _ = self._hide_unknowns(value)
+            self._analyzer.update(var, self._analyzer.const_int_bound(hidden), True)
+            self._analyzer.update(var, self._analyzer.modular_set(hidden), True)
+
+    def bind_multiple(self, var: Expr, factor: int) -> None:
+        self._analyzer.update(var, sym.ModularSet(factor, 0), True)
+
+    @contextlib.contextmanager
+    def assuming(self, condition: Expr) -> Iterator[None]:
+        usable = [term for term in conjuncts(condition) if is_index(term)]
+        with self._analyzer.constraint_scope(ir.all_of(usable)) if usable else contextlib.nullcontext():
+            yield
+
+    def simplify(self, expr: Expr) -> Expr:
+        if isinstance(expr, int) or type(expr) in (ir.IntImm, ir.Var):
+            return ir.folded(expr)
+        hidden, unknowns = self._hide_unknowns(expr)
+        return ir.folded(walk.substitute(self._analyzer.simplify(hidden), unknowns))
+
+    def proves(self, condition: Expr) -> bool:
+        if isinstance(condition, bool):
+            return condition
+        return ir.static(self.simplify(ir.as_expr(condition))) == 1
+
+    def bounds(self, expr: Expr) -> tuple[int, int]:
+        if isinstance(expr, int):
+            return expr, expr
+        bound = self._analyzer.const_int_bound(self._hide_unknowns(expr)[0])
+        return int(bound.min_value), int(bound.max_value)
+
+    def is_less(self, a: Expr, b: Expr) -> bool:
+        if self.bounds(a)[1] < self.bounds(b)[0]:
+            return True
+        return self.proves(a < b)
+
+    def is_nonnegative(self, expr: Expr) -> bool:
+        return self.bounds(expr)[0] >= 0 or self.proves(expr >= 0)
+
+    def divisor(self, expr: Expr) -> int:
+        """The greatest known divisor; 0 when the value is 0."""
+        if isinstance(expr, int):
+            return abs(expr)
+        modular = self._analyzer.modular_set(self._hide_unknowns(expr)[0])
+        return math.gcd(int(modular.coeff), int(modular.base))
+
+    def is_multiple(self, expr: Expr, factor: int) -> bool:
+        return self.divisor(expr) % factor == 0
+
+    def affine(self, expr: Expr, variables: Sequence[Expr]) -> tuple[Expr, list[int]] | None:
+        """(base, coefficients) if `expr` is base plus a constant multiple of each variable."""
+        used = walk.variables(expr)
+        if not any(var in used for var in variables):
+            return ir.folded(expr), [0] * len(variables)
+        hidden, unknowns = self._hide_unknowns(expr)
+        if any(var in walk.variables(*unknowns.values()) for var in variables):
+            return None
+        terms = sym.detect_linear_equation(hidden, list(variables))
+        if not terms:
+            terms = sym.detect_linear_equation(self._analyzer.simplify(hidden), list(variables))
+        coefficients = [self.simplify(term) for term in terms[:-1]]
+        if not terms or not all(isinstance(term, int) for term in coefficients):
+            return None
+        return self.simplify(walk.substitute(terms[-1], unknowns)), coefficients
+
+    def _hide_unknowns(self, expr: Expr) -> tuple[Expr, dict[Expr, Expr]]:
+        """Put a variable in the place of each part that the analyser must not look into."""
+        unknowns: dict[Expr, Expr] = {}
+
+        def transparent(node: Expr) -> bool:
+            if type(node) is ir.Call or isinstance(node, ir.TensorLoad):
+                return False
+            if type(node) is ir.Cast:
+                return (ir.dtype_of(node.value), ir.dtype_of(node)) == INDEX_TYPES
+            return type(node) not in walk.BINARY or ir.dtype_of(node.a) in ("int32", "int64", "bool")
+
+        def hide(node: Expr) -> Expr:
+            if transparent(node):
+                return walk.map_operands(node, hide)
+            for var, value in unknowns.items():
+                if ir.same(value, node):
+                    return var
+            var = ir.variable("unknown", ir.dtype_of(node))
+            unknowns[var] = node
+            return var
+
+        return hide(ir.as_expr(expr)), unknowns
+
+
+class FactsRewriter:
+    """A statement rewriter whose `facts` follow the loops, bindings and branches around it."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+
+    def rewrite(self, stmt: Stmt) -> Stmt:
+        return self.descend(stmt)
+
+    def descend(self, stmt: Stmt) -> Stmt:
+        kind = type(stmt)
+        if kind is ir.For:
+            self.facts.bind_range(stmt.loop_var, stmt.extent)
+        elif kind is ir.Bind:
+            self.facts.bind_value(stmt.var, stmt.value)
+        elif kind is ir.IfThenElse:
+            with self.facts.assuming(stmt.condition):
+                then = self.rewrite(stmt.then_case)
+            with self.facts.assuming(ir.negate(stmt.condition)):
+                otherwise = None if stmt.else_case is None else self.rewrite(stmt.else_case)
+            return ir.when(stmt.condition, then, otherwise, stmt.span)
+        return walk.map_children(stmt, self.rewrite)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if type(condition) is ir.And:
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [condition]
+
+
+def holds_throughout(condition: Expr, ranges: Mapping[Expr, Expr], facts: Facts) -> Expr | None:
+    """A test, free of the variables in `ranges`, which implies `condition` for all their values."""
+    variables = list(ranges)
+    if not walk.variables(condition) & set(variables):
+        return condition
+    kind = type(condition)
+    if kind is ir.And or kind is ir.Or:
+        a, b = (holds_throughout(side, ranges, facts) for side in (condition.a, condition.b))
+        if a is None or b is None:
+            return None if kind is ir.And else b if a is None else a
+        return kind(ir.as_expr(a), ir.as_expr(b))
+    if kind is ir.Not:
+        inner = condition.a
+        opposite = _OPPOSITES.get(type(inner))
+        if opposite is None or (opposite not in (ir.And, ir.Or) and ir.dtype_of(inner.a) not in INDEX_TYPES):
+            return None
+        sides = [ir.Not(side) if opposite in (ir.And, ir.Or) else side for side in (inner.a, inner.b)]
+        return holds_throughout(opposite(*sides), ranges, facts)
+    if kind not in (ir.LT, ir.LE, ir.GT, ir.GE) or ir.dtype_of(condition.a) not in INDEX_TYPES:
+        return None
+    small, large = (condition.a, condition.b) if kind in (ir.LT, ir.LE) else (condition.b, condition.a)
+    form = facts.affine(small - large, variables)
+    if form is None:
+        return None
+    worst = {var: ranges[var] - 1 if slope > 0 else 0 for var, slope in zip(variables, form[1], strict=True)}
+    return facts.simplify(walk.substitute(condition, worst))
+
+
+_OPPOSITES = {ir.LT: ir.GE, ir.LE: ir.GT, ir.GT: ir.LE, ir.GE: ir.LT, ir.And: ir.Or, ir.Or: ir.And}
+
+_NUMPY: dict[type, Callable[..., Any]] = {
+    ir.Add: operator.add, ir.Sub: operator.sub, ir.Mul: operator.mul, ir.FloorDiv: np.floor_divide,
+    ir.FloorMod: np.mod, ir.Min: np.minimum, ir.Max: np.maximum, ir.LShift: operator.lshift,
+    ir.RShift: operator.rshift, ir.BitwiseAnd: operator.and_, ir.BitwiseOr: operator.or_,
+    ir.BitwiseXor: operator.xor, ir.EQ: operator.eq, ir.NE: operator.ne, ir.LT: operator.lt,
+    ir.LE: operator.le, ir.GT: operator.gt, ir.GE: operator.ge, ir.And: np.logical_and,
+    ir.Or: np.logical_or, ir.Not: np.logical_not, ir.Select: np.where, ir.Cast: lambda value: value * 1,
+}  # fmt: skip
+
+
+def evaluate(expr: Expr, values: Mapping[Expr, Any]) -> Any:
+    """The value of an index expression over NumPy arrays, or None if it needs anything else."""
+    if ir.static(expr) is not None:
+        return ir.static(expr)
+    if type(expr) is ir.Var:
+        return values.get(expr)
+    function = np.where if ir.call_name(expr) == "if_then_else" else _NUMPY.get(type(expr))
+    if function is None or ir.dtype_of(expr) not in ("int32", "int64", "bool"):
+        return None
+    if type(expr) is ir.Cast and ir.dtype_of(expr) == "bool":
+        return None
+    arguments = [evaluate(operand, values) for operand in walk.operands(expr)]
+    if any(argument is None for argument in arguments):
+        return None
+    with np.errstate(divide="ignore"):
+        return function(*arguments)

@@ -1,0 +1,79 @@
+"""`T.Parallel` loops: a nest of independent iterations that a group's threads share out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.nodes import Expr, Span, Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    vars: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+    body: Stmt
+    span: Span = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Hints from the program, and the "layout" that maps threads to iterations."""
+
+    @staticmethod
+    def build(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **notes: Any) -> Nest:
+        """A nest whose body is `body(*indices)`."""
+        names = [chr(ord("i") + dim) for dim in range(len(extents))]
+        indices = [ir.variable(name, ir.dtype_of(extent)) for name, extent in zip(names, extents, strict=True)]
+        stmt = ir.seq(body(*indices))
+        return Nest(tuple(indices or [ir.variable("i")]), tuple(extents or [1]), stmt, span, notes)
+
+    @staticmethod
+    def match(stmt: Stmt) -> Nest | None:
+        if not is_parallel(stmt):
+            return None
+        span, notes, loops = stmt.span, ir.annotations(stmt), []
+        while is_parallel(stmt):
+            loops.append(stmt)
+            stmt = stmt.body
+        extents = tuple(ir.folded(loop.extent) for loop in loops)
+        return Nest(tuple(loop.loop_var for loop in loops), extents, stmt, span, notes)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.extents)
+
+    @property
+    def ranges(self) -> dict[Expr, Expr]:
+        return dict(zip(self.vars, self.extents, strict=True))
+
+    def with_body(self, body: Any) -> Nest:
+        return dataclasses.replace(self, body=ir.seq(body))
+
+    def with_notes(self, **notes: Any) -> Nest:
+        return dataclasses.replace(self, notes=self.notes | notes)
+
+    def to_stmt(self) -> Stmt:
+        stmt = self.body
+        for dim in reversed(range(len(self.vars))):
+            notes = {} if dim else self.notes
+            stmt = ir.loop(self.vars[dim], self.extents[dim], stmt, ir.ForKind.PARALLEL, self.span, **notes)
+        return stmt
+
+
+def parallel(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **notes: Any) -> Stmt:
+    return Nest.build(extents, body, span, **notes).to_stmt()
+
+
+def is_parallel(stmt: Stmt) -> bool:
+    return type(stmt) is ir.For and stmt.kind == ir.ForKind.PARALLEL
+
+
+def is_collective(stmt: Stmt) -> bool:
+    """Whether `stmt` is a tile operation or a parallel loop."""
+    return is_parallel(stmt) or ops.tile_op(stmt) is not None
+
+
+def holds_collective(stmt: Stmt) -> bool:
+    return any(map(is_collective, walk.substatements(stmt)))

@@ -1,0 +1,382 @@
+"""TVM's node classes, and constructors and accessors for them.
+
+Everything that depends on the spelling of TVM's API is here or in `walk` and `facts`.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Range, StringImm, TensorLoad, TensorRegion, Var
+from tvm.tirx import (
+    EQ,
+    GE,
+    GT,
+    LE,
+    LT,
+    NE,
+    Add,
+    AllocBuffer,
+    And,
+    AttrStmt,
+    Bind,
+    BitwiseAnd,
+    BitwiseNot,
+    BitwiseOr,
+    BitwiseXor,
+    Break,
+    BufferStore,
+    Cast,
+    Continue,
+    Div,
+    Evaluate,
+    FloatImm,
+    FloorDiv,
+    FloorMod,
+    For,
+    ForKind,
+    IfThenElse,
+    IntImm,
+    LShift,
+    Max,
+    Min,
+    Mod,
+    Mul,
+    Not,
+    Or,
+    PrimFunc,
+    RShift,
+    Select,
+    SeqStmt,
+    Sub,
+    While,
+)  # fmt: skip
+
+from tilelang.errors import Location
+from tilelang.ir import dtypes
+
+Expr: TypeAlias = Any
+"""A TVM expression; a Python int where a constant is allowed."""
+Stmt: TypeAlias = Any
+Buffer: TypeAlias = Any
+"""A `Var` of buffer type."""
+Span: TypeAlias = Any
+
+GLOBAL, SHARED, FRAGMENT, LOCAL, BARRIER = "global", "shared", "fragment", "local", "barrier"
+_SPACES = {"local.fragment": FRAGMENT, "shared.barrier": BARRIER, "": GLOBAL}
+
+
+class Effect(enum.IntEnum):
+    """What a call does beyond the accesses that its address arguments declare."""
+
+    PURE = 0
+    VARYING = 1  # The result differs between threads, or needs the other lanes of the warp.
+    MEMORY = 2  # Touches the memory named by its arguments, and nothing else.
+    OPAQUE = 3  # Synchronises, prints or is unknown: nothing moves across it.
+
+
+_effects: dict[str, Effect] = {}
+
+
+def op(name: str, effect: Effect) -> Any:
+    """The registered TVM op `tl.<name>`."""
+    if name not in _effects:
+        _effects[name] = effect
+        kind = (tirx.CallEffectKind.Pure if effect is Effect.PURE else tirx.CallEffectKind.Opaque).value
+        tvm.ir.register_op_attr(f"tl.{name}", "TCallEffectKind", kind)
+        tvm.ir.register_op_attr(f"tl.{name}", "TScriptPrinterName", name)
+    return tvm.ir.Op.get(f"tl.{name}")
+
+
+def call(
+    name: str, args: Iterable[Any] = (), dtype: str = "void", effect: Effect = Effect.OPAQUE, **attrs: Any
+) -> Expr:
+    operands = [StringImm(arg) if isinstance(arg, str) else as_expr(arg) for arg in args]
+    attrs = {key: value for key, value in attrs.items() if value is not None}
+    return Call(op(name, effect), operands, attrs=attrs or None, ret_ty=dtype)
+
+
+def pure(name: str, args: Iterable[Any], dtype: str, **attrs: Any) -> Expr:
+    return call(name, args, dtype, Effect.PURE, **attrs)
+
+
+def invoke(name: str, *args: Any, **attrs: Any) -> Stmt:
+    """A statement that calls an intrinsic for its effect."""
+    return Evaluate(call(name, args, **attrs))
+
+
+def call_name(node: Any) -> str:
+    """The op's name without its namespace, for a call or a statement that is one; otherwise ""."""
+    if type(node) is Evaluate:
+        node = node.value
+    return node.op.name.rpartition(".")[2] if type(node) is Call else ""
+
+
+def call_effect(node: Expr) -> Effect:
+    namespace, _, name = node.op.name.rpartition(".")
+    if namespace == "tl":
+        return _effects[name]
+    return Effect.PURE if int(node.op.get_attr("TCallEffectKind")) <= 1 else Effect.OPAQUE
+
+
+def call_attrs(node: Expr) -> dict[str, Any]:
+    return {} if node.attrs is None else {str(key): plain(value) for key, value in node.attrs.items()}
+
+
+def plain(value: Any) -> Any:
+    """An attribute's value with TVM's containers turned back into Python's."""
+    if isinstance(value, tvm_ffi.Array):
+        return tuple(plain(item) for item in value)
+    return str(value) if isinstance(value, str) else value
+
+
+def annotations(loop: Stmt) -> dict[str, Any]:
+    return {str(key): plain(value) for key, value in loop.annotations.items()}
+
+
+# Expressions
+
+
+def is_expr(value: Any) -> bool:
+    return tvm.ir.is_prim_expr(value) or type(value) is Call
+
+
+def dtype_of(value: Expr) -> str:
+    """The type of an expression, or the element type of a buffer."""
+    ty = as_expr(value).ty
+    if type(ty) is tirx.BufferType:
+        ty = ty.dtype
+    return str(ty.dtype) if type(ty) is tvm.ir.PrimType else "handle"
+
+
+def const(value: float, dtype: str) -> Expr:
+    if dtypes.lanes(dtype) > 1:
+        return Cast(dtype, const(value, dtypes.scalar(dtype)))
+    if dtype == "bool":
+        return IntImm("bool", int(bool(value)))
+    if dtypes.is_integer(dtype):
+        if not math.isfinite(value):
+            value = 0 if math.isnan(value) else dtypes.limits(dtype)[value > 0]
+        return IntImm(dtype, dtypes.wrap_integer(int(value), dtype))
+    # A float32 literal keeps its digits, so that widening it to float64 loses nothing.
+    in_range = dtype == "float32" and abs(value) < 3e38
+    return FloatImm(dtype, float(value) if in_range else dtypes.round_float(float(value), dtype))
+
+
+def as_expr(value: Any) -> Expr:
+    if isinstance(value, bool):
+        return IntImm("bool", int(value))
+    if isinstance(value, int):
+        return IntImm("int32" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64", int(value))
+    if isinstance(value, float):
+        return const(value, "float32")
+    return value.asobject() if isinstance(value, tvm.runtime.ObjectConvertible) else value
+
+
+def static(value: Expr) -> int | None:
+    """The value of an integer constant, or None."""
+    if isinstance(value, int):
+        return value
+    return int(value.value) if type(value) is IntImm else None
+
+
+def folded(value: Expr) -> Expr:
+    """A Python int for an integer constant; anything else as it is."""
+    return int(value.value) if type(value) is IntImm else value
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    if isinstance(value, int | float):
+        return const(value, dtype)
+    value = as_expr(value)
+    if dtype_of(value) == dtype:
+        return value
+    if type(value) in (IntImm, FloatImm):
+        return const(value.value, dtype)
+    return Cast(dtype, value)
+
+
+def choose(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    """A conditional expression that evaluates only the chosen side."""
+    known = static(condition)
+    if known is not None:
+        return if_true if known else if_false
+    return pure("if_then_else", [condition, if_true, if_false], dtype_of(if_true))
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    terms = [as_expr(term) for term in conditions if static(term) != 1]
+    if any(static(term) == 0 for term in terms):
+        return as_expr(False)
+    return reduce(And, terms) if terms else as_expr(True)
+
+
+def negate(condition: Expr) -> Expr:
+    known = static(condition)
+    return Not(as_expr(condition)) if known is None else as_expr(not known)
+
+
+def equals(a: Expr, b: Expr) -> Expr:
+    return as_expr(a == b)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+
+
+def ceildiv(a: Expr, b: Expr) -> Expr:
+    """The quotient rounded up, for a positive divisor."""
+    return (a + (b - 1)) // b
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two expressions, or two sequences of them, are written alike."""
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    if static(a) is not None or static(b) is not None:
+        return static(a) == static(b)
+    return bool(tvm_ffi.structural_equal(a, b))
+
+
+def variable(name: str, dtype: str = "int32") -> Expr:
+    return Var(name, dtype)
+
+
+def unflatten(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """Row-major coordinates of `index`; the first is not wrapped."""
+    coordinates = []
+    for extent in reversed(shape[1:]):
+        coordinates.append(index % extent)
+        index = index // extent
+    return [index, *reversed(coordinates)] if shape else []
+
+
+def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    offset: Expr = 0
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    return offset
+
+
+# Buffers
+
+
+def new_buffer(
+    name: str, shape: Sequence[Expr], dtype: str, scope: str, strides: Sequence[Expr] | None = None
+) -> Buffer:
+    scope = "local.fragment" if scope == FRAGMENT else "shared.barrier" if scope == BARRIER else scope
+    strides = strides and [as_expr(stride) for stride in strides]
+    return tirx.decl_buffer(
+        [as_expr(extent) for extent in shape], dtype, name, strides=strides, scope=scope, layout=None
+    )
+
+
+def is_buffer(value: Any) -> bool:
+    return type(value) is Var and type(value.ty) is tirx.BufferType
+
+
+def scope_of(buffer: Buffer) -> str:
+    """The scope as written, such as "shared.dyn"."""
+    return str(buffer.ty.storage_scope)
+
+
+def space_of(buffer: Buffer) -> str:
+    """GLOBAL, SHARED, FRAGMENT, LOCAL or BARRIER."""
+    scope = buffer.ty.storage_scope
+    return _SPACES.get(scope) or scope.partition(".")[0]
+
+
+def shape_of(buffer: Buffer) -> tuple[Expr, ...]:
+    return tuple(folded(extent) for extent in buffer.ty.shape)
+
+
+def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
+    """Element strides. Products of run-time extents are 64-bit."""
+    if len(buffer.ty.strides):
+        return tuple(folded(stride) for stride in buffer.ty.strides)
+    strides: list[Expr] = []
+    stride: Expr = 1
+    for extent in reversed(shape_of(buffer)):
+        strides.append(stride)
+        stride = stride * (extent if isinstance(extent, int) else cast(extent, "int64"))
+    return tuple(reversed(strides))
+
+
+def load(buffer: Buffer, indices: Iterable[Expr]) -> Expr:
+    return tirx.BufferLoad(buffer, [as_expr(index) for index in indices])
+
+
+def address(element: Expr, mode: str, count: int | None = None) -> Expr:
+    """A pointer to the element that `element` loads.
+
+    `mode` says how it is used: "r", "w", "rw" or "atomic". `count` bounds the elements
+    reached through it; without one the whole buffer counts as touched.
+    """
+    return call("address", [element], "handle", Effect.MEMORY, mode=mode, count=count)
+
+
+# Statements
+
+
+def store(buffer: Buffer, indices: Iterable[Expr], value: Expr, span: Span = None) -> Stmt:
+    return BufferStore(buffer, cast(value, dtype_of(buffer)), [as_expr(index) for index in indices], span)
+
+
+def statements(stmt: Stmt | Iterable[Stmt] | None) -> list[Stmt]:
+    """The flat list of statements in `stmt`, without no-ops."""
+    if stmt is None or (type(stmt) is Evaluate and type(stmt.value) is IntImm):
+        return []
+    if isinstance(stmt, tirx.Stmt):
+        if type(stmt) is not SeqStmt:
+            return [stmt]
+        stmt = stmt.seq
+    return [inner for item in stmt for inner in statements(item)]
+
+
+def seq(*parts: Stmt | Iterable[Stmt] | None) -> Stmt:
+    flat = statements(parts)
+    return SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else Evaluate(0)
+
+
+def when(condition: Expr, then: Any, otherwise: Any = None, span: Span = None) -> Stmt:
+    known = static(condition)
+    if known is not None:
+        return seq(then if known else otherwise)
+    if not statements(otherwise):
+        return IfThenElse(as_expr(condition), seq(then), None, span) if statements(then) else seq()
+    return IfThenElse(as_expr(condition), seq(then), seq(otherwise), span)
+
+
+def loop(var: Expr, extent: Expr, body: Any, kind: int = ForKind.SERIAL, span: Span = None, **notes: Any) -> Stmt:
+    """A loop from 0 to `extent`. Every loop in this IR starts at 0 and has step 1."""
+    dtype = dtype_of(var)
+    notes = {key: value for key, value in notes.items() if value is not None}
+    return For(var, const(0, dtype), cast(extent, dtype), kind, seq(body), None, notes, span=span)
+
+
+def scoped(key: str, node: Any, body: Any, value: Expr = 0, span: Span = None) -> Stmt:
+    return AttrStmt(node, key, as_expr(value), seq(body), span)
+
+
+def is_scope(stmt: Stmt, key: str) -> bool:
+    return type(stmt) is AttrStmt and stmt.attr_key == key
+
+
+def span_at(location: Location | None) -> Span:
+    return location and tvm.ir.Span(tvm.ir.SourceName(location.file), location.line, location.line, 0, 0)
+
+
+def location_of(node: Stmt | Span) -> Location | None:
+    span = node if node is None or type(node) is tvm.ir.Span else node.span
+    return None if span is None else Location(str(span.source_name.name), int(span.line))

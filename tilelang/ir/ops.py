@@ -1,0 +1,247 @@
+"""Tile operations: typed views of `tl.*` calls, each declaring what it reads and writes.
+
+Fields that hold a `Region` or that are named in `scalars` become the call's arguments; the
+rest become its attributes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ClassVar, TypeVar
+
+from tilelang.ir import dtypes
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr, Span, Stmt
+from tilelang.ir.region import Access, Region
+
+_Op = TypeVar("_Op", bound="TileOp")
+_registry: dict[str, type[TileOp]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp:
+    """An operation that all threads of a group do together."""
+
+    names: ClassVar[tuple[str, ...]] = ()
+    scalars: ClassVar[tuple[str, ...]] = ()
+    span: Span = field(default=None, kw_only=True)
+
+    def __init_subclass__(cls) -> None:
+        _registry.update(dict.fromkeys(cls.names, cls))
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def accesses(self) -> list[Access]:
+        raise NotImplementedError
+
+    def replace(self: _Op, **changes: Any) -> _Op:
+        return dataclasses.replace(self, **changes)
+
+    def to_call(self) -> Expr:
+        operands: dict[str, Any] = {}
+        attrs: dict[str, Any] = {}
+        for item in dataclasses.fields(self):
+            value = getattr(self, item.name)
+            if isinstance(value, Region):
+                operands[item.name] = value.to_node()
+                attrs[f"{item.name}_steps"] = value.steps or None
+            elif item.name in self.scalars and value is not None:
+                operands[item.name] = value
+            elif item.name != "span" and value is not item.default:
+                attrs[item.name] = value
+        return ir.call(self.name, operands.values(), "void", ir.Effect.MEMORY, operands=tuple(operands), **attrs)
+
+    def to_stmt(self) -> Stmt:
+        return ir.Evaluate(self.to_call(), self.span)
+
+
+def tile_op(stmt: Stmt) -> TileOp | None:
+    """The tile operation that `stmt` performs, if it is one."""
+    return _decode(stmt) if type(stmt) is ir.Evaluate and ir.call_name(stmt) in _registry else None
+
+
+@lru_cache(maxsize=4096)
+def _decode(stmt: Stmt) -> TileOp:
+    fields = ir.call_attrs(stmt.value)
+    for name, arg in zip(fields.pop("operands"), stmt.value.args, strict=True):
+        steps = fields.pop(f"{name}_steps", ())
+        fields[name] = Region.from_node(arg, steps) if type(arg) is ir.TensorRegion else arg
+    return _registry[ir.call_name(stmt)](**fields, span=stmt.span)
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(TileOp):
+    """`dst = src` with conversion, or an atomic update of `dst` when `atomic` names an operator.
+
+    The regions' non-unit dims pair up in order. `tile` says whose extents are iterated; where
+    the other side is shorter, it reads as zero or is not written.
+    """
+
+    names = ("copy",)
+    src: Region
+    dst: Region
+    tile: str = "src"
+    per_thread: bool = False
+    """Each thread does the whole copy, as it does when a side is its own local array."""
+    atomic: str = ""
+    memory_order: str = ""
+    disable_tma: bool = False
+    eviction_policy: str = ""
+    coalesced_width: int = 0
+    unawaited: bool = False
+    """The program waits for the copy itself (`T.async_copy`)."""
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return (self.src if self.tile == "src" else self.dst).shape
+
+    def accesses(self) -> list[Access]:
+        return [self.src.read(), self.dst.write(atomic=bool(self.atomic))]
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(TileOp):
+    names = ("fill",)
+    scalars = ("value",)
+    dst: Region
+    value: Expr
+
+    def accesses(self) -> list[Access]:
+        return [self.dst.write()]
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(TileOp):
+    """`c += a @ b`, or `c = a @ b` when `clear` holds. Each operand's matrix spans its `*_axes`."""
+
+    names = ("gemm",)
+    scalars = ("clear",)
+    a: Region
+    b: Region
+    c: Region
+    clear: Expr
+    transpose_a: bool = False
+    transpose_b: bool = False
+    policy: int = 0
+    tf32: bool = False
+    unawaited: bool = False
+    """Something else waits for the result: the program (`T.wgmma_gemm`) or the scheduler."""
+    plan: Any = None
+    """The back end's choice of instructions."""
+
+    @staticmethod
+    def matrix_axes(region: Region) -> tuple[int, ...]:
+        """The two dims that hold the matrix: the non-unit ones, completed from the last dim."""
+        axes = set(region.axes)
+        for dim in reversed(range(len(region.extents))):
+            if len(axes) < 2:
+                axes.add(dim)
+        return tuple(sorted(axes))
+
+    @staticmethod
+    def matrix_shape(region: Region, transposed: bool = False) -> tuple[Expr, ...]:
+        shape = tuple(region.extents[dim] for dim in Gemm.matrix_axes(region))
+        return shape[::-1] if transposed else shape
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        m, n = self.matrix_shape(self.c)
+        return m, n, self.matrix_shape(self.a, self.transpose_a)[1]
+
+    def a_indices(self, m: Expr, k: Expr) -> list[Expr]:
+        return self.a.indices((k, m) if self.transpose_a else (m, k), self.matrix_axes(self.a))
+
+    def b_indices(self, k: Expr, n: Expr) -> list[Expr]:
+        return self.b.indices((n, k) if self.transpose_b else (k, n), self.matrix_axes(self.b))
+
+    def accesses(self) -> list[Access]:
+        asynchronous = self.plan is not None and self.plan.asynchronous
+        old = [] if ir.static(self.clear) == 1 else [self.c.read()]
+        return [self.a.read(asynchronous), self.b.read(asynchronous), *old, self.c.write()]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(TileOp):
+    """Combine `src` along `dim` into `dst`; unless `clear`, the old `dst` is combined in once."""
+
+    names = ("reduce",)
+    src: Region
+    dst: Region
+    kind: str
+    """A key of `combine`, or "absmax" or "abssum"."""
+    dim: int
+    clear: bool = True
+    scratch: Region | None = None
+
+    def accesses(self) -> list[Access]:
+        old = [] if self.clear else [self.dst.read()]
+        return [self.src.read(), *old, self.dst.write(), *_scratch_accesses(self.scratch)]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(TileOp):
+    """Inclusive running sum or maximum of `src` along `dim`, into `dst` of the same extents."""
+
+    names = ("cumsum", "cummax")
+    src: Region
+    dst: Region
+    kind: str
+    """"sum" or "max"."""
+    dim: int
+    reverse: bool = False
+    scratch: Region | None = None
+
+    @property
+    def name(self) -> str:
+        return f"cum{self.kind}"
+
+    @property
+    def combiner(self) -> str:
+        # As in torch, a NaN stays in a running maximum.
+        return "nanmax" if self.kind == "max" else self.kind
+
+    def accesses(self) -> list[Access]:
+        return [self.src.read(), self.dst.write(), *_scratch_accesses(self.scratch)]
+
+
+def _scratch_accesses(scratch: Region | None) -> list[Access]:
+    return [] if scratch is None else [scratch.write(), scratch.read()]
+
+
+def atomic(operator: str, element: Expr, value: Expr, order: str = "relaxed") -> Expr:
+    """An atomic "add", "max" or "min" on the element that `element` loads. It yields the old value."""
+    dtype = ir.dtype_of(element)
+    operands = [ir.address(element, "atomic", 1), ir.cast(value, dtype)]
+    # An order stronger than relaxed also orders the accesses around it.
+    if order == "relaxed":
+        return ir.call("atomic", operands, dtype, ir.Effect.MEMORY, operator=operator, order=order)
+    return ir.call("ordered_atomic", operands, dtype, operator=operator, order=order)
+
+
+def combine(kind: str, a: Expr, b: Expr) -> Expr:
+    """One step of a reduction. "max" and "min" skip NaNs; "nanmax" and "nanmin" keep them."""
+    dtype = ir.dtype_of(a)
+    if dtype == "bool":
+        return ir.And(a, b) if kind in ("min", "nanmin", "bitand") else ir.NE(a, b) if kind == "bitxor" else ir.Or(a, b)
+    if kind in ("nanmax", "nanmin") and dtypes.is_float(dtype):
+        return ir.pure(kind, [a, b], dtype)
+    return _COMBINERS[kind.removeprefix("nan")](a, b)
+
+
+_COMBINERS = {
+    "sum": ir.Add, "max": ir.Max, "min": ir.Min,
+    "bitand": ir.BitwiseAnd, "bitor": ir.BitwiseOr, "bitxor": ir.BitwiseXor,
+}  # fmt: skip
+
+
+def identity(kind: str, dtype: str) -> Expr:
+    kind = kind.removeprefix("nan")
+    if kind in ("max", "min"):
+        low, high = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
+        return ir.const(low if kind == "max" else high, dtype)
+    return ir.const(-1 if kind == "bitand" else 0, dtype)

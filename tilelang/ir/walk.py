@@ -1,0 +1,251 @@
+"""Walking and rewriting TIR. A buffer is never visited as an expression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+
+BINARY = frozenset({
+    ir.Add, ir.Sub, ir.Mul, ir.Div, ir.Mod, ir.FloorDiv, ir.FloorMod, ir.Min, ir.Max, ir.LShift, ir.RShift,
+    ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor, ir.EQ, ir.NE, ir.LT, ir.LE, ir.GT, ir.GE, ir.And, ir.Or,
+})  # fmt: skip
+
+
+def operands(expr: Expr) -> Sequence[Expr]:
+    kind = type(expr)
+    if kind in BINARY:
+        return expr.a, expr.b
+    if kind is ir.Cast:
+        return (expr.value,)
+    if kind is ir.Call:
+        return tuple(expr.args)
+    if isinstance(expr, ir.TensorLoad):
+        return tuple(expr.indices)
+    if kind is ir.Not or kind is ir.BitwiseNot:
+        return (expr.a,)
+    if kind is ir.Select:
+        return expr.condition, expr.true_value, expr.false_value
+    if kind is ir.TensorRegion:
+        return [bound for axis in expr.region for bound in (axis.min, axis.extent)]
+    return ()
+
+
+def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
+    kind = type(expr)
+    if kind is ir.Cast:
+        return ir.Cast(ir.dtype_of(expr), new[0])
+    if kind is ir.Call:
+        return ir.Call(expr.op, list(new), attrs=expr.attrs, ret_ty=expr.ty)
+    if isinstance(expr, ir.TensorLoad):
+        return ir.load(expr.source, new)
+    if kind is ir.TensorRegion:
+        return tirx.BufferRegion(expr.source, list(map(ir.Range.from_min_extent, new[::2], new[1::2])))
+    return kind(*new)
+
+
+def map_operands(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
+    old = operands(expr)
+    new = [rewrite(operand) for operand in old]
+    return expr if all(a is b for a, b in zip(old, new, strict=True)) else with_operands(expr, new)
+
+
+def subexpressions(*roots: Expr) -> Iterator[Expr]:
+    stack = list(roots)
+    while stack:
+        expr = stack.pop()
+        yield expr
+        stack.extend(operands(expr))
+
+
+def own_expressions(stmt: Stmt) -> Sequence[Expr]:
+    """The expressions that `stmt` holds itself, not those of nested statements."""
+    kind = type(stmt)
+    if kind is ir.BufferStore:
+        return stmt.value, *stmt.indices
+    if kind is ir.Evaluate or kind is ir.Bind or kind is ir.AttrStmt:
+        return (stmt.value,)
+    if kind is ir.IfThenElse or kind is ir.While:
+        return (stmt.condition,)
+    return (stmt.extent,) if kind is ir.For else ()
+
+
+def children(stmt: Stmt) -> Sequence[Stmt]:
+    kind = type(stmt)
+    if kind is ir.SeqStmt:
+        return tuple(stmt.seq)
+    if kind is ir.IfThenElse:
+        return (stmt.then_case,) if stmt.else_case is None else (stmt.then_case, stmt.else_case)
+    return (stmt.body,) if kind is ir.For or kind is ir.While or kind is ir.AttrStmt else ()
+
+
+def rebuild(stmt: Stmt, exprs: Sequence[Expr] | None = None, bodies: Sequence[Any] | None = None) -> Stmt:
+    """`stmt` with other expressions or other nested statements."""
+    exprs = own_expressions(stmt) if exprs is None else exprs
+    bodies = children(stmt) if bodies is None else bodies
+    kind, span = type(stmt), stmt.span
+    if kind is ir.SeqStmt:
+        return ir.seq(bodies)
+    if kind is ir.BufferStore:
+        return ir.store(stmt.buffer, exprs[1:], exprs[0], span)
+    if kind is ir.Evaluate:
+        return ir.Evaluate(exprs[0], span)
+    if kind is ir.Bind:
+        return ir.Bind(stmt.var, exprs[0], span)
+    if kind is ir.IfThenElse:
+        return ir.when(exprs[0], bodies[0], bodies[1:], span)
+    if kind is ir.While:
+        return ir.While(exprs[0], ir.seq(bodies), span)
+    if kind is ir.AttrStmt:
+        return ir.AttrStmt(stmt.node, stmt.attr_key, exprs[0], ir.seq(bodies), span)
+    if kind is ir.For:
+        body = ir.seq(bodies)
+        return ir.For(
+            stmt.loop_var, stmt.min, exprs[0], stmt.kind, body, stmt.thread_binding, stmt.annotations, span=span
+        )
+    return stmt
+
+
+def map_children(stmt: Stmt, rewrite: Callable[[Stmt], Any]) -> Stmt:
+    old = children(stmt)
+    new = [rewrite(child) for child in old]
+    return stmt if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(stmt, bodies=new)
+
+
+def map_own_expressions(stmt: Stmt, rewrite: Callable[[Expr], Expr]) -> Stmt:
+    old = own_expressions(stmt)
+    new = [rewrite(expr) for expr in old]
+    return stmt if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(stmt, exprs=new)
+
+
+def map_expressions(stmt: Stmt, rewrite: Callable[[Expr], Expr]) -> Stmt:
+    """Apply `rewrite` to each outermost expression anywhere in `stmt`."""
+    return map_own_expressions(map_children(stmt, lambda child: map_expressions(child, rewrite)), rewrite)
+
+
+def rewrite_statements(stmt: Stmt, rewrite: Callable[[Stmt], Any]) -> Stmt:
+    """Top-down rewrite. `rewrite` gives a replacement, which is not revisited, or None to descend."""
+    replacement = None if type(stmt) is ir.SeqStmt else rewrite(stmt)
+    if replacement is not None:
+        return ir.seq(replacement)
+    return map_children(stmt, lambda child: rewrite_statements(child, rewrite))
+
+
+def rewrite_blocks(stmt: Stmt, rewrite: Callable[[list[Stmt]], list[Stmt]]) -> Stmt:
+    """Bottom-up rewrite of every list of consecutive statements."""
+    inner = [map_children(item, lambda child: rewrite_blocks(child, rewrite)) for item in ir.statements(stmt)]
+    return ir.seq(rewrite(ir.statements(inner)))
+
+
+def substatements(root: Stmt) -> Iterator[Stmt]:
+    """`root` and all statements in it, in program order."""
+    stack = [root]
+    while stack:
+        stmt = stack.pop()
+        yield stmt
+        stack.extend(reversed(children(stmt)))
+
+
+def expressions(node: Stmt | Expr) -> Iterator[Expr]:
+    """Every expression node in a statement or an expression."""
+    if not isinstance(node, tirx.Stmt):
+        return subexpressions(node)
+    return subexpressions(*(expr for stmt in substatements(node) for expr in own_expressions(stmt)))
+
+
+def variables(*nodes: Stmt | Expr) -> set[Expr]:
+    """The scalar variables that are read."""
+    return {expr for node in nodes for expr in expressions(node) if type(expr) is ir.Var and not ir.is_buffer(expr)}
+
+
+def defined_variables(root: Stmt) -> set[Expr]:
+    found = set()
+    for stmt in substatements(root):
+        if type(stmt) is ir.Bind:
+            found.add(stmt.var)
+        elif type(stmt) is ir.For:
+            found.add(stmt.loop_var)
+    return found
+
+
+def is_pure(expr: Expr) -> bool:
+    """Whether the value depends on variables alone: no memory and no other thread."""
+    return not any(
+        isinstance(node, ir.TensorLoad) or (type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE)
+        for node in subexpressions(expr)
+    )
+
+
+def substitute(node: Any, values: Mapping[Expr, Expr]) -> Any:
+    """Replace variables in a statement or an expression."""
+    if not values:
+        return node
+    typed = {var: ir.cast(value, ir.dtype_of(var)) for var, value in values.items()}
+
+    def rewrite(expr: Expr) -> Expr:
+        return typed.get(expr, expr) if type(expr) is ir.Var else map_operands(expr, rewrite)
+
+    return map_expressions(node, rewrite) if isinstance(node, tirx.Stmt) else rewrite(node)
+
+
+ElementMap = Callable[[Buffer, list[Expr]], "tuple[Buffer, Sequence[Expr]] | None"]
+
+
+def redirect_elements(root: Stmt, redirect: ElementMap) -> Stmt:
+    """Send element loads and stores elsewhere. `redirect` gives None to leave one alone."""
+
+    def in_expr(expr: Expr) -> Expr:
+        target = None
+        if isinstance(expr, ir.TensorLoad):
+            target = redirect(expr.source, list(expr.indices))
+        if target is None:
+            return map_operands(expr, in_expr)
+        return ir.load(target[0], [in_expr(index) for index in target[1]])
+
+    def in_stmt(stmt: Stmt) -> Stmt:
+        target = redirect(stmt.buffer, list(stmt.indices)) if type(stmt) is ir.BufferStore else None
+        if target is None:
+            return map_own_expressions(map_children(stmt, in_stmt), in_expr)
+        return ir.store(target[0], [in_expr(index) for index in target[1]], in_expr(stmt.value), stmt.span)
+
+    return in_stmt(root)
+
+
+def replace_buffers(root: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
+    """Swap buffers for others of the same shape, in elements and in regions."""
+
+    def in_regions(expr: Expr) -> Expr:
+        if type(expr) is ir.TensorRegion and expr.source in buffers:
+            return tirx.BufferRegion(buffers[expr.source], expr.region)
+        return map_operands(expr, in_regions) if type(expr) is ir.Call else expr
+
+    root = redirect_elements(root, lambda buffer, indices: (buffers[buffer], indices) if buffer in buffers else None)
+    return map_expressions(root, in_regions)
+
+
+def with_fresh_variables(root: Stmt) -> Stmt:
+    """A copy of `root` that defines its own variables, so that both may stand in one function."""
+    fresh = {var: ir.variable(var.name, ir.dtype_of(var)) for var in defined_variables(root)}
+
+    def redefine(stmt: Stmt) -> Stmt:
+        stmt = map_children(stmt, redefine)
+        if type(stmt) is ir.Bind:
+            return ir.Bind(fresh[stmt.var], stmt.value, stmt.span)
+        if type(stmt) is ir.For:
+            return ir.loop(fresh[stmt.loop_var], stmt.extent, stmt.body, stmt.kind, stmt.span, **ir.annotations(stmt))
+        return stmt
+
+    return substitute(redefine(root), fresh)
+
+
+def leaves_early(body: Stmt) -> bool:
+    """Whether a `break`, `continue` or thread exit can cut this loop body short."""
+    if type(body) in (ir.Break, ir.Continue) or ir.call_name(body) == "thread_return":
+        return True
+    if type(body) in (ir.For, ir.While):
+        return any(ir.call_name(stmt) == "thread_return" for stmt in substatements(body))
+    return any(map(leaves_early, children(body)))

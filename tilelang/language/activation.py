@@ -1,0 +1,269 @@
+"""One run of a rewritten function: what its names, operators and statements mean."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.errors import warn
+from tilelang.ir import nodes as ir
+from tilelang.language import control, debug, values
+from tilelang.language.buffers import Buffer, Slice, Variable, store
+from tilelang.language.builder import Builder, Frame, out_of_scope, refuse, user_location
+from tilelang.language.loop import LoopSpec, serial
+
+
+class _Keys:
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+@dataclass(eq=False)
+class _Binding:
+    value: Any
+    frame: Frame
+    shadowed: _Binding | None
+    """The binding in an enclosing frame that this one hides."""
+    read_in_loop: Frame | None = None
+
+
+def _is_run_time(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_run_time, value))
+    return ir.is_expr(value) and type(value) not in (ir.IntImm, ir.FloatImm)
+
+
+class Activation:
+    keys = _Keys()
+
+    def __init__(self, builder: Builder, arguments: dict[str, Any]) -> None:
+        self.builder = builder
+        self.depth = len(builder.frames)
+        self.bindings = {name: _Binding(value, builder.frames[-1], None) for name, value in arguments.items()}
+
+    # Names
+
+    def hint(self, names: tuple[str, ...]) -> None:
+        self.builder.name_hints = list(names)
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self.bindings.get(name)
+        if binding is None or binding.value is not value:
+            return value
+        # The `else` side does not see what the `then` side bound.
+        while not binding.frame.is_open and binding.shadowed and self._is_on_other_side(binding):
+            binding = binding.shadowed
+        if not binding.frame.is_open and binding.frame.is_control:
+            hides_other = binding.shadowed is not None and not _same_value(binding.shadowed.value, binding.value)
+            if hides_other or (_is_run_time(binding.value) and not isinstance(binding.value, Variable)):
+                raise out_of_scope(name)
+        loops = [frame for frame in self.builder.frames if frame.kind == "loop"]
+        if loops and binding.frame is not loops[-1]:
+            binding.read_in_loop = loops[-1]
+        return binding.value
+
+    def _is_on_other_side(self, binding: _Binding) -> bool:
+        frame: Frame | None = binding.frame
+        while frame is not None and not frame.is_open:
+            if frame.sibling is not None and frame.sibling.is_open:
+                return True
+            frame = frame.parent
+        return False
+
+    def bind(self, name: str, value: Any) -> Any:
+        """Make a new binding, even if the name was a mutable scalar."""
+        frame, old = self.builder.frames[-1], self.bindings.get(name)
+        while old is not None and (old.frame is frame or (old.frame.is_control and not old.frame.is_open)):
+            old = old.shadowed
+        self.bindings[name] = _Binding(value, frame, old)
+        return value
+
+    def assign(self, name: str, value: Any) -> Any:
+        self.builder.name_hints = []
+        if isinstance(value, Variable) and not value.is_named:
+            value.is_named = True
+            return self.bind(name, value)
+        old = self.bindings.get(name)
+        while old is not None and not old.frame.is_open:
+            old = old.shadowed
+        value = values.unwrap(value)
+        if (
+            old is not None
+            and isinstance(old.value, Variable)
+            and (ir.is_expr(value) or isinstance(value, int | float))
+        ):
+            store(old.value, value)
+            self.bindings[name] = old
+            return old.value
+        if (
+            old is not None
+            and old.read_in_loop is not None
+            and old.read_in_loop.is_open
+            and old.frame is not self.builder.frames[-1]
+        ):
+            if not _same_value(old.value, value):
+                warn(
+                    f"The next iteration will not see this value of `{name}`; use T.alloc_var to carry one",
+                    user_location(),
+                )
+        return self.bind(name, self.hold(value, name))
+
+    def hold(self, value: Any, name: str = "value") -> Any:
+        """`value` with every run-time scalar in it fixed at what it is now."""
+        value = values.unwrap(value)
+        if type(value) in (tuple, list) and _is_run_time(value):
+            held = [self.hold(item, name) for item in value]
+            return value if all(map(operator.is_, held, value)) else type(value)(held)
+        if isinstance(value, Variable) and not value.is_named:
+            return value
+        if isinstance(value, Slice):
+            return value.frozen()
+        if type(value) is ir.IntImm and ir.dtype_of(value) == "int32":
+            return int(value.value)
+        return self.builder.snapshot(value, name)
+
+    def unpack(self, value: Any) -> Any:
+        return (value,) if ir.is_expr(value) else value
+
+    def annotate(self, name: str, annotation: Any, value: Any) -> Any:
+        """`name: annotation` on a parameter. Only the eager style gives it a meaning."""
+        return value
+
+    def set_item(self, value: Any, container: Any, key: Any) -> None:
+        if not isinstance(container, Buffer | Variable):
+            value = self.hold(value)
+        container[key] = value
+
+    def set_attribute(self, value: Any, owner: Any, name: str) -> None:
+        old = getattr(owner, name, None)
+        if isinstance(old, Variable):
+            store(old, value)
+            return
+        held = self.hold(value, name)
+        if isinstance(held, Variable):
+            held.is_named = True
+        setattr(owner, name, held)
+
+    def update_item(self, name: str, container: Any, key: Any, value: Any) -> None:
+        self.set_item(self.update(name, container[key], value), container, key)
+
+    # Operators
+
+    def update(self, name: str, a: Any, b: Any) -> Any:
+        if isinstance(a, list | set | dict):
+            return getattr(operator, "i" + name.rstrip("_"))(a, b)
+        return self.binary(name, a, b)
+
+    def binary(self, name: str, a: Any, b: Any) -> Any:
+        a, b = values.unwrap(a), values.unwrap(b)
+        if name in ("in", "not in"):
+            if not _is_run_time(a):
+                return (ir.folded(a) in b) == (name == "in")
+            found: Any = False
+            for item in b:
+                found = self.logical(False, found, lambda item=item: self.binary("eq", a, item))  # type: ignore[misc]
+            return found if name == "in" else self.unary("not_", found)
+        if not name.startswith("is_") and (ir.is_expr(a) or ir.is_expr(b)):
+            if all(ir.is_expr(side) or isinstance(side, int | float) for side in (a, b)):
+                return values.binary(name, a, b)
+            a, b = ir.folded(a), ir.folded(b)
+        if name not in ("eq", "ne", "is_", "is_not") and (
+            isinstance(a, Buffer | Slice) or isinstance(b, Buffer | Slice)
+        ):
+            raise refuse(
+                "Arithmetic works on elements, not on whole buffers or slices", "Index them in a T.Parallel loop."
+            )
+        return getattr(operator, name)(a, b)
+
+    def unary(self, name: str, value: Any) -> Any:
+        value = values.unwrap(value)
+        if not ir.is_expr(value):
+            return getattr(operator, name)(value)
+        if name == "not_":
+            condition = values.truth(value)
+            return not condition if isinstance(condition, bool) else ir.negate(condition)
+        return {"neg": values.negative, "invert": values.inverted, "pos": values.scalar}[name](value)
+
+    def logical(self, is_and: bool, a: Any, rest: Callable[[], Any]) -> Any:
+        condition = values.truth(a)
+        if isinstance(condition, bool):
+            return rest() if condition is is_and else a
+
+        def other() -> Any:
+            return ir.as_expr(values.truth(rest()))
+
+        sides = (other, lambda: False) if is_and else (lambda: True, other)
+        result = control.conditional_value(condition, *sides)
+        if ir.call_name(result) != "if_then_else":
+            return result
+        return ir.And(condition, result.args[1]) if is_and else ir.Or(condition, result.args[2])
+
+    def compare(self, names: tuple[str, ...], left: Any, *rights: Callable[[], Any]) -> Any:
+        right = rights[0]()
+        result = self.binary(names[0], left, right)
+        return (
+            result
+            if len(names) == 1
+            else self.logical(True, result, lambda: self.compare(names[1:], right, *rights[1:]))
+        )
+
+    def choose(self, test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        condition = values.truth(test)
+        if isinstance(condition, bool):
+            return if_true() if condition else if_false()
+        return control.conditional_value(condition, if_true, if_false)
+
+    # Statements
+
+    def discard(self, value: Any) -> None:
+        """`T.*` functions emit their own calls. One made with TVM's functions is emitted here."""
+        if type(value) is ir.Call and not value.op.name.startswith("tl.") and ir.call_effect(value) is ir.Effect.OPAQUE:
+            self.builder.evaluate(value, "A call")
+
+    def branch(self, condition: Any) -> control.Branch:
+        return control.Branch(self.builder, condition)
+
+    def range(self, function: Any) -> Any:
+        return serial if function is builtins.range else function
+
+    @contextlib.contextmanager
+    def loop(self, source: Any, names: tuple[str, ...]) -> Iterator[control.Loop]:
+        if not isinstance(source, LoopSpec):
+            yield control.Loop(self.builder, source, False)
+            return
+        self.hint(names)
+        with source.open() as indices:
+            self.hint(())
+            yield control.Loop(self.builder, [indices], True)
+
+    def while_loop(self, test: Callable[[], Any]) -> Any:
+        return control.while_loop(self.builder, test)
+
+    def enter(self, manager: Any, names: tuple[str, ...]) -> Any:
+        self.hint(names)
+        return manager
+
+    def check(self, test: Any, message: Callable[[], Any]) -> None:
+        condition = values.truth(test)
+        if condition is False:
+            raise AssertionError(message())
+        if condition is not True:
+            debug.device_assert(condition, str(message()))
+
+    def leave(self, value: Any) -> Any:
+        if any(frame.is_control for frame in self.builder.frames[self.depth :]):
+            raise refuse(
+                "`return` cannot be under a run-time `if` or loop",
+                "Guard the rest with `if`, or use T.thread_return().",
+            )
+        return self.hold(value, "result") if self.builder.open_kernel is not None else value
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    if a is b or (isinstance(a, int | float | str) and isinstance(b, int | float | str)):
+        return a is b or a == b
+    return ir.is_expr(a) and ir.is_expr(b) and ir.same(a, b)

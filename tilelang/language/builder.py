@@ -1,0 +1,190 @@
+"""Collects the statements that a kernel's Python body emits while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tilelang.errors import LanguageError, Location
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.facts import Facts, is_index
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+
+_LIBRARY_FILES = (str(Path(__file__).parent.parent) + "/", contextlib.__file__)
+_INLINE_LIMIT = 32  # Nodes. Larger index expressions get a name, so that chains cannot grow exponentially.
+
+
+def user_location() -> Location | None:
+    """The innermost line on the Python stack that is not tilelang's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
+        frame = frame.f_back
+    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_span() -> Span:
+    return ir.span_at(user_location())
+
+
+def refuse(message: str, hint: str = "", error: type[Any] = LanguageError) -> Exception:
+    return error(message, user_location(), hint)
+
+
+@dataclass(eq=False)
+class Frame:
+    """A body under construction: of the function, a kernel, a loop or a branch."""
+
+    kind: str
+    parent: Frame | None = None
+    statements: list[Stmt] = field(default_factory=list)
+    is_open: bool = True
+    sibling: Frame | None = None
+    """For a `then` body, its `else` body."""
+
+    @property
+    def is_control(self) -> bool:
+        return self.kind in ("loop", "parallel", "branch")
+
+
+class Builder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.frames = [Frame("function")]
+        self.facts = Facts()
+        self.params: list[Expr] = []
+        self.pointers: list[Expr] = []
+        self.outputs: list[Buffer] = []
+        self.workspaces: list[Buffer] = []
+        self.views: dict[Buffer, Buffer] = {}
+        self.kernel_prologue: list[Stmt] = []
+        """Statements written outside any kernel that every later kernel needs."""
+        self.kernel_count = 0
+        self.attrs: dict[str, Any] = {}
+        self.name_hints: list[str] = []
+        self.origins: dict[Expr, Expr] = {}
+        """The element that each snapshot was loaded from, which can still serve as a tile's origin."""
+        self.explicit_branches: list[Any] = []
+        self.open_kernel: Kernel | None = None
+        self._homes: dict[Expr, Frame] = {}
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[Builder]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def frame(self, kind: str) -> Iterator[Frame]:
+        frame = Frame(kind, self.frames[-1])
+        self.frames.append(frame)
+        try:
+            yield frame
+        finally:
+            self.frames.pop().is_open = False
+
+    def kernel(self, what: str) -> Kernel:
+        if self.open_kernel is None:
+            raise refuse(f"{what} must be inside `with T.Kernel(...)`")
+        return self.open_kernel
+
+    def take_name(self, default: str) -> str:
+        """The name that the user is about to give to the next thing made."""
+        return self.name_hints.pop(0) if self.name_hints else default
+
+    def define(self, name: str, dtype: str) -> Expr:
+        """A variable that lives as long as the innermost frame."""
+        var = ir.variable(name, dtype)
+        self._homes[var] = self.frames[-1]
+        return var
+
+    def emit(self, stmt: Stmt) -> None:
+        for var in walk.variables(*walk.own_expressions(stmt)):
+            if var in self._homes and not self._homes[var].is_open:
+                raise out_of_scope(var.name)
+        self.frames[-1].statements.append(stmt)
+
+    def evaluate(self, call: Expr, what: str) -> None:
+        """Emit a call for its effect."""
+        self.kernel(what)
+        self.emit(ir.Evaluate(call, user_span()))
+
+    def emit_collective(self, what: str, make: Callable[[Span], Any]) -> Expr:
+        self.require_collective(what)
+        return self.emit_tile_op(what, make)
+
+    def emit_tile_op(self, what: str, make: Callable[[Span], Any]) -> Expr:
+        """Emit the tile operation `make(span)` and return its call."""
+        self.kernel(what)
+        stmt = make(user_span()).to_stmt()
+        self.emit(stmt)
+        return stmt.value
+
+    def require_collective(self, what: str) -> None:
+        self.kernel(what)
+        if any(frame.kind == "parallel" for frame in self.frames):
+            raise refuse(
+                f"{what} cannot be inside T.Parallel", "It needs all threads at once: move it out of the loop."
+            )
+
+    def snapshot(self, value: Expr, name: str = "value") -> Expr:
+        """An expression that keeps the value that `value` has now."""
+        if not ir.is_expr(value) or type(value) in (ir.IntImm, ir.FloatImm, ir.Var):
+            return value
+        if ir.dtype_of(value) in ("", "void") or ir.call_name(value) == "address":
+            return value
+        if self.open_kernel is None:
+            if not walk.is_pure(value):
+                raise refuse("A tensor's elements can only be read inside `with T.Kernel(...)`")
+            return value
+        if is_index(value) and sum(1 for _ in walk.subexpressions(value)) <= _INLINE_LIMIT:
+            return value
+        var = self.define(name, ir.dtype_of(value))
+        self.emit(ir.Bind(var, value, user_span()))
+        self.facts.bind_value(var, value)
+        if isinstance(value, ir.TensorLoad) and all(map(walk.is_pure, value.indices)):
+            self.origins[var] = value
+        return var
+
+    def finish(self) -> ir.PrimFunc:
+        params = [*self.params, *self.outputs, *self.workspaces]
+        positions = {param: position for position, param in enumerate(params)}
+        attrs = {
+            "global_symbol": self.name,
+            "tl.pointers": [positions[param] for param in self.pointers],
+            "tl.outputs": [positions[param] for param in self.outputs],
+            "tl.workspaces": [positions[param] for param in self.workspaces],
+        }
+        return ir.PrimFunc(params, ir.seq(self.frames[0].statements)).with_attr(self.attrs | attrs)
+
+
+def out_of_scope(name: str) -> Exception:
+    return refuse(
+        f"`{name}` was bound inside a run-time `if` or loop, and cannot be read after it",
+        f"Declare it first with `{name} = T.alloc_var(dtype)`; assignments then store to it.",
+    )
+
+
+_current: ContextVar[Builder | None] = ContextVar("tilelang_builder", default=None)
+
+
+def active() -> Builder | None:
+    return _current.get()
+
+
+def current() -> Builder:
+    builder = active()
+    if builder is None:
+        raise refuse(
+            "This can only be used while a kernel is built", "Call it from a @T.prim_func or @tilelang.jit function."
+        )
+    return builder

@@ -1,0 +1,136 @@
+"""Run-time branches and loops, as the rewritten function drives them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language import values
+from tilelang.language.builder import Builder, Frame, current, refuse, user_span
+
+
+class Branch:
+    """An `if` statement. A side that cannot be taken never runs."""
+
+    def __init__(self, builder: Builder, condition: Any) -> None:
+        self.builder = builder
+        self.condition = values.truth(condition)
+        self.span = user_span()
+        self.then: Frame | None = None
+        self.emitted = False
+
+    def may_be(self, side: bool) -> bool:
+        return not isinstance(self.condition, bool) or self.condition is side
+
+    @contextlib.contextmanager
+    def side(self, side: bool) -> Iterator[None]:
+        if isinstance(self.condition, bool):
+            yield
+            return
+        with self.builder.frame("branch") as frame:
+            if side:
+                self.then = frame
+            elif self.then is not None:
+                self.then.sibling = frame
+            yield
+        if self.emitted:
+            self.builder.frames[-1].statements.pop()
+        then = self.then.statements if self.then else []
+        self.builder.emit(ir.when(self.condition, then, None if side else frame.statements, self.span))
+        self.emitted = True
+
+
+class Loop:
+    """The items of a `for` or `while` statement. A run-time loop has one: its indices."""
+
+    def __init__(self, builder: Builder, items: Iterable[Any], is_run_time: bool) -> None:
+        self.builder = builder
+        self.items = items
+        self.is_run_time = is_run_time
+        self.depth = len(builder.frames)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def jump(self, keyword: str) -> bool:
+        """Handle `break` or `continue`. True means that Python should take it too."""
+        is_unconditional = len(self.builder.frames) == self.depth
+        if not self.is_run_time:
+            if not is_unconditional:
+                message = f"`{keyword}` under a run-time condition cannot leave a loop that is unrolled at build time"
+                raise refuse(message, "Loop over range() or T.unroll instead.")
+        elif keyword == "break" and self.builder.frames[self.depth - 1].kind == "parallel":
+            raise refuse("`break` cannot leave T.Parallel, whose iterations have no order", "Guard the body with `if`.")
+        else:
+            self.builder.emit((ir.Break if keyword == "break" else ir.Continue)(user_span()))
+        return is_unconditional
+
+
+@contextlib.contextmanager
+def while_loop(builder: Builder, test: Callable[[], Any]) -> Iterator[Loop]:
+    span = user_span()
+    with builder.frame("loop") as frame:
+        condition = values.truth(test())
+        if condition is True:
+            raise refuse(
+                "The condition of this `while` loop is always true", "Test a T.alloc_var that the body updates."
+            )
+        if frame.statements and condition is not False:
+            builder.emit(ir.when(ir.negate(condition), ir.Break(span), span=span))
+            condition = ir.as_expr(True)
+        yield Loop(builder, [] if condition is False else [None], True)
+    if condition is not False:
+        builder.kernel("A run-time `while` loop")
+    builder.emit(
+        ir.seq(frame.statements) if condition is False else ir.While(condition, ir.seq(frame.statements), span)
+    )
+
+
+def conditional_value(condition: Expr, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Expr:
+    """A run-time choice. Whatever a side emits while it is built runs only if that side is chosen."""
+    builder, span = current(), user_span()
+    sides = []
+    for make in (if_true, if_false):
+        with builder.frame("branch") as frame:
+            sides.append((frame.statements, make()))
+    (first, a), (second, b) = sides
+    a, b = values.unify(a, b)
+    if not first and not second:
+        return ir.choose(condition, a, b)
+    result = builder.kernel("This expression").allocate("chosen", (1,), ir.dtype_of(a), ir.LOCAL)
+    builder.emit(
+        ir.when(condition, [*first, ir.store(result, [0], a, span)], [*second, ir.store(result, [0], b, span)], span)
+    )
+    return builder.snapshot(ir.load(result, [0]), "chosen")
+
+
+class If:
+    """`with T.If(c):`, which holds `with T.Then():` and optionally `with T.Else():`."""
+
+    def __init__(self, condition: Any) -> None:
+        self.branch = Branch(current(), condition)
+        self.branch.condition = ir.as_expr(self.branch.condition)
+
+    def __enter__(self) -> None:
+        current().explicit_branches.append(self.branch)
+
+    def __exit__(self, *exception: object) -> None:
+        current().explicit_branches.pop()
+
+
+def _explicit_side(side: bool) -> Any:
+    branches = current().explicit_branches
+    if not branches:
+        raise refuse("T.Then and T.Else must be inside `with T.If(...)`")
+    return branches[-1].side(side)
+
+
+def Then() -> Any:
+    return _explicit_side(True)
+
+
+def Else() -> Any:
+    return _explicit_side(False)

@@ -1,0 +1,112 @@
+"""`T.copy`, `T.fill` and `T.clear`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.errors import ShapeError, warn
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops
+from tilelang.ir.nodes import Expr
+from tilelang.ir.region import Region
+from tilelang.language import values
+from tilelang.language.buffers import Buffer, Slice, as_point, as_region, frozen, tile_at
+from tilelang.language.builder import current, refuse, user_location
+
+_DEPTH = {ir.GLOBAL: 0, ir.SHARED: 1, ir.FRAGMENT: 2, ir.LOCAL: 2}
+_EVICTION_POLICIES = (None, "evict_normal", "evict_first", "evict_last")
+
+
+def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region, str]:
+    """The two regions of a tile move, and which of them ("src" or "dst") gives the tile's shape."""
+    source, target = as_region(src, f"The source of {what}"), as_region(dst, f"The destination of {what}")
+    if as_point(src) is not None:
+        source = tile_at(source, target.extents)
+    elif as_point(dst) is not None:
+        target = tile_at(target, source.extents)
+    mismatch = f"{what} from {source.shape} of `{source.buffer.name}` to {target.shape} of `{target.buffer.name}`"
+    if len(source.shape) != len(target.shape):
+        raise refuse(
+            f"{mismatch}: the ranks differ", "Dims of extent 1 are skipped; the rest pair up in order.", ShapeError
+        )
+    tile = "dst" if _DEPTH[target.space] > _DEPTH[source.space] else "src"
+    for have, room in zip(source.shape, target.shape, strict=True):
+        if not (isinstance(have, int) and isinstance(room, int)) or have == room:
+            continue
+        if isinstance(src, Buffer) and isinstance(dst, Buffer):
+            raise refuse(
+                f"{mismatch}: the shapes differ", "Slice one side, or give the tile's origin as `A[i, j]`.", ShapeError
+            )
+        masks_store = tile == "src" and target.space == ir.GLOBAL and source.space != ir.GLOBAL
+        if have > room and not masks_store:
+            raise refuse(f"{mismatch}: the source is longer", "Make the two slices the same length.", ShapeError)
+        if have > room or tile == "dst":
+            outcome = "the rest of the tile is not stored" if have > room else "the rest of the tile becomes zero"
+            warn(f"{mismatch}: the slice is shorter than the tile, so {outcome}", user_location())
+    return frozen(source), frozen(target), tile
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    annotations: Any = None,
+    loop_layout: Any = None,
+) -> Expr:
+    """Copy a tile, converting its elements. An element as operand is the tile's origin."""
+    hints = annotations or {}
+    if eviction_policy not in _EVICTION_POLICIES:
+        raise refuse(f"Unknown eviction_policy {eviction_policy!r}", f"Use one of {_EVICTION_POLICIES[1:]}.")
+    return emit_copy(
+        "T.copy",
+        src,
+        dst,
+        coalesced_width=int(coalesced_width or hints.get("coalesced_width", 0)),
+        disable_tma=bool(disable_tma or hints.get("disable_tma") or prefer_instruction in ("sync", "cp_async")),
+        eviction_policy=eviction_policy or "",
+    )
+
+
+def emit_copy(what: str, src: Any, dst: Any, **options: Any) -> Expr:
+    source, target, tile = paired_regions(src, dst, what)
+    builder = current()
+    per_thread = ir.LOCAL in (source.space, target.space) or (as_point(src) is not None and as_point(dst) is not None)
+    if not per_thread:
+        builder.require_collective(what)
+    return builder.emit_tile_op(
+        what, lambda span: ops.Copy(source, target, tile, per_thread=per_thread, span=span, **options)
+    )
+
+
+def fill(buffer: Any, value: Any, annotations: Any = None) -> Expr:
+    """Set every element of a buffer or a slice."""
+    builder = current()
+    region = frozen(as_region(buffer, "The operand of T.fill"))
+    filler = builder.snapshot(ir.cast(values.scalar(value), region.dtype), "filler")
+    if region.space != ir.LOCAL:
+        builder.require_collective("T.fill")
+    return builder.emit_tile_op("T.fill", lambda span: ops.Fill(region, filler, span=span))
+
+
+def clear(buffer: Any, annotations: Any = None) -> Expr:
+    """Set every element of a buffer or a slice to zero."""
+    return fill(buffer, 0)
+
+
+def assign_slice(target: Slice, value: Any) -> None:
+    """`A[a:b] = value` is a vector move in each thread that runs it."""
+    from tilelang.language.loop import LoopSpec
+
+    builder = current()
+    region = frozen(target.window)
+    if isinstance(value, Buffer | Slice):
+        source, region, tile = paired_regions(value, target, "An assignment")
+        builder.emit_tile_op("An assignment", lambda span: ops.Copy(source, region, tile, per_thread=True, span=span))
+        return
+    filler = builder.snapshot(values.scalar(value))
+    with LoopSpec(region.shape or [1], indices=lambda *offsets: offsets[: len(region.shape)]).open() as offsets:
+        target.buffer[region.indices(offsets)] = filler

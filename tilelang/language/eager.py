@@ -1,0 +1,198 @@
+"""The eager style: one function that holds the signature, the sizes and the kernels."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from tilelang.errors import ArgumentError
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language import parameters, types, values
+from tilelang.language.activation import Activation
+from tilelang.language.builder import Builder, refuse
+from tilelang.language.functions import annotations_of, finish
+from tilelang.language.parameters import TensorType
+from tilelang.language.rewrite import rewritten
+from tilelang.language.source import definition_of
+
+
+@dataclass
+class _Constants:
+    """The `T.const` sizes of the function being built. While `known` is None they are symbols."""
+
+    known: Mapping[str, int] | None
+    symbols: dict[Expr, str] = field(default_factory=dict)
+
+
+_constants: ContextVar[_Constants | None] = ContextVar("tilelang_constants", default=None)
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """A size read from the arguments when the kernel is built. "m, n" gives a tuple."""
+    constants = _constants.get()
+    if constants is None:
+        raise refuse("T.const belongs in an eager @tilelang.jit function", "Use T.dynamic, or a Python int.")
+    sizes = []
+    for part in parameters.split_names(name):
+        if constants.known is None:
+            sizes.append(values.symbol(part, dtype))
+            constants.symbols[sizes[-1]] = part
+        elif part in constants.known:
+            sizes.append(constants.known[part])
+        else:
+            raise refuse(
+                f"The value of T.const `{part}` is unknown",
+                f"Use it alone as a shape or a stride of an argument, or pass {part}=... to compile().",
+            )
+    return tuple(sizes) if len(sizes) > 1 else sizes[0]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a specialisation of an eager function depends on its run-time arguments."""
+
+    arguments: tuple[str, ...]
+    """The run-time parameters, in the kernel's order."""
+    constants: tuple[tuple[str, str, bool, int], ...]
+    """(constant, parameter, whether it is a stride, dim) for each place that holds a `T.const`."""
+    inspected: tuple[str, ...]
+    """Tensors whose shape shapes the kernel."""
+
+
+class _SignatureKnown(Exception):
+    """Ends the run that only looks for the signature."""
+
+
+class _Argument:
+    """A tensor argument before its annotation. It notes whether the body looks at its shape."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.inspected = False
+
+    def __getattr__(self, name: str) -> Any:
+        self.inspected |= name != "dtype"
+        value = getattr(self.tensor, name)
+        return types.dtype(value) if name == "dtype" else value
+
+
+class _EagerActivation(Activation):
+    def __init__(self, builder: Builder, arguments: dict[str, Any], awaited: set[str] | None) -> None:
+        super().__init__(builder, arguments)
+        self.awaited = awaited
+        self.declared: dict[str, Any] = {}
+
+    def annotate(self, name: str, annotation: Any, value: Any) -> Any:
+        if parameters.is_run_time(annotation) and name not in self.declared:
+            annotation = _completed(name, annotation, value)
+            self.declared[name] = annotation
+            value = self.bind(name, parameters.declare(self.builder, name, annotation))
+        if self.awaited is not None and name in self.awaited:
+            self.awaited.remove(name)
+            if not self.awaited:
+                raise _SignatureKnown
+        return value
+
+    def enter(self, manager: Any, names: tuple[str, ...]) -> Any:
+        if self.awaited is not None:
+            raise _SignatureKnown
+        return super().enter(manager, names)
+
+
+def _completed(name: str, annotation: Any, argument: Any) -> Any:
+    """The annotation with its blanks filled from the argument."""
+    if isinstance(annotation, types.dtype):
+        return annotation
+    given = annotation if isinstance(annotation, TensorType) else TensorType()
+    if not isinstance(argument, _Argument):
+        return given
+
+    def fill(written: tuple[Any, ...] | None, actual: Any) -> tuple[Any, ...]:
+        if written is not None and all(item is not None for item in written):
+            return written
+        found = tuple(actual())
+        if written is not None and len(written) != len(found):
+            raise ArgumentError(f"`{name}` must have {len(written)} dims, but has shape {tuple(argument.shape)}")
+        return tuple(
+            size if written is None or written[dim] is None else written[dim] for dim, size in enumerate(found)
+        )
+
+    strides = given.strides and fill(given.strides, lambda: argument.stride())
+    return TensorType(fill(given.shape, lambda: argument.shape), given.dtype or argument.dtype, strides)
+
+
+class EagerFunction:
+    def __init__(self, function: Any, defining_frame: FrameType | None) -> None:
+        self.function = function
+        self.parameters = tuple(inspect.signature(function).parameters)
+        annotations = annotations_of(function, defining_frame)
+        self.in_signature = {name: value for name, value in annotations.items() if parameters.is_run_time(value)}
+        nodes = _own_nodes(definition_of(function))
+        annotated = (node.target for node in nodes if isinstance(node, ast.AnnAssign) and node.value is None)
+        self.in_body = {
+            target.id for target in annotated if isinstance(target, ast.Name) and target.id in self.parameters
+        }
+        called = {
+            getattr(node.func, "attr", getattr(node.func, "id", "")) for node in nodes if isinstance(node, ast.Call)
+        }
+        takes_tensors = any(not isinstance(value, types.dtype) for value in self.in_signature.values())
+        self.is_eager = bool(self.in_body) or takes_tensors or "Kernel" in called
+
+    def interface(self, arguments: Mapping[str, Any]) -> Interface:
+        constants = _Constants(None)
+        activation, passed = self._start(arguments, set(self.in_body))
+        with contextlib.suppress(_SignatureKnown):
+            self._run(activation, passed, constants, bool(self.in_body))
+        places = [
+            (constants.symbols[size], name, is_stride, dim)
+            for name, annotation in activation.declared.items()
+            if isinstance(annotation, TensorType)
+            for is_stride, sizes in ((False, annotation.shape), (True, annotation.strides))
+            for dim, size in enumerate(sizes or ())
+            if type(size) is ir.Var and size in constants.symbols
+        ]
+        inspected = tuple(name for name, value in passed.items() if isinstance(value, _Argument) and value.inspected)
+        return Interface(
+            tuple(name for name in self.parameters if name in activation.declared), tuple(places), inspected
+        )
+
+    def build(self, arguments: Mapping[str, Any], constants: Mapping[str, int]) -> ir.PrimFunc:
+        activation, passed = self._start(arguments, None)
+        result = self._run(activation, passed, _Constants(constants), True)
+        builder = activation.builder
+        builder.params.sort(key=lambda param: self.parameters.index(param.name))
+        return finish(builder, result)
+
+    def _start(self, arguments: Mapping[str, Any], awaited: set[str] | None) -> tuple[_EagerActivation, dict[str, Any]]:
+        passed = {name: arguments.get(name) for name in self.parameters}
+        passed = {name: _Argument(value) if hasattr(value, "data_ptr") else value for name, value in passed.items()}
+        return _EagerActivation(Builder(self.function.__name__), passed, awaited), passed
+
+    def _run(self, activation: _EagerActivation, passed: dict[str, Any], constants: _Constants, with_body: bool) -> Any:
+        token = _constants.set(constants)
+        try:
+            with activation.builder.activate():
+                declared = {
+                    name: activation.annotate(name, annotation, passed[name])
+                    for name, annotation in self.in_signature.items()
+                    if name not in self.in_body
+                }
+                return rewritten(self.function)(activation, **passed | declared) if with_body else None
+        finally:
+            _constants.reset(token)
+
+
+def _own_nodes(root: ast.AST) -> list[ast.AST]:
+    """The nodes of a function, without those of the functions defined in it."""
+    nested = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
+    return [
+        root,
+        *(node for child in ast.iter_child_nodes(root) if not isinstance(child, nested) for node in _own_nodes(child)),
+    ]

@@ -1,0 +1,121 @@
+"""`@T.prim_func` and `@T.macro`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType, MethodType
+from typing import Any
+
+from tilelang.errors import LanguageError, Location
+from tilelang.ir import nodes as ir
+from tilelang.language import parameters
+from tilelang.language.activation import Activation
+from tilelang.language.buffers import Buffer, Variable, as_point
+from tilelang.language.builder import Builder, current, refuse
+from tilelang.language.rewrite import rewritten
+
+
+def annotations_of(function: Any, defining_frame: FrameType | None) -> dict[str, Any]:
+    """The parameters' annotations. Postponed ones see the names that were in scope at the `def`."""
+    written = {name: value for name, value in function.__annotations__.items() if name != "return"}
+    postponed = [name for name, value in written.items() if type(value) is str]
+    if not postponed:
+        return written
+    scope = {**function.__globals__, **_enclosing_names(function, defining_frame)}
+    for name in postponed:
+        try:
+            written[name] = eval(written[name], scope)
+        except NameError as error:
+            if "Tensor" in written[name]:
+                location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+                raise LanguageError(f"In the annotation of `{name}`: {error}", location) from None
+    return written
+
+
+def _enclosing_names(function: Any, frame: FrameType | None) -> dict[str, Any]:
+    enclosing = function.__qualname__.split(".")
+    names: dict[str, Any] = {}
+    while frame is not None:
+        if frame.f_code.co_name in enclosing and frame.f_globals is function.__globals__:
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            names[name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    return names
+
+
+def finish(builder: Builder, result: Any) -> ir.PrimFunc:
+    """The function, with its `T.empty` tensors as outputs in the order returned."""
+    returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+    outputs = [item.var for item in returned if isinstance(item, Buffer)]
+    if len(outputs) != len(returned) or set(outputs) != set(builder.outputs) or len(outputs) != len(builder.outputs):
+        raise refuse(f"`{builder.name}` must return every tensor made by T.empty, once, and nothing else")
+    builder.outputs = outputs
+    return builder.finish()
+
+
+def prim_func(function: Callable[..., Any] | None = None, **unused: Any) -> Any:
+    """Build a `tvm.tirx.PrimFunc` by running the function once."""
+    if function is None:
+        return prim_func
+    annotations = annotations_of(function, sys._getframe(1))
+    body = rewritten(function)  # type: ignore[arg-type]
+    with Builder(function.__name__).activate() as builder:
+        arguments = {
+            name: parameters.declare(builder, name, annotations.get(name))
+            for name in inspect.signature(function).parameters
+        }
+        return finish(builder, body(Activation(builder, arguments), **arguments))
+
+
+class Macro:
+    """A function that is inlined where a kernel calls it."""
+
+    def __init__(self, function: Any) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.signature = inspect.signature(function)
+        self.references = {
+            name
+            for name, annotation in function.__annotations__.items()
+            if annotation is parameters.Ref or (type(annotation) is str and annotation.rpartition(".")[2] == "Ref")
+        }
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        builder = current()
+        builder.name_hints = []
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        activation = Activation(builder, {})
+        arguments = {
+            name: activation.bind(
+                name, _reference(name, value) if name in self.references else activation.hold(value, name)
+            )
+            for name, value in bound.arguments.items()
+        }
+        return rewritten(self.function)(activation, **arguments)
+
+
+def _reference(name: str, value: Any) -> Any:
+    element = as_point(value)
+    if element is None:
+        if isinstance(value, Buffer):
+            return value
+        raise refuse(f"The T.Ref parameter `{name}` needs a T.alloc_var or an element of a buffer")
+    variable = Variable.at(ir.load(element.source, [current().snapshot(index) for index in element.indices]))
+    variable.is_named = True
+    return variable
+
+
+def macro(function: Callable[..., Any] | None = None) -> Any:
+    """Inline the function at each call. Scalars pass by value; buffers and `T.Ref` by reference."""
+    return macro if function is None else Macro(function)

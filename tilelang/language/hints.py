@@ -1,0 +1,51 @@
+"""Hints. They change speed, never results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilelang.errors import ShapeError
+from tilelang.ir import nodes as ir
+from tilelang.language import values
+from tilelang.language.buffers import Buffer
+from tilelang.language.builder import current, refuse
+from tilelang.language.layouts import Layout
+
+
+def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
+    """Choose buffers' layouts. A value is a `T.Layout`, a `T.Fragment` or an index function."""
+    kernel = current().kernel("T.annotate_layout")
+    for buffer, layout in layout_map.items():
+        if callable(layout) and not isinstance(layout, Layout):
+            layout = Layout(buffer.shape, layout)
+        if isinstance(layout, Layout):
+            layout = layout.resolve(buffer, kernel.threads)
+        if layout is None or ir.space_of(buffer.var) not in (ir.SHARED, ir.FRAGMENT):
+            continue
+        if tuple(layout.shape) != buffer.shape:
+            raise refuse(f"A layout of shape {tuple(layout.shape)} does not fit {buffer!r}", error=ShapeError)
+        kernel.layouts[buffer.var] = layout
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Start blocks in panels of `panel_size` rows (or columns), so that neighbours share data in L2."""
+    if order not in ("row", "column", "col"):
+        raise refuse(f"Unknown order {order!r}", 'Use "row" or "column".')
+    kernel = current().kernel("T.use_swizzle")
+    kernel.notes["panel"] = (values.constant(panel_size, "`panel_size`") if enable else 0, order == "row")
+
+
+def disable_warp_group_reg_alloc() -> None:
+    """Do not move registers from the warps that load to the warps that compute."""
+    current().kernel("T.disable_warp_group_reg_alloc").notes["keep_registers"] = True
+
+
+def annotate_min_blocks_per_sm(count: int) -> None:
+    """Limit the registers so that this many blocks fit on a multiprocessor."""
+    current().kernel("T.annotate_min_blocks_per_sm").notes["min_blocks"] = values.constant(count, "`count`")
+
+
+def assume(cond: Any) -> None:
+    """State a fact. The compiler proves or checks what it relies on, so this has no effect."""
+    values.truth(cond)

@@ -1,0 +1,114 @@
+"""`T.Kernel` and the indices of threads and blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilelang.errors import ResourceError
+from tilelang.ir import kernel as launches
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language import values
+from tilelang.language.builder import current, refuse, user_span
+
+MAX_THREADS = 1024
+WARP_GROUP_THREADS = 128
+
+
+def _triple(sizes: Any, what: str) -> tuple[int, ...]:
+    items = [values.constant(size, what) for size in (sizes if isinstance(sizes, Sequence) else [sizes])]
+    if not 1 <= len(items) <= 3 or min(items) < 1:
+        raise refuse(f"{what} must be 1 to 3 positive ints, but is {sizes}")
+    return (*items, 1, 1)[:3]
+
+
+@contextlib.contextmanager
+def Kernel(
+    *blocks: Any,
+    threads: Any = None,
+    prelude: str | None = None,
+    cluster_dims: Any = None,
+    name: str | None = None,
+    is_cpu: bool = False,
+) -> Iterator[Any]:
+    """Launch a grid of 1 to 3 dims, and yield the block's indices."""
+    builder = current()
+    if builder.open_kernel is not None:
+        raise refuse("T.Kernel cannot be inside another T.Kernel")
+    if not 1 <= len(blocks) <= 3:
+        raise refuse(f"A grid has 1 to 3 dims, but {len(blocks)} were given")
+    thread_shape = _triple(128 if threads is None else threads, "`threads`")
+    count = math.prod(thread_shape)
+    if count > MAX_THREADS:
+        raise refuse(
+            f"A block has at most {MAX_THREADS} threads, but {count} were asked for", "Lower `threads`.", ResourceError
+        )
+    grid = tuple(values.simplified(values.integer(extent, "A grid's extent")) for extent in blocks)
+    builder.kernel_count += 1
+    name = name or f"{builder.name}_kernel" + (f"_{builder.kernel_count}" if builder.kernel_count > 1 else "")
+    with builder.frame("kernel") as frame:
+        indices = tuple(builder.define(builder.take_name(f"b{axis}"), "int32") for axis in "xyz"[: len(grid)])
+        kernel = launches.Kernel(name, indices, grid, builder.define("tid", "int32"), count, span=user_span())
+        kernel.notes = {"thread_shape": thread_shape, "prelude": (prelude,) if prelude else ()}
+        if cluster_dims is not None:
+            kernel.notes["cluster"] = _triple(cluster_dims, "`cluster_dims`")
+        for var, extent in zip((*indices, kernel.thread_var), (*grid, count), strict=True):
+            builder.facts.bind_range(var, extent)
+        builder.open_kernel, builder.name_hints = kernel, []
+        try:
+            yield indices if len(indices) > 1 else indices[0]
+        finally:
+            builder.open_kernel = None
+    kernel.body = ir.seq(builder.kernel_prologue, frame.statements)
+    kernel.views |= builder.views
+    builder.emit(kernel.to_stmt())
+
+
+def get_thread_binding(dim: int = 0) -> Expr:
+    """The thread's index along one dim of the block."""
+    kernel = current().kernel("T.get_thread_binding")
+    coordinates = ir.unflatten(kernel.thread_var, kernel.notes["thread_shape"][::-1])
+    return ir.as_expr(values.simplified(coordinates[2 - dim]))
+
+
+def get_thread_bindings() -> tuple[Expr, ...]:
+    return tuple(get_thread_binding(dim) for dim in range(3))
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    return current().kernel("T.get_thread_extent").notes["thread_shape"][dim]
+
+
+def get_block_binding(dim: int = 0) -> Expr:
+    indices = current().kernel("T.get_block_binding").block_vars
+    return indices[dim] if dim < len(indices) else ir.as_expr(0)
+
+
+def get_block_bindings() -> tuple[Expr, ...]:
+    return current().kernel("T.get_block_bindings").block_vars
+
+
+def get_block_extent(dim: int = 0) -> Expr:
+    return (*current().kernel("T.get_block_extent").grid, 1, 1)[dim]
+
+
+def get_lane_idx(warp_size: int | None = None) -> Expr:
+    return current().kernel("T.get_lane_idx").thread_var % (warp_size or 32)
+
+
+def get_warp_idx(warp_size: int | None = None) -> Expr:
+    return current().kernel("T.get_warp_idx").thread_var // (warp_size or 32)
+
+
+@contextlib.contextmanager
+def ws(*warp_group_idx: int) -> Iterator[None]:
+    """Run the body, tile operations included, on these groups of 128 threads only."""
+    builder, span = current(), user_span()
+    group = builder.kernel("T.ws").thread_var // WARP_GROUP_THREADS
+    condition = ir.negate(ir.all_of(ir.as_expr(group != index) for index in warp_group_idx))
+    with builder.frame("branch") as frame:
+        yield
+    builder.emit(ir.when(condition, frame.statements, span=span))

@@ -1,0 +1,105 @@
+"""Layouts written as index functions, and their translation to the compiler's integer form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilelang.errors import ShapeError
+from tilelang.ir import dtypes
+from tilelang.ir import nodes as ir
+from tilelang.ir.facts import evaluate
+from tilelang.language import values
+from tilelang.language.buffers import Buffer, as_shape
+from tilelang.language.builder import refuse
+from tilelang.layout import FragmentLayout, Mode, SharedLayout
+from tilelang.layout.digits import links_of
+
+
+def _tabulate(function: Callable[..., Any], shape: Sequence[int]) -> list[np.ndarray]:
+    """The function's results for every index, one array per result."""
+    variables = [ir.variable(f"i{dim}") for dim in range(len(shape))]
+    results = function(*variables)
+    grid = dict(zip(variables, np.indices(shape), strict=True))
+    tables = [evaluate(values.scalar(item), grid) for item in (results if isinstance(results, Sequence) else [results])]
+    if any(table is None for table in tables):
+        raise refuse("A layout function may only do integer arithmetic on its arguments")
+    return [np.broadcast_to(table, shape) for table in tables]
+
+
+def _flattened(tables: Sequence[np.ndarray]) -> np.ndarray:
+    if any(table.min() < 0 for table in tables):
+        raise refuse("A layout function gives a negative position", error=ShapeError)
+    return np.asarray(np.ravel_multi_index(tuple(tables), [int(table.max()) + 1 for table in tables]))
+
+
+def _require_distinct(positions: np.ndarray) -> None:
+    if len(np.unique(positions)) != positions.size:
+        raise refuse("This layout sends two elements to one place", "Give every index a place of its own.", ShapeError)
+
+
+class Layout:
+    """A map from a buffer's indices to physical ones."""
+
+    def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
+        self.shape = tuple(values.constant(extent, "A layout's shape") for extent in as_shape(shape))
+        self.forward_fn = forward_fn
+        self.offsets = _flattened(_tabulate(forward_fn, self.shape))
+        _require_distinct(self.offsets)
+
+    def resolve(self, buffer: Buffer, threads: int) -> Any:
+        """Row-major and padded maps are kept. Any other aims at bank conflicts, as the swizzle does."""
+        if ir.space_of(buffer.var) != ir.SHARED:
+            return None
+        bits = dtypes.bits(buffer.dtype)
+        pitch = int(self.offsets.flat[self.shape[-1]]) if math.prod(self.shape[:-1]) > 1 else self.shape[-1]
+        padded = SharedLayout(self.shape, bits, padding=max(pitch - self.shape[-1], 0))
+        if np.array_equal(padded.offset(list(np.indices(self.shape))), self.offsets):
+            return padded
+        return SharedLayout.swizzled(self.shape, bits)
+
+
+class Fragment(Layout):
+    """A map from a fragment's indices (and a replica number, if `replicate` > 1) to (thread, register)."""
+
+    def __init__(
+        self,
+        shape: Any,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        self.shape = tuple(values.constant(extent, "A layout's shape") for extent in as_shape(shape))
+        domain = (*self.shape, replicate) if replicate > 1 else self.shape
+        thread_fn = forward_fn or forward_thread_fn
+        if thread_fn is None:
+            raise refuse("T.Fragment needs forward_fn or forward_thread_fn")
+        owners, *registers = _tabulate(thread_fn, domain)
+        if forward_fn is None and forward_index_fn is not None:
+            registers = _tabulate(lambda *indices: forward_index_fn(*indices[: len(self.shape)]), domain)
+        if registers:
+            _require_distinct(_flattened([owners, *registers]))
+        self.owners = owners[..., 0] if replicate > 1 else owners
+
+    def resolve(self, buffer: Buffer, threads: int) -> Any:
+        return self.over(threads) if ir.space_of(buffer.var) == ir.FRAGMENT else None
+
+    def over(self, threads: int) -> FragmentLayout | None:
+        """The layout with the same owners, or None if they are not digits of the thread index."""
+        dims = []
+        for dim in range(len(self.shape)):
+            line = self.owners[tuple(slice(None) if other == dim else 0 for other in range(len(self.shape)))]
+            links = links_of(dim, line[:, None])
+            if links is None:
+                return None
+            dims.append([Mode(link.size, link.dim_weight or 1, link.dim is not None) for link in links])
+        layout = FragmentLayout.of(self.shape, dims, threads)
+        owners = math.prod(mode.size for modes in dims for mode in modes if mode.is_thread)
+        is_exact = np.array_equal(
+            np.broadcast_to(layout.first_owner(list(np.indices(self.shape))), self.shape), self.owners
+        )
+        return layout if is_exact and owners * layout.replicas == threads else None

@@ -1,0 +1,168 @@
+"""Scalar functions."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilelang.errors import DTypeError, UnsupportedError
+from tilelang.ir import dtypes
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language import values
+from tilelang.language.builder import refuse
+from tilelang.language.types import ir_dtype
+
+
+def _floating(value: Any) -> Expr:
+    value = values.scalar(value)
+    return value if dtypes.is_float(ir.dtype_of(value)) else ir.cast(value, "float32")
+
+
+def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
+    def function(x: Any, *others: Any) -> Expr:
+        operands = [_floating(x), *map(values.scalar, others)]
+        dtype = ir.dtype_of(operands[0])
+        for operand in operands[1:]:
+            dtype = dtypes.promote(dtype, ir.dtype_of(operand))
+        return ir.pure(name, [ir.cast(operand, dtype) for operand in operands], result or dtype)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}` of floats. Types narrower than float32 are computed in float32 and rounded once."
+    return function
+
+
+def _rounding_function(name: str) -> Callable[[Any], Expr]:
+    def function(x: Any) -> Expr:
+        x = values.scalar(x)
+        return ir.pure(name, [x], ir.dtype_of(x)) if dtypes.is_float(ir.dtype_of(x)) else x
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _operator(name: str) -> Callable[[Any, Any], Expr]:
+    def function(a: Any, b: Any) -> Expr:
+        return values.binary(name, a, b)
+
+    return function
+
+
+exp, exp2, exp10, log, log2, log10, log1p = map(_float_function, "exp exp2 exp10 log log2 log10 log1p".split())
+sqrt, rsqrt, sigmoid, erf, sin, cos, tan = map(_float_function, "sqrt rsqrt sigmoid erf sin cos tan".split())
+sinh, cosh, tanh, asin, acos, atan = map(_float_function, "sinh cosh tanh asin acos atan".split())
+pow, copysign, fmod, atan2, hypot, fma = map(_float_function, "pow copysign fmod atan2 hypot fma".split())
+isnan, isinf, isfinite = (_float_function(name, "bool") for name in ("isnan", "isinf", "isfinite"))
+floor, ceil, trunc, nearbyint = map(_rounding_function, "floor ceil trunc nearbyint".split())
+round = nearbyint
+
+max, min, floordiv, floormod = map(_operator, ("max", "min", "floordiv", "mod"))
+shift_left, shift_right = map(_operator, ("lshift", "rshift"))
+bitwise_and, bitwise_or, bitwise_xor = map(_operator, ("and_", "or_", "xor"))
+
+
+def bitwise_not(x: Any) -> Expr:
+    return values.inverted(values.scalar(x))
+
+
+def abs(x: Any) -> Expr:
+    x = values.scalar(x)
+    dtype = ir.dtype_of(x)
+    if type(x) in (ir.IntImm, ir.FloatImm):
+        return ir.const(builtins.abs(x.value), dtype)
+    return x if dtypes.is_unsigned(dtype) else ir.pure("abs", [x], dtype)
+
+
+def popcount(x: Any) -> Expr:
+    x = values.scalar(x)
+    return ir.pure("popcount", [x], ir.dtype_of(x))
+
+
+def ceildiv(lhs: Any, rhs: Any) -> Expr:
+    """The quotient rounded up."""
+    a, b = values.unify(lhs, rhs)
+    divisor = ir.static(b)
+    if (
+        divisor is not None
+        and divisor > 0
+        and ir.static(a) is None
+        and ir.dtype_of(a) == "int32"
+        and type(a) is not ir.TensorLoad
+    ):
+        return values.binary("floordiv", values.binary("add", a, divisor - 1), b)
+    inexact = values.binary("ne", values.binary("mod", a, b), 0)
+    return values.binary("add", values.binary("floordiv", a, b), ir.cast(inexact, ir.dtype_of(a)))
+
+
+def truncdiv(a: Any, b: Any) -> Expr:
+    """The quotient rounded toward zero, as in C."""
+    return ir.Div(*values.unify(a, b))
+
+
+def truncmod(a: Any, b: Any) -> Expr:
+    return ir.Mod(*values.unify(a, b))
+
+
+def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
+    return min(max(dst, min_val), max_val)
+
+
+def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
+    """`t` if `cond` holds, else `f`. Only the chosen side is evaluated."""
+    return ir.choose(ir.as_expr(values.truth(cond)), *values.unify(t, f))
+
+
+def Select(condition: Any, true_value: Any, false_value: Any) -> Expr:
+    return if_then_else(condition, true_value, false_value)
+
+
+def And(a: Any, b: Any) -> Expr:
+    return ir.all_of([values.truth(a), values.truth(b)])
+
+
+def Or(a: Any, b: Any) -> Expr:
+    return ir.Or(ir.as_expr(values.truth(a)), ir.as_expr(values.truth(b)))
+
+
+def Not(a: Any) -> Expr:
+    return ir.negate(values.truth(a))
+
+
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
+    """Convert a value. Floats round to nearest even, and truncate on their way to integers."""
+    if round not in ("", "rn") or not sat or rbits is not None:
+        raise refuse(f"T.cast with round={round!r}, sat={sat} is not supported", error=UnsupportedError)
+    return values.convert(value, dtype)
+
+
+def Cast(dtype: Any, value: Any) -> Expr:
+    return values.convert(value, dtype)
+
+
+def reinterpret(value: Any, dtype: Any) -> Expr:
+    """The same bits as another type. The arguments may come in either order."""
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    value, target = values.scalar(value), ir_dtype(dtype)
+    source = ir.dtype_of(value)
+    if dtypes.bits(source) != dtypes.bits(target):
+        raise refuse(f"{source} cannot be reinterpreted as {target}: the widths differ", error=DTypeError)
+    return value if source == target else ir.pure("reinterpret", [value], target)
+
+
+def infinity(dtype: Any) -> Expr:
+    if not dtypes.is_float(ir_dtype(dtype)):
+        raise refuse(f"{dtype} has no infinity", "Use T.max_value(dtype).", DTypeError)
+    return ir.const(math.inf, ir_dtype(dtype))
+
+
+def max_value(dtype: Any) -> Expr:
+    """The greatest finite value."""
+    return ir.const(dtypes.limits(ir_dtype(dtype))[1], ir_dtype(dtype))
+
+
+def min_value(dtype: Any) -> Expr:
+    """The least finite value."""
+    return ir.const(dtypes.limits(ir_dtype(dtype))[0], ir_dtype(dtype))

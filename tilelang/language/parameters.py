@@ -1,0 +1,118 @@
+"""Annotations of a kernel's parameters, and run-time sizes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.errors import DTypeError, ShapeError
+from tilelang.ir import nodes as ir
+from tilelang.language import types, values
+from tilelang.language.buffers import Buffer, as_shape
+from tilelang.language.builder import Builder, refuse
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    """A tensor parameter. In the eager style, what is None is taken from the argument."""
+
+    shape: tuple[Any, ...] | None = None
+    dtype: types.dtype | None = None
+    strides: tuple[Any, ...] | None = None
+
+
+def _extents(shape: Any) -> tuple[Any, ...] | None:
+    if shape is None or shape is Ellipsis:
+        return None
+    items = shape if isinstance(shape, tuple | list) else as_shape(shape)
+    return tuple(None if item is None or item is int else as_shape(item)[0] for item in items)
+
+
+def _tensor(shape: Any, strides: Any, dtype: Any, data: Any) -> Any:
+    if data is not None:
+        from tilelang.language.allocate import make_tensor
+
+        return make_tensor(data, shape, dtype, strides)
+    known = dtype is not None and dtype is not Ellipsis and dtype is not Any
+    result = TensorType(_extents(shape), types.dtype(dtype) if known else None, _extents(strides))
+    if result.shape is not None and result.strides is not None and len(result.shape) != len(result.strides):
+        raise refuse(f"The shape {result.shape} and the strides {result.strides} differ in length", error=ShapeError)
+    return result
+
+
+class TensorAnnotation:
+    """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: a contiguous row-major tensor."""
+
+    def __call__(
+        self, shape: Any = None, dtype: Any = "float32", data: Any = None, scope: str | None = None, strides: Any = None
+    ) -> Any:
+        return _tensor(shape, strides, dtype, data)
+
+    def __getitem__(self, key: Any) -> Any:
+        has_dtype = isinstance(key, tuple) and not (isinstance(key[-1], int) or ir.is_expr(key[-1]))
+        return self(*key) if has_dtype else self(key)
+
+    def __or__(self, other: Any) -> Any:
+        return self
+
+
+class StridedTensorAnnotation(TensorAnnotation):
+    """`T.StridedTensor(shape, strides, dtype)`: a tensor with the given element strides."""
+
+    def __call__(
+        self, shape: Any, strides: Any, dtype: Any = "float32", scope: str | None = None, *, data: Any = None
+    ) -> Any:  # type: ignore[override]
+        return _tensor(shape, strides, dtype, data)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self(*key)
+
+
+class Ref:
+    """Annotation of a macro parameter that is passed by reference."""
+
+    def __class_getitem__(cls, item: Any) -> type:
+        return cls
+
+
+Tensor = TensorAnnotation()
+StridedTensor = StridedTensorAnnotation()
+ptr = types.dtype("int64")
+"""Annotation of a pointer parameter, and the dtype of a table of pointers."""
+
+
+def split_names(names: str) -> list[str]:
+    return re.split(r"[,\s]+", names.strip(", "))
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read from the arguments at each call. "m, n" gives a tuple."""
+    symbols = tuple(values.symbol(part, dtype) for part in split_names(name))
+    return symbols if len(symbols) > 1 else symbols[0]
+
+
+def is_run_time(annotation: Any) -> bool:
+    return isinstance(annotation, TensorType | TensorAnnotation | types.dtype)
+
+
+def declare(builder: Builder, name: str, annotation: Any) -> Any:
+    """Add a run-time parameter, and return it as the body sees it."""
+    if isinstance(annotation, TensorType):
+        shape, strides = annotation.shape, annotation.strides
+        if shape is None or annotation.dtype is None or any(extent is None for extent in shape + (strides or ())):
+            raise refuse(f"The annotation of `{name}` needs a full shape and a dtype", error=DTypeError)
+        buffer = ir.new_buffer(name, shape, annotation.dtype.stored_as, ir.GLOBAL, strides)
+        builder.params.append(buffer)
+        return Buffer(buffer, annotation.dtype)
+    if annotation in (int, float, bool) or isinstance(annotation, str):
+        is_pointer = annotation is ptr or annotation == "handle"
+        var = values.symbol(name, ptr if is_pointer else annotation)
+        builder.params.append(var)
+        builder.pointers += [var] if is_pointer else []
+        return var
+    raise refuse(
+        f"Parameter `{name}` needs an annotation",
+        "Write T.Tensor(shape, dtype), or a dtype such as T.int32.",
+        DTypeError,
+    )

@@ -1,0 +1,106 @@
+"""Reductions along one dim of a tile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.errors import DTypeError, ShapeError
+from tilelang.ir import dtypes, ops
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.ir.region import Region
+from tilelang.language import values
+from tilelang.language.buffers import as_region, frozen
+from tilelang.language.builder import current, refuse
+
+_KINDS = ("sum", "max", "min", "absmax", "abssum", "bitand", "bitor", "bitxor")
+
+
+def axis_of(region: Region, dim: Any, what: str) -> int:
+    """`dim` counted from the front."""
+    dim, rank = values.constant(dim, "`dim`"), len(region.extents)
+    if not -rank <= dim < rank:
+        raise refuse(
+            f"{what} got dim={dim}, which is out of range for {rank} dims", f"Use {-rank} to {rank - 1}.", ShapeError
+        )
+    return dim % rank
+
+
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> Expr:
+    """Combine `buffer` along `dim` into `out`. With `clear=False` the old `out` is combined in once."""
+    what = f"T.reduce_{reduce_type}"
+    if reduce_type not in _KINDS:
+        raise refuse(f"Unknown reduction {reduce_type!r}", f"Use one of {_KINDS}.")
+    src, dst = frozen(as_region(buffer, f"The source of {what}")), frozen(as_region(out, f"The result of {what}"))
+    axis = axis_of(src, dim, what)
+    kept = tuple(src.extents[other] for other in src.axes if other != axis)
+    if not all(isinstance(extent, int) for extent in src.extents):
+        raise refuse(f"{what} needs a tile of static shape, but got {src.extents}", error=ShapeError)
+    if not ir.same(kept, dst.shape):
+        message = (
+            f"{what} of {src.extents} along dim {axis} gives {kept or (1,)}, but `{dst.buffer.name}` has {dst.extents}"
+        )
+        raise refuse(message, "Give the result the source's shape, with that dim removed or 1.", ShapeError)
+    if reduce_type.startswith("bit") and dtypes.is_float(dst.dtype):
+        raise refuse(f"{what} needs integers, but got {dst.dtype}", error=DTypeError)
+    kind = (
+        reduce_type.replace("m", "nanm") if nan_propagate and reduce_type in ("max", "min", "absmax") else reduce_type
+    )
+    return current().emit_collective(what, lambda span: ops.Reduce(src, dst, kind, axis, bool(clear), span=span))
+
+
+def reduce_sum(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> Expr:
+    return reduce(buffer, out, "sum", dim, clear)
+
+
+def reduce_abssum(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> Expr:
+    return reduce(buffer, out, "abssum", dim, clear)
+
+
+def reduce_max(
+    buffer: Any,
+    out: Any,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> Expr:
+    return reduce(buffer, out, "max", dim, clear, batch, nan_propagate)
+
+
+def reduce_min(
+    buffer: Any,
+    out: Any,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> Expr:
+    return reduce(buffer, out, "min", dim, clear, batch, nan_propagate)
+
+
+def reduce_absmax(
+    buffer: Any,
+    out: Any,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Any = None,
+) -> Expr:
+    return reduce(buffer, out, "absmax", dim, clear, batch, nan_propagate)

@@ -1,0 +1,310 @@
+"""Rewrites a function so that Python's own control flow and operators can emit IR.
+
+Each construct becomes calls on an `Activation`, which decides while the function runs whether
+the construct belongs to build time or to run time. Statements outside the allow-list are refused.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from tilelang.errors import LanguageError, Location
+from tilelang.language.source import definition_of
+
+ACTIVATION = "_tl_activation"
+
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and_",
+    ast.BitOr: "or_", ast.BitXor: "xor", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq",
+    ast.NotEq: "ne", ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in", ast.NotIn: "not in",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not_",
+}  # fmt: skip
+_UNTOUCHED = (
+    ast.Pass,
+    ast.Raise,
+    ast.Import,
+    ast.ImportFrom,
+    ast.FunctionDef,
+    ast.ClassDef,
+    ast.Delete,
+    ast.Global,
+    ast.Nonlocal,
+)
+
+
+def rewritten(function: FunctionType) -> FunctionType:
+    """`function` with a leading `Activation` parameter; it shares the original's closure."""
+    code = _compile(_Keyed(function))
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple(cells[name] for name in code.co_freevars)
+    return FunctionType(code, function.__globals__, function.__name__, None, closure)
+
+
+class _Keyed:
+    """A function that compares by its code, so that a factory's closures are rewritten once."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+
+    def __hash__(self) -> int:
+        return id(self.function.__code__)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and other.function.__code__ is self.function.__code__
+
+
+@lru_cache(maxsize=512)
+def _compile(keyed: _Keyed) -> CodeType:
+    original = keyed.function.__code__
+    tree = definition_of(keyed.function)
+    names = [arg.arg for arg in ast.walk(tree.args) if isinstance(arg, ast.arg)]
+    tree.body = _Rewriter(original.co_filename, {*original.co_varnames, *original.co_cellvars}, set(names)).block(
+        tree.body
+    )
+    tree.decorator_list, tree.returns, tree.name = [], None, "_tl_body"
+    # The caller binds arguments and defaults, and passes every parameter by keyword.
+    tree.args = ast.arguments(
+        [ast.arg(ACTIVATION)], [], None, [ast.arg(name) for name in names], [None] * len(names), None, []
+    )
+    module = ast.parse(f"def enclosing({', '.join(original.co_freevars)}): pass")
+    module.body[0].body = [tree]  # type: ignore[attr-defined]
+    code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(item for item in code.co_consts if isinstance(item, CodeType))
+    return code.replace(co_name=original.co_name)
+
+
+def _name(name: str, context: type[Any] = ast.Load) -> ast.Name:
+    return ast.Name(name, context())
+
+
+def _call(owner: str, method: str, *args: Any) -> ast.Call:
+    nodes = [arg if isinstance(arg, ast.AST) else ast.Constant(arg) for arg in args]
+    return ast.Call(ast.Attribute(_name(owner), method, ast.Load()), nodes, [])  # type: ignore[arg-type]
+
+
+def _hook(method: str, *args: Any) -> ast.Call:
+    return _call(ACTIVATION, method, *args)
+
+
+def _thunk(body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
+
+
+def _set(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([_name(name, ast.Store)], value)
+
+
+def _with(manager: ast.expr, name: str | None, body: list[ast.stmt]) -> ast.With:
+    return ast.With([ast.withitem(manager, _name(name, ast.Store) if name else None)], body)
+
+
+def _names_in(target: ast.AST) -> tuple[str, ...]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return tuple(name for item in target.elts for name in _names_in(item))
+    return (target.id,) if isinstance(target, ast.Name) else ()
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, file: str, local_names: set[str], parameters: set[str]) -> None:
+        self.file = file
+        self.tracked = local_names
+        self.parameters = parameters
+        self.loops: list[str] = []
+        self.temporaries: Iterator[str] = (f"_tl_{number}" for number in itertools.count())
+
+    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        result = []
+        for stmt in body:
+            if isinstance(stmt, _UNTOUCHED):
+                result.append(stmt)
+                continue
+            method = getattr(self, f"statement_{type(stmt).__name__}", None)
+            if method is None:
+                raise self.unsupported(stmt, f"`{type(stmt).__name__.lower()}` statements")
+            result += [self.located(new, stmt) for new in method(stmt)]
+        return result
+
+    def located(self, new: Any, old: ast.stmt) -> Any:
+        new.lineno = new.end_lineno = old.lineno
+        new.col_offset = new.end_col_offset = old.col_offset
+        return new
+
+    def unsupported(self, node: Any, what: str) -> Exception:
+        hint = "Move it to a plain Python function, or rewrite it with `if`, `for` and assignments."
+        return LanguageError(f"A kernel cannot contain {what}", Location(self.file, node.lineno), hint)
+
+    # Statements
+
+    def statement_Expr(self, node: ast.Expr) -> list[ast.stmt]:
+        return [ast.Expr(_hook("discard", self.visit(node.value)))]
+
+    def statement_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        first, value = node.targets[0], self.visit(node.value)
+        hint = [ast.Expr(_hook("hint", _names_in(first)))] if isinstance(node.value, ast.Call) else []
+        if len(node.targets) == 1 and isinstance(first, ast.Name | ast.Subscript):
+            return [*hint, *self.assign(first, value)]
+        held = next(self.temporaries)
+        stores = [stmt for target in node.targets for stmt in self.assign(target, _name(held))]
+        return [*hint, _set(held, _hook("hold", value)), *stores]
+
+    def assign(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
+        if isinstance(target, ast.Name):
+            return [_set(target.id, _hook(method, target.id, value))]
+        if isinstance(target, ast.Starred):
+            return self.assign(target.value, value, method)
+        if isinstance(target, ast.Tuple | ast.List):
+            names = [next(self.temporaries) for _ in target.elts]
+            slots: list[ast.expr] = [
+                ast.Starred(_name(name, ast.Store), ast.Store())
+                if isinstance(item, ast.Starred)
+                else _name(name, ast.Store)
+                for name, item in zip(names, target.elts, strict=True)
+            ]
+            unpack = ast.Assign([ast.Tuple(slots, ast.Store())], _hook("unpack", value))
+            return [
+                unpack,
+                *(
+                    stmt
+                    for name, item in zip(names, target.elts, strict=True)
+                    for stmt in self.assign(item, _name(name), method)
+                ),
+            ]
+        if isinstance(target, ast.Subscript):
+            return [ast.Expr(_hook("set_item", value, self.visit(target.value), self.key(target.slice)))]
+        assert isinstance(target, ast.Attribute)
+        return [ast.Expr(_hook("set_attribute", value, self.visit(target.value), target.attr))]
+
+    def key(self, node: ast.expr) -> ast.expr:
+        return ast.Subscript(ast.Attribute(_name(ACTIVATION), "keys", ast.Load()), self.visit(node), ast.Load())
+
+    def statement_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        operator, target = _OPERATORS[type(node.op)], node.target
+        if isinstance(target, ast.Subscript):
+            return [
+                ast.Expr(
+                    _hook(
+                        "update_item",
+                        operator,
+                        self.visit(target.value),
+                        self.key(target.slice),
+                        self.visit(node.value),
+                    )
+                )
+            ]
+        old = _name(target.id) if isinstance(target, ast.Name) else ast.Attribute(target.value, target.attr, ast.Load())
+        return self.assign(target, _hook("update", operator, self.visit(old), self.visit(node.value)))
+
+    def statement_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
+        target = node.target
+        if node.value is not None:
+            return self.statement_Assign(ast.Assign([target], node.value))
+        if isinstance(target, ast.Name) and target.id in self.parameters:
+            return [_set(target.id, _hook("annotate", target.id, self.visit(node.annotation), _name(target.id)))]
+        return [ast.Pass()]
+
+    def statement_If(self, node: ast.If) -> list[ast.stmt]:
+        branch = next(self.temporaries)
+        result: list[ast.stmt] = [_set(branch, _hook("branch", self.visit(node.test)))]
+        for side, body in ((True, node.body), (False, node.orelse)):
+            if body:
+                taken = _with(_call(branch, "side", side), None, self.block(body))
+                result.append(ast.If(_call(branch, "may_be", side), [taken], []))
+        return result
+
+    def statement_For(self, node: ast.For) -> list[ast.stmt]:
+        source = node.iter
+        if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
+            source.func = _hook("range", source.func)
+        item = next(self.temporaries)
+        head = [self.located(stmt, node) for stmt in self.assign(node.target, _name(item), "bind")]
+        return self.loop(node, _hook("loop", self.visit(source), _names_in(node.target)), item, head)
+
+    def statement_While(self, node: ast.While) -> list[ast.stmt]:
+        return self.loop(node, _hook("while_loop", _thunk(self.visit(node.test))), next(self.temporaries), [])
+
+    def loop(self, node: ast.For | ast.While, manager: ast.expr, item: str, head: list[ast.stmt]) -> list[ast.stmt]:
+        if node.orelse:
+            raise self.unsupported(node, "a loop with an `else` clause")
+        handle = next(self.temporaries)
+        self.loops.append(handle)
+        body = self.block(node.body)
+        self.loops.pop()
+        return [_with(manager, handle, [ast.For(_name(item, ast.Store), _name(handle), head + body, [])])]
+
+    def statement_Break(self, node: ast.Break) -> list[ast.stmt]:
+        return [ast.If(_call(self.loops[-1], "jump", "break"), [ast.Break()], [])]
+
+    def statement_Continue(self, node: ast.Continue) -> list[ast.stmt]:
+        return [ast.If(_call(self.loops[-1], "jump", "continue"), [ast.Continue()], [])]
+
+    def statement_With(self, node: ast.With) -> list[ast.stmt]:
+        body = self.block(node.body)
+        for item in reversed(node.items):
+            target, name = item.optional_vars, next(self.temporaries)
+            head = [] if target is None else self.assign(target, _name(name), "bind")
+            manager = _hook("enter", self.visit(item.context_expr), () if target is None else _names_in(target))
+            body = [_with(manager, name, head + body)]
+        return body
+
+    def statement_Assert(self, node: ast.Assert) -> list[ast.stmt]:
+        return [
+            ast.Expr(
+                _hook(
+                    "check", self.visit(node.test), _thunk(self.visit(node.msg or ast.Constant(ast.unparse(node.test))))
+                )
+            )
+        ]
+
+    def statement_Return(self, node: ast.Return) -> list[ast.stmt]:
+        return [ast.Return(_hook("leave", self.visit(node.value or ast.Constant(None))))]
+
+    # Expressions
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr):
+            raise self.unsupported(node, "`yield`, `await` or `:=`")
+        return super().visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_read = isinstance(node.ctx, ast.Load) and node.id in self.tracked
+        return _hook("read", node.id, node) if is_read else node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return _hook("binary", _OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        return _hook("unary", _OPERATORS[type(node.op)], self.visit(node.operand))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        result = self.visit(node.values[-1])
+        for value in reversed(node.values[:-1]):
+            result = _hook("logical", isinstance(node.op, ast.And), self.visit(value), _thunk(result))
+        return result
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        operators = tuple(_OPERATORS[type(operator)] for operator in node.ops)
+        return _hook(
+            "compare", operators, self.visit(node.left), *(_thunk(self.visit(item)) for item in node.comparators)
+        )
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        return _hook("choose", self.visit(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
+
+    def visit_inner_scope(self, node: ast.AST) -> ast.AST:
+        own = {item.arg for item in ast.walk(node) if isinstance(item, ast.arg)}
+        own |= {
+            name for item in ast.walk(node) if isinstance(item, ast.comprehension) for name in _names_in(item.target)
+        }
+        outer, self.tracked = self.tracked, self.tracked - own
+        node = self.generic_visit(node)
+        self.tracked = outer
+        return node
+
+    visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_inner_scope

@@ -1,0 +1,86 @@
+"""Inclusive scans: `cumsum` and `cummax`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.errors import ShapeError
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops
+from tilelang.ir.nodes import Expr
+from tilelang.ir.region import Region
+from tilelang.language.allocate import alloc_shared
+from tilelang.language.buffers import as_point, as_region, frozen, tile_at
+from tilelang.language.builder import current, refuse
+from tilelang.language.functions import macro
+from tilelang.language.reduce_op import axis_of
+from tilelang.language.types import dtype
+
+
+def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> Expr:
+    """The running sum of `src` along `dim`, stored in `dst` or in place. Returns the `tl.cumsum` call.
+
+    Operands are buffers, slices or elements of any scope. A negative `dim` counts from the end, and
+    one that is out of range raises `ValueError`. The sum has the type of `dst`; sums of 16-bit and
+    8-bit floats are kept in float32 and rounded once.
+    """
+    if as_region(src, "The source of T.cumsum").space == ir.FRAGMENT:
+        return cumsum_fragment(src, dst, dim, reverse)
+    return _scan("sum", *_operands(src, dst, dim, "T.cumsum"), reverse)
+
+
+def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> Expr:
+    """The running maximum, with the arguments of `cumsum`. A NaN stays, as in torch."""
+    if as_region(src, "The source of T.cummax").space == ir.FRAGMENT:
+        return cummax_fragment(src, dst, dim, reverse)
+    return _scan("max", *_operands(src, dst, dim, "T.cummax"), reverse)
+
+
+@macro
+def cumsum_fragment(src: Any, dst: Any, dim: int, reverse: bool) -> Expr:
+    """`cumsum` of a fragment, staged through shared memory unless the compiler can keep it in registers."""
+    return _staged_scan("sum", src, dst, dim, reverse)
+
+
+@macro
+def cummax_fragment(src: Any, dst: Any, dim: int, reverse: bool) -> Expr:
+    """`cummax` of a fragment, staged like `cumsum_fragment`."""
+    return _staged_scan("max", src, dst, dim, reverse)
+
+
+def _operands(src: Any, dst: Any, dim: int, what: str) -> tuple[Region, Region, int]:
+    source = as_region(src, f"The source of {what}")
+    target = source if dst is None else as_region(dst, f"The destination of {what}")
+    if as_point(src) is not None:
+        source = tile_at(source, target.extents)
+    elif as_point(dst) is not None:
+        target = tile_at(target, source.extents)
+    axis = axis_of(source, dim, what)
+    facts = current().facts
+    if len(source.shape) != len(target.shape) or any(
+        facts.proves(ir.as_expr(a != b)) for a, b in zip(source.shape, target.shape, strict=True)
+    ):
+        raise refuse(
+            f"{what} needs operands of one shape, but got {source.extents} and {target.extents}", error=ShapeError
+        )
+    source = frozen(source)
+    return source, source if dst is None else frozen(target), axis
+
+
+def _scan(kind: str, src: Region, dst: Region, dim: int, reverse: bool) -> Expr:
+    return current().emit_collective(
+        f"T.cum{kind}", lambda span: ops.Scan(src, dst, kind, dim, bool(reverse), span=span)
+    )
+
+
+def _staged_scan(kind: str, src: Any, dst: Any, dim: int, reverse: bool) -> Expr:
+    what, builder = f"T.cum{kind}", current()
+    source, target, axis = _operands(src, dst, dim, what)
+    if not all(isinstance(extent, int) for extent in source.extents):
+        return _scan(kind, source, target, axis, reverse)
+    builder.name_hints = [f"{source.buffer.name}_scan"]
+    staging = Region.whole(alloc_shared(source.extents, dtype(target.dtype)).var)
+    builder.emit_collective(what, lambda span: ops.Copy(source, staging, span=span))
+    call = _scan(kind, staging, staging, axis, reverse)
+    builder.emit_collective(what, lambda span: ops.Copy(staging, target, span=span))
+    return call

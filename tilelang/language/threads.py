@@ -1,0 +1,98 @@
+"""What single threads do together: barriers, shuffles and votes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops
+from tilelang.ir.nodes import Expr
+from tilelang.language import values
+from tilelang.language.builder import current
+
+FULL_MASK = 0xFFFFFFFF
+
+
+def intrinsic(name: str, *args: Any, **attrs: Any) -> None:
+    """Emit the call `tl.<name>` for its effect."""
+    current().evaluate(ir.call(name, args, **attrs), f"T.{name}")
+
+
+def lane_value(name: str, dtype: str, *args: Any) -> Expr:
+    """The result of a warp-wide call, taken here so that all lanes make it together."""
+    builder = current()
+    builder.kernel(f"T.{name}")
+    return builder.snapshot(ir.call(name, args, dtype, ir.Effect.VARYING), name)
+
+
+def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
+    """A barrier for the block, or a named barrier for `arrive_count` threads."""
+    if barrier_id is None:
+        intrinsic("sync_threads")
+    else:
+        count = current().kernel("T.sync_threads").threads if arrive_count is None else arrive_count
+        intrinsic("named_barrier_sync", values.scalar(barrier_id), values.scalar(count))
+
+
+def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> None:
+    intrinsic("named_barrier_arrive", values.scalar(barrier_id), values.scalar(thread_count))
+
+
+def sync_warp(mask: Any = None) -> None:
+    intrinsic("sync_warp", values.convert(FULL_MASK if mask is None else mask, "uint32"))
+
+
+def thread_return() -> None:
+    """End this thread."""
+    intrinsic("thread_return")
+
+
+def _shuffle(name: str, value: Any, lane: Any, width: Any, mask: Any) -> Expr:
+    value = values.scalar(value)
+    operands = values.convert(lane, "int32"), values.convert(width, "int32"), values.convert(mask, "uint32")
+    return lane_value(name, ir.dtype_of(value), value, *operands)
+
+
+def shfl_sync(value: Any, srcLane: Any, width: int = 32, mask: Any = FULL_MASK) -> Expr:
+    return _shuffle("shuffle", value, srcLane, width, mask)
+
+
+def shfl_xor(value: Any, delta: Any, width: int = 32, mask: Any = FULL_MASK) -> Expr:
+    return _shuffle("shuffle_xor", value, delta, width, mask)
+
+
+def shfl_down(value: Any, delta: Any, width: int = 32, mask: Any = FULL_MASK) -> Expr:
+    return _shuffle("shuffle_down", value, delta, width, mask)
+
+
+def shfl_up(value: Any, delta: Any, width: int = 32, mask: Any = FULL_MASK) -> Expr:
+    return _shuffle("shuffle_up", value, delta, width, mask)
+
+
+def _warp_reduce(kind: str, value: Any) -> Expr:
+    builder = current()
+    kernel = builder.kernel(f"T.warp_reduce_{kind}")
+    value = builder.snapshot(values.scalar(value))
+    if kernel.threads % 32 == 0:
+        for distance in (16, 8, 4, 2, 1):
+            value = builder.snapshot(ops.combine(kind, value, shfl_xor(value, distance)))
+        return value
+    # The last warp is partial, so fold toward lane 0 over the lanes that exist.
+    lane = kernel.thread_var % 32
+    for distance in (16, 8, 4, 2, 1):
+        exists = ir.And(lane + distance < 32, kernel.thread_var + distance < kernel.threads)
+        value = builder.snapshot(ir.choose(exists, ops.combine(kind, value, shfl_down(value, distance)), value))
+    return shfl_sync(value, 0)
+
+
+def warp_reduce_sum(value: Any) -> Expr:
+    """The sum over the warp, in every lane."""
+    return _warp_reduce("sum", value)
+
+
+def warp_reduce_max(value: Any) -> Expr:
+    return _warp_reduce("max", value)
+
+
+def warp_reduce_min(value: Any) -> Expr:
+    return _warp_reduce("min", value)

@@ -1,0 +1,178 @@
+"""Arithmetic on run-time values: promotion, constant folding and conversion.
+
+Float operations are never folded away, since `x * 0` and `x + 0` are not `0` and `x` for every x.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tilelang.errors import DTypeError
+from tilelang.ir import dtypes
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language.builder import active, refuse
+from tilelang.language.types import dtype, ir_dtype
+
+
+def _extend_tvm_expressions() -> None:
+    """Add what programs written for older TVM expect of expressions. Nothing existing changes."""
+    element_type = property(lambda expr: dtype(ir.dtype_of(expr)))
+    tvm.ir.expr.ExprWithOp.dtype = element_type
+    of_buffer = ir.Var.dtype.fget
+    ir.Var.dtype = property(lambda var: of_buffer(var) if ir.is_buffer(var) else element_type.__get__(var))
+    ir.IntImm.__index__ = lambda constant: int(constant.value)
+
+
+_extend_tvm_expressions()
+
+
+def unwrap(value: Any) -> Any:
+    """Turn TVM's deferred comparisons into expressions and NumPy's scalars into Python's."""
+    if isinstance(value, tvm.tirx.expr.EqualOp | tvm.tirx.expr.NotEqualOp):
+        return value.asobject()
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def scalar(value: Any) -> Expr:
+    """`value` as an IR expression."""
+    value = unwrap(value)
+    if isinstance(value, numbers.Real) or ir.is_expr(value):
+        return ir.as_expr(value)
+    raise refuse(f"Expected a number or a run-time scalar, but got {describe(value)}", error=DTypeError)
+
+
+def integer(value: Any, what: str) -> Expr:
+    """An index or a size: a Python int, or an int32 or int64 expression."""
+    value = scalar(value)
+    kind = ir.dtype_of(value)
+    if dtypes.is_float(kind):
+        raise refuse(f"{what} must be an integer, but is {kind}", "Use // or T.cast(x, T.int32).", DTypeError)
+    return ir.folded(ir.cast(value, "int32" if kind == "int32" or dtypes.bits(kind) < 32 else "int64"))
+
+
+def constant(value: Any, what: str) -> int:
+    known = ir.static(integer(value, what))
+    if known is None:
+        raise refuse(f"{what} must be known when the kernel is built, but is `{value}`")
+    return known
+
+
+def describe(value: Any) -> str:
+    return repr(value) if type(value).__module__.startswith("tilelang") else f"a {type(value).__name__}"
+
+
+def symbol(name: str, kind: Any) -> Expr:
+    return ir.variable(name, ir_dtype(kind))
+
+
+def convert(value: Any, kind: Any) -> Expr:
+    kind = ir_dtype(kind)
+    if isinstance(value, str):
+        value = float(value)
+    return ir.cast(scalar(value), kind)
+
+
+def truth(value: Any) -> Expr | bool:
+    """A Python bool if the condition is decided at build time, else a bool expression."""
+    value = unwrap(value)
+    if not ir.is_expr(value):
+        return bool(value)
+    if type(value) in (ir.IntImm, ir.FloatImm):
+        return bool(value.value)
+    kind = ir.dtype_of(value)
+    return value if kind == "bool" else ir.NE(value, ir.const(0, kind))
+
+
+def unify(a: Any, b: Any) -> tuple[Expr, Expr]:
+    a, b = scalar(a), scalar(b)
+    kind = dtypes.promote(ir.dtype_of(a), ir.dtype_of(b))
+    return ir.cast(a, kind), ir.cast(b, kind)
+
+
+_NODES: dict[str, Any] = {
+    "add": ir.Add, "sub": ir.Sub, "mul": ir.Mul, "truediv": ir.Div, "floordiv": ir.FloorDiv, "mod": ir.FloorMod,
+    "lshift": ir.LShift, "rshift": ir.RShift, "and_": ir.BitwiseAnd, "or_": ir.BitwiseOr, "xor": ir.BitwiseXor,
+    "lt": ir.LT, "le": ir.LE, "gt": ir.GT, "ge": ir.GE, "eq": ir.EQ, "ne": ir.NE, "max": ir.Max, "min": ir.Min,
+}  # fmt: skip
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_BITWISE = ("lshift", "rshift", "and_", "or_", "xor")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0, "rshift": 0}
+
+
+def binary(name: str, a: Any, b: Any) -> Expr:
+    """The operation `operator.<name>` (or "max" or "min") on run-time values."""
+    if name not in _NODES:
+        raise refuse(f"Run-time values do not support `{'**' if name == 'pow' else '@'}`", "Use T.pow or T.gemm.")
+    a, b = _bitwise_operands(name, unwrap(a), unwrap(b)) if name in _BITWISE else unify(a, b)
+    kind = ir.dtype_of(a)
+    if dtypes.is_float(kind) and (name in _BITWISE or name in ("floordiv", "mod")):
+        raise refuse(
+            f"This operator needs integers, but got {kind}", "See T.floor, T.fmod and T.reinterpret.", DTypeError
+        )
+    if name == "truediv" and not dtypes.is_float(kind):
+        raise refuse("`/` on two integers is ambiguous", "Use //, or convert one side to a float type.", DTypeError)
+    if kind == "bool" and name not in ("eq", "ne"):
+        if name in ("and_", "min", "or_", "max", "xor"):
+            node = ir.NE if name == "xor" else ir.And if name in ("and_", "min") else ir.Or
+            return node(a, b)
+        a, b, kind = ir.cast(a, "int32"), ir.cast(b, "int32"), "int32"
+    if name in ("floordiv", "mod") and ir.static(b) == 0:
+        raise refuse("Integer division by zero")
+    if type(a) is type(b) and type(a) in (ir.IntImm, ir.FloatImm) and (name != "truediv" or b.value != 0):
+        return _fold(name, a.value, b.value, kind)
+    if ir.static(b) is not None and ir.static(b) == _NEUTRAL.get(name):
+        return a
+    if name in ("add", "mul") and ir.static(a) == _NEUTRAL[name]:
+        return b
+    return _NODES[name](a, b)
+
+
+def _bitwise_operands(name: str, a: Any, b: Any) -> tuple[Expr, Expr]:
+    """A literal takes the other side's type if it fits."""
+
+    def fits(literal: Any, other: Any) -> bool:
+        if type(literal) is not int or not ir.is_expr(other) or not dtypes.is_integer(ir.dtype_of(other)):
+            return False
+        kind = ir.dtype_of(other)
+        return dtypes.limits(kind)[0] <= literal <= dtypes.limits(kind)[1]
+
+    if fits(b, a):
+        return a, ir.const(b, ir.dtype_of(a))
+    if fits(a, b) and name not in ("lshift", "rshift"):
+        return ir.const(a, ir.dtype_of(b)), b
+    return unify(a, b)
+
+
+def _fold(name: str, a: Any, b: Any, kind: str) -> Expr:
+    if dtypes.is_float(kind):
+        a, b = dtypes.round_float(a, kind), dtypes.round_float(b, kind)
+    else:
+        a, b = int(a), int(b)
+    function: Callable[..., Any] = {"max": np.fmax, "min": np.fmin}.get(name) or getattr(operator, name)
+    return ir.const(function(a, b), "bool" if name in _COMPARISONS else kind)
+
+
+def negative(value: Expr) -> Expr:
+    kind = ir.dtype_of(value)
+    if type(value) in (ir.IntImm, ir.FloatImm) and kind != "bool":
+        return ir.const(-value.value, kind)
+    return ir.pure("neg", [value], kind) if dtypes.is_float(kind) else binary("sub", ir.const(0, kind), value)
+
+
+def inverted(value: Expr) -> Expr:
+    kind = ir.dtype_of(value)
+    if dtypes.is_float(kind):
+        raise refuse(f"`~` needs an integer or a bool, but got {kind}", error=DTypeError)
+    return ir.negate(value) if kind == "bool" else ir.BitwiseNot(value)
+
+
+def simplified(value: Expr) -> Expr:
+    builder = active()
+    return ir.folded(value) if builder is None else builder.facts.simplify(value)
