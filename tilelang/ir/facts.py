@@ -16,6 +16,8 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr, Stmt
 
 INDEX_TYPES = ("int32", "int64")
+ASSUME = "tl.assume"
+"""Scope whose value is a condition that holds in its body."""
 
 
 def is_index(expr: Expr) -> bool:
@@ -33,6 +35,12 @@ class Facts:
 
     def __init__(self) -> None:
         self._analyzer = sym.Analyzer()
+        self._pinned: set[Expr] = set()
+
+    def pin_range(self, var: Expr, extent: Expr, start: int = 0) -> None:
+        """Give a variable a range that its value, were it analysed, would not reveal."""
+        self.bind_range(var, extent, start)
+        self._pinned.add(var)
 
     def bind_range(self, var: Expr, extent: Expr, start: int = 0) -> None:
         dtype = ir.dtype_of(var)
@@ -43,7 +51,7 @@ class Facts:
 
     def bind_value(self, var: Expr, value: Expr) -> None:
         """Record the bounds and the divisibility of a variable's value."""
-        if ir.dtype_of(var) in INDEX_TYPES:
+        if ir.dtype_of(var) in INDEX_TYPES and var not in self._pinned:
             hidden, _ = self._hide_unknowns(value)
             self._analyzer.update(var, self._analyzer.const_int_bound(hidden), True)
             self._analyzer.update(var, self._analyzer.modular_set(hidden), True)
@@ -147,6 +155,9 @@ class FactsRewriter:
             self.facts.bind_range(stmt.loop_var, stmt.extent)
         elif kind is ir.Bind:
             self.facts.bind_value(stmt.var, stmt.value)
+        elif ir.is_scope(stmt, ASSUME):
+            with self.facts.assuming(stmt.value):
+                return walk.map_children(stmt, self.rewrite)
         elif kind is ir.IfThenElse:
             with self.facts.assuming(stmt.condition):
                 then = self.rewrite(stmt.then_case)

@@ -13,6 +13,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts
+from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
 KERNEL = "tl.kernel"
@@ -74,15 +75,14 @@ class Kernel:
             loops.append(body)
             body = body.body
         items = ir.statements(body)
-        return dataclasses.replace(
-            record,
-            grid=tuple(ir.folded(loop.extent) for loop in loops[:-1]),
-            body=ir.seq(items[len(record.buffers) :]),
-            **{
-                name: getattr(record, name).copy()
-                for name in ("buffers", "views", "layouts", "stages", "offsets", "notes")
-            },
-        )
+        kernel = record.copy()
+        kernel.grid = tuple(ir.folded(loop.extent) for loop in loops[:-1])
+        kernel.body = ir.seq(items[len(record.buffers) :])
+        return kernel
+
+    def copy(self) -> Kernel:
+        tables = ("buffers", "views", "layouts", "stages", "offsets", "notes")
+        return dataclasses.replace(self, **{name: getattr(self, name).copy() for name in tables})
 
     def to_stmt(self) -> Stmt:
         stmt = ir.seq([ir.AllocBuffer(buffer) for buffer in self.buffers], self.body)
@@ -134,6 +134,8 @@ class Kernel:
         for var, extent in zip(self.block_vars, self.grid, strict=True):
             facts.bind_range(var, extent)
         facts.bind_range(self.thread_var, self.threads)
+        for var, bounds in self.notes.get("ranges", {}).items():
+            facts.pin_range(var, *(bounds[::-1] if isinstance(bounds, tuple) else [bounds]))
         for stmt in walk.substatements(self.body):
             if type(stmt) is ir.For:
                 facts.bind_range(stmt.loop_var, stmt.extent)
@@ -142,19 +144,21 @@ class Kernel:
         return facts
 
     def rewrite_in_groups(self, rewrite: Callable[[Stmt, Group], Any]) -> None:
-        """`walk.rewrite_statements` on the body, telling `rewrite` which threads run each statement."""
+        """`walk.rewrite_statements` on the body, telling `rewrite` which threads run its tile operations."""
 
         def within(root: Stmt, group: Group) -> Stmt:
             def visit(stmt: Stmt) -> Any:
                 inner = Group.match(stmt)
-                return rewrite(stmt, group) if inner is None else inner.run(within(stmt.body, inner), stmt.span)
+                if inner is None or not holds_collective(stmt):
+                    return rewrite(stmt, group)
+                return inner.run(within(stmt.body, inner), stmt.span)
 
             return walk.rewrite_statements(root, visit)
 
         self.body = within(self.body, self.all_threads)
 
     def drop_unused_buffers(self) -> None:
-        used = set(effects_of(self.body).touched)
+        used = {*effects_of(self.body).touched, *self.notes.get("reserved", ())}
         used |= {self.views[buffer] for buffer in used if buffer in self.views}
         self.buffers = [buffer for buffer in self.buffers if buffer in used]
 

@@ -33,7 +33,7 @@ class Nest:
     def match(stmt: Stmt) -> Nest | None:
         if not is_parallel(stmt):
             return None
-        span, notes, loops = stmt.span, ir.annotations(stmt), []
+        span, notes, loops = stmt.span, ir.notes_of(stmt), []
         while is_parallel(stmt):
             loops.append(stmt)
             stmt = stmt.body
@@ -72,7 +72,8 @@ def is_parallel(stmt: Stmt) -> bool:
 
 def is_collective(stmt: Stmt) -> bool:
     """Whether `stmt` is a tile operation or a parallel loop."""
-    return is_parallel(stmt) or ops.tile_op(stmt) is not None
+    op = ops.tile_op(stmt)
+    return is_parallel(stmt) if op is None else op.is_collective
 
 
 def holds_collective(stmt: Stmt) -> bool:

@@ -137,7 +137,7 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
-def annotations(loop: Stmt) -> dict[str, Any]:
+def notes_of(loop: Stmt) -> dict[str, Any]:
     return {str(key): plain(value) for key, value in loop.annotations.items()}
 
 
@@ -333,7 +333,7 @@ def store(buffer: Buffer, indices: Iterable[Expr], value: Expr, span: Span = Non
     return BufferStore(buffer, cast(value, dtype_of(buffer)), [as_expr(index) for index in indices], span)
 
 
-def statements(stmt: Stmt | Iterable[Stmt] | None) -> list[Stmt]:
+def statements(stmt: Any) -> list[Stmt]:
     """The flat list of statements in `stmt`, without no-ops."""
     if stmt is None or (type(stmt) is Evaluate and type(stmt.value) is IntImm):
         return []

@@ -27,6 +27,10 @@ class TileOp:
 
     names: ClassVar[tuple[str, ...]] = ()
     scalars: ClassVar[tuple[str, ...]] = ()
+    starts_accesses: ClassVar[bool] = True
+    """Whether earlier accesses by other threads must be over before this runs."""
+    ends_accesses: ClassVar[bool] = True
+    """Whether its accesses are complete, in the threads that made them, once it has run."""
     span: Span = field(default=None, kw_only=True)
 
     def __init_subclass__(cls) -> None:
@@ -36,7 +40,15 @@ class TileOp:
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def is_collective(self) -> bool:
+        return True
+
     def accesses(self) -> list[Access]:
+        raise NotImplementedError
+
+    def lower(self, at: Any) -> list[Stmt]:
+        """Per-thread code. An operation that belongs to a back end defines this itself."""
         raise NotImplementedError
 
     def replace(self: _Op, **changes: Any) -> _Op:
@@ -100,6 +112,10 @@ class Copy(TileOp):
     def shape(self) -> tuple[Expr, ...]:
         return (self.src if self.tile == "src" else self.dst).shape
 
+    @property
+    def is_collective(self) -> bool:
+        return not self.per_thread
+
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write(atomic=bool(self.atomic))]
 
@@ -110,6 +126,10 @@ class Fill(TileOp):
     scalars = ("value",)
     dst: Region
     value: Expr
+
+    @property
+    def is_collective(self) -> bool:
+        return self.dst.space != ir.LOCAL
 
     def accesses(self) -> list[Access]:
         return [self.dst.write()]
@@ -207,6 +227,25 @@ class Scan(TileOp):
 
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write(), *_scratch_accesses(self.scratch)]
+
+
+@dataclass(frozen=True, eq=False)
+class Await(TileOp):
+    """Wait until at most `pending` groups of asynchronous "copy" or "gemm" work are unfinished."""
+
+    names = ("await",)
+    starts_accesses = False
+    work: str
+    pending: int
+    finished: tuple[Access, ...] = ()
+    """The accesses that this may bring to an end."""
+
+    @property
+    def is_collective(self) -> bool:
+        return False
+
+    def accesses(self) -> list[Access]:
+        return list(self.finished)
 
 
 def _scratch_accesses(scratch: Region | None) -> list[Access]:

@@ -136,9 +136,13 @@ def rewrite_statements(stmt: Stmt, rewrite: Callable[[Stmt], Any]) -> Stmt:
 
 
 def rewrite_blocks(stmt: Stmt, rewrite: Callable[[list[Stmt]], list[Stmt]]) -> Stmt:
-    """Bottom-up rewrite of every list of consecutive statements."""
-    inner = [map_children(item, lambda child: rewrite_blocks(child, rewrite)) for item in ir.statements(stmt)]
-    return ir.seq(rewrite(ir.statements(inner)))
+    """Bottom-up rewrite of every list of consecutive statements outside parallel loops."""
+
+    def inside(item: Stmt) -> Stmt:
+        is_parallel = type(item) is ir.For and item.kind == ir.ForKind.PARALLEL
+        return item if is_parallel else map_children(item, lambda child: rewrite_blocks(child, rewrite))
+
+    return ir.seq(rewrite(ir.statements(map(inside, ir.statements(stmt)))))
 
 
 def substatements(root: Stmt) -> Iterator[Stmt]:
@@ -236,7 +240,7 @@ def with_fresh_variables(root: Stmt) -> Stmt:
         if type(stmt) is ir.Bind:
             return ir.Bind(fresh[stmt.var], stmt.value, stmt.span)
         if type(stmt) is ir.For:
-            return ir.loop(fresh[stmt.loop_var], stmt.extent, stmt.body, stmt.kind, stmt.span, **ir.annotations(stmt))
+            return ir.loop(fresh[stmt.loop_var], stmt.extent, stmt.body, stmt.kind, stmt.span, **ir.notes_of(stmt))
         return stmt
 
     return substitute(redefine(root), fresh)

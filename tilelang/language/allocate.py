@@ -77,7 +77,7 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
 def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
     """An uninitialised output tensor, which the function must return."""
     if len(shape) == 2 and not (isinstance(shape[1], int) or ir.is_expr(shape[1])):
-        shape, dtype = shape[:1], shape[1]
+        return empty(shape[0], dtype=shape[1])
     tensor = _new_tensor(shape[0] if len(shape) == 1 else shape, dtype, "output")
     current().outputs.append(tensor.var)
     return tensor

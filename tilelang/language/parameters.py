@@ -60,9 +60,9 @@ class TensorAnnotation:
 class StridedTensorAnnotation(TensorAnnotation):
     """`T.StridedTensor(shape, strides, dtype)`: a tensor with the given element strides."""
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, shape: Any, strides: Any, dtype: Any = "float32", scope: str | None = None, *, data: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         return _tensor(shape, strides, dtype, data)
 
     def __getitem__(self, key: Any) -> Any:

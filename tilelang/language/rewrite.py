@@ -120,7 +120,7 @@ class _Rewriter(ast.NodeTransformer):
         self.temporaries: Iterator[str] = (f"_tl_{number}" for number in itertools.count())
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        result = []
+        result: list[ast.stmt] = []
         for stmt in body:
             if isinstance(stmt, _UNTOUCHED):
                 result.append(stmt)

@@ -32,7 +32,7 @@ def definition_of(function: FunctionType) -> ast.FunctionDef:
 @lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     return {
-        (node.name, min(item.lineno for item in [node, *node.decorator_list])): node
+        (node.name, min([node.lineno, *(item.lineno for item in node.decorator_list)])): node
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.FunctionDef)
     }

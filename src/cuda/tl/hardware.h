@@ -1,0 +1,174 @@
+// The GPU's instructions, each behind a named function.
+#pragma once
+
+#include <tl/types.h>
+
+#define TL_DEVICE __device__ __forceinline__
+#define TL_RESTRICT __restrict__
+#define TL_LIBM(name) ::name
+#define TL_OPERANDS_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
+#define TL_OPERANDS_16(kind, d, i) \
+  TL_OPERANDS_4(kind, d, i), TL_OPERANDS_4(kind, d, i + 4), TL_OPERANDS_4(kind, d, i + 8), TL_OPERANDS_4(kind, d, i + 12)
+
+extern __shared__ __align__(1024) unsigned char tl_shared_memory[];
+
+namespace tl {
+
+// Memory
+
+template <class T> using tensor = T*;
+template <class T, int Count> using array = T[Count];
+template <class T> TL_DEVICE T* shared(int offset, int, const char*) { return (T*)(tl_shared_memory + offset); }
+template <class T> TL_DEVICE T* tensor_at(int64_t address) { return (T*)address; }
+template <class T, class U> TL_DEVICE T* view(U* pointer) { return (T*)pointer; }
+template <class T> TL_DEVICE void store(T* to, T value) { *to = value; }
+TL_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+
+template <int Bytes> struct Word { using type = typename Unsigned<Bytes>::type; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<16> { using type = uint4; };
+
+template <int Bytes> TL_DEVICE void move(void* to, const void* from, bool exists = true) {
+  using W = typename Word<Bytes>::type;
+  W word{};
+  if (exists) word = *(const W*)from;
+  *(W*)to = word;
+}
+template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool exists = true) {
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(exists ? Bytes : 0) : "memory");
+}
+TL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> TL_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+// Numbers
+
+template <Format F> TL_DEVICE float widen(Narrow<F> value) {
+  if constexpr (F == Format::bf16) return __uint_as_float(uint32_t(value.bits) << 16);
+  else if constexpr (F == Format::e5m2) return widen(half{uint16_t(value.bits << 8)});
+  else if constexpr (F == Format::f16) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+  } else {
+#if __CUDA_ARCH__ >= 890
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(value.bits)));
+    return widen(half{uint16_t(pair)});
+#else
+    if ((value.bits & 0x7F) == 0x7F) return __uint_as_float(0x7FC00000);
+    return 256.0f * widen(half{uint16_t((value.bits & 0x80) << 8 | (value.bits & 0x7F) << 7)});
+#endif
+  }
+}
+
+// Round to an 8-bit float and saturate, for GPUs that have no instruction for it.
+template <int Mantissa, int Bias, uint32_t Largest> TL_DEVICE uint32_t round_to_byte(float value) {
+  const uint32_t bits = __float_as_uint(value), magnitude = bits & 0x7FFFFFFF;
+  if (magnitude > 0x7F800000) return 0x7F;
+  const int exponent = ::max(int(magnitude >> 23) - 127, 1 - Bias);
+  const uint32_t steps = __float2uint_rn(scalbnf(fminf(fabsf(value), 1e9f), Mantissa - ::min(exponent, 30)));
+  return (bits >> 24 & 0x80) | ::min(((exponent + Bias - 1) << Mantissa) + steps, Largest);
+}
+
+// Two floats rounded and packed, `low` in the low bits. 8-bit floats saturate, but e5m2 keeps infinities.
+template <Format F> TL_DEVICE uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (F == Format::f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else if constexpr (F == Format::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else {
+#if __CUDA_ARCH__ >= 890
+    uint16_t bytes;
+    if constexpr (F == Format::e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+    pair = bytes;
+#else
+    if constexpr (F == Format::e4m3) pair = round_to_byte<3, 7, 0x7E>(low) | round_to_byte<3, 7, 0x7E>(high) << 8;
+    else pair = round_to_byte<2, 15, 0x7B>(low) | round_to_byte<2, 15, 0x7B>(high) << 8;
+#endif
+    if constexpr (F == Format::e5m2) pair += uint32_t(bool(::isinf(low))) + (uint32_t(bool(::isinf(high))) << 8);
+  }
+  return pair;
+}
+template <Format F> TL_DEVICE Narrow<F> narrow(float value) { return {decltype(Narrow<F>::bits)(narrow_pair<F>(value, 0.0f))}; }
+template <Format F> TL_DEVICE void convert_pair(Narrow<F>* to, const float* from) {
+  *(typename Unsigned<2 * sizeof(*to)>::type*)to = narrow_pair<F>(from[0], from[1]);
+}
+template <class To, class From> TL_DEVICE To truncate(From value) {
+  if constexpr (is_same<From, float>) {
+    if constexpr (is_same<To, int>) return __float2int_rz(value);
+    else if constexpr (is_same<To, uint32_t>) return __float2uint_rz(value);
+    else return value != value ? 0 : is_same<To, int64_t> ? To(__float2ll_rz(value)) : To(__float2ull_rz(value));
+  } else if (value != value) return 0;
+  else if constexpr (is_same<To, int>) return __double2int_rz(value);
+  else if constexpr (is_same<To, uint32_t>) return __double2uint_rz(value);
+  else return is_same<To, int64_t> ? To(__double2ll_rz(value)) : To(__double2ull_rz(value));
+}
+TL_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
+TL_DEVICE int count_ones(uint64_t bits) { return __popcll(bits); }
+TL_DEVICE float max_keeping_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Threads
+
+TL_DEVICE int grid_blocks() { return gridDim.x; }
+TL_DEVICE void sync_threads() { __syncthreads(); }
+TL_DEVICE void sync_warp(uint32_t mask = ~0u) { __syncwarp(mask); }
+TL_DEVICE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+TL_DEVICE void named_barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+TL_DEVICE void fence_device() { __threadfence(); }
+TL_DEVICE bool keep_looping(bool condition) { return condition; }
+TL_DEVICE void check(bool condition, const char* message) {
+  if (!condition) {
+    printf("Assertion failed: %s\n", message);
+    __trap();
+  }
+}
+template <Shuffle Kind> TL_DEVICE uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
+  if constexpr (Kind == Shuffle::index) return __shfl_sync(mask, word, lane, width);
+  else if constexpr (Kind == Shuffle::butterfly) return __shfl_xor_sync(mask, word, lane, width);
+  else if constexpr (Kind == Shuffle::up) return __shfl_up_sync(mask, word, lane, width);
+  else return __shfl_down_sync(mask, word, lane, width);
+}
+
+template <class T, class Combine> TL_DEVICE T atomic_by_swapping(T* to, T value, Combine combine) {
+  using W = typename Unsigned<sizeof(T) == 8 ? 8 : 4>::type;
+  using Bits = typename Unsigned<sizeof(T)>::type;
+  const int misplacement = uint64_t(to) % sizeof(W), shift = 8 * misplacement;
+  W* const word = (W*)((char*)to - misplacement);
+  for (W seen = *(volatile W*)word;;) {
+    const Bits old = Bits(seen >> shift);
+    const T combined = combine(*(const T*)&old, value);
+    const W wanted = seen ^ W(old ^ *(const Bits*)&combined) << shift, expected = seen;
+    if constexpr (sizeof(W) == 8) seen = atomicCAS((unsigned long long*)word, expected, wanted);
+    else seen = atomicCAS(word, expected, wanted);
+    if (seen == expected) return *(const T*)&old;
+  }
+}
+template <Atomic Kind, class T, class Combine> TL_DEVICE T atomic(T* to, T value, Combine combine) {
+  constexpr bool is_word = is_same<T, int> || is_same<T, uint32_t>;
+  if constexpr (Kind == Atomic::max && is_word) return atomicMax(to, value);
+  else if constexpr (Kind == Atomic::min && is_word) return atomicMin(to, value);
+  else if constexpr (Kind != Atomic::add) return atomic_by_swapping(to, value, combine);
+  else if constexpr (is_word || is_same<T, float> || is_same<T, double>) return atomicAdd(to, value);
+  else if constexpr (sizeof(T) == 8) return atomicAdd((unsigned long long*)to, (unsigned long long)value);
+  else if constexpr (is_same<T, half>) {
+    asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
+    return value;
+#if __CUDA_ARCH__ >= 900
+  } else if constexpr (is_same<T, bfloat16>) {
+    asm volatile("atom.add.noftz.bf16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
+    return value;
+#endif
+  } else return atomic_by_swapping(to, value, combine);
+}
+
+}  // namespace tl
+
+#include <tl/matrix.h>
+#include <tl/hopper.h>

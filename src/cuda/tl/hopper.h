@@ -1,0 +1,103 @@
+// Instructions that sm_90a adds: mbarriers with byte counts, TMA, wgmma and clusters.
+#pragma once
+
+namespace tl {
+
+TL_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+TL_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+TL_DEVICE void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TL_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+template <int Count> TL_DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> TL_DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+// mbarriers
+
+TL_DEVICE void mbarrier_init(uint64_t* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+TL_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+TL_DEVICE void mbarrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+TL_DEVICE void mbarrier_arrive_in_block(uint64_t* barrier, int rank) {
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}"
+               ::"r"(shared_address(barrier)), "r"(rank) : "memory");
+}
+TL_DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+TL_DEVICE void mbarrier_wait(uint64_t* barrier, int parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// TMA. Coordinates come fastest dim first.
+
+TL_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+#define TL_FOR_RANK(emit)                                  \
+  if constexpr (sizeof...(Index) == 1) emit("1d", "{%0}"); \
+  else if constexpr (sizeof...(Index) == 2) emit("2d", "{%0,%1}");       \
+  else if constexpr (sizeof...(Index) == 3) emit("3d", "{%0,%1,%2}");    \
+  else if constexpr (sizeof...(Index) == 4) emit("4d", "{%0,%1,%2,%3}"); \
+  else emit("5d", "{%0,%1,%2,%3,%4}")
+#define TL_TMA(instruction, ...) \
+  asm volatile(instruction ::TL_OPERANDS_4("r", at, 0), "r"(at[4]), "l"(&map), __VA_ARGS__ : "memory")
+#define TL_TMA_LOAD(rank, point, modifiers, operands)                                                             \
+  TL_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" modifiers            \
+         " [%6], [%5, " point "], [%7]" operands ";", "r"(shared_address(to)), "r"(shared_address(barrier)),      \
+         "h"(uint16_t((1 << Blocks) - 1)), "l"(policy))
+#define TL_PLAIN_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".L2::cache_hint", ", %9")
+#define TL_MULTICAST_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".multicast::cluster.L2::cache_hint", ", %8, %9")
+#define TL_PLAIN_STORE(rank, point) \
+  TL_TMA("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%5, " point "], [%6];", "r"(shared_address(from)))
+#define TL_SUMMING_STORE(rank, point) \
+  TL_TMA("cp.reduce.async.bulk.tensor." rank ".global.shared::cta.add.bulk_group [%5, " point "], [%6];", "r"(shared_address(from)))
+
+// With several `Blocks`, the box lands at the same place in each block of the cluster.
+// `Eviction` is 0 for normal, 1 for first and 2 for last.
+template <int Blocks, int Eviction, class... Index>
+TL_DEVICE void tma_load(void* to, const TensorMap& map, uint64_t* barrier, Index... index) {
+  const int at[5] = {index...};
+  uint64_t policy;
+  if constexpr (Eviction == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else if constexpr (Eviction == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (Blocks == 1) { TL_FOR_RANK(TL_PLAIN_LOAD); }
+  else { TL_FOR_RANK(TL_MULTICAST_LOAD); }
+}
+template <bool Summed, class... Index> TL_DEVICE void tma_store(const TensorMap& map, const void* from, Index... index) {
+  const int at[5] = {index...};
+  if constexpr (Summed) { TL_FOR_RANK(TL_SUMMING_STORE); }
+  else { TL_FOR_RANK(TL_PLAIN_STORE); }
+}
+TL_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+template <int Pending> TL_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> TL_DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
+
+// The inverse of `load_matrices<4, false>`.
+TL_DEVICE void store_matrices(void* row, const void* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               ::"r"(shared_address(row)), TL_OPERANDS_4("r", ((const uint32_t*)from), 0) : "memory");
+}
+
+// wgmma. The compiler writes out the shapes that a kernel uses.
+
+template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
+TL_DEVICE void wgmma_shared(D* d, uint64_t a, uint64_t b, bool accumulate);
+template <int N, class A, class B, bool TransposeA, bool TransposeB, class D>
+TL_DEVICE void wgmma_registers(D* d, const void* a, uint64_t b, bool accumulate);
+
+TL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> TL_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+
+template <int Count, class T> TL_DEVICE void pin_registers(T* registers) {
+#pragma unroll
+  for (int i = 0; i < Count * sizeof(T) / 4; ++i) {
+    if constexpr (is_same<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(((uint32_t*)registers)[i])::"memory");
+  }
+}
+
+}  // namespace tl

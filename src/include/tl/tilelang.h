@@ -1,0 +1,165 @@
+// What generated kernels call. Every hardware instruction is in <tl/hardware.h>, of which the
+// simulator has a twin; this file is plain C++ on top of either.
+#pragma once
+
+#include <tl/hardware.h>
+
+namespace tl {
+
+template <class T> struct Traits {
+  static constexpr bool is_float = false, is_narrow = false;
+};
+template <> struct Traits<float> {
+  static constexpr bool is_float = true, is_narrow = false;
+};
+template <> struct Traits<double> : Traits<float> {};
+template <Format F> struct Traits<Narrow<F>> {
+  static constexpr bool is_float = true, is_narrow = true;
+};
+
+template <class To, class From> TL_DEVICE To reinterpret(From value) {
+  static_assert(sizeof(To) == sizeof(From), "the widths differ");
+  union Both {
+    From from;
+    To to;
+  } both{value};
+  return both.to;
+}
+template <class T> TL_DEVICE T from_bits(uint64_t bits) {
+  if constexpr (sizeof(T) == 8) return reinterpret<T>(bits);
+  else if constexpr (sizeof(T) == 4) return reinterpret<T>(uint32_t(bits));
+  else return T{decltype(T::bits)(bits)};
+}
+
+// Floats round to nearest even. Toward integers they truncate, saturate at 32 or 64 bits, then wrap.
+template <class To, class From> TL_DEVICE To cast(From value) {
+  if constexpr (is_same<To, From>) return value;
+  else if constexpr (Traits<From>::is_narrow) return cast<To>(widen(value));
+  else if constexpr (Traits<To>::is_narrow) return narrow<To::format>(float(value));
+  else if constexpr (!Traits<From>::is_float || Traits<To>::is_float || is_same<To, bool>) return To(value);
+  else if constexpr (sizeof(To) < 4) return To(truncate<int>(value));
+  else return truncate<To>(value);
+}
+
+// Narrow floats compute in float and round once, which for these operators is exact.
+#define TL_NARROW_OPERATOR(op) \
+  template <Format F> TL_DEVICE Narrow<F> operator op(Narrow<F> a, Narrow<F> b) { return narrow<F>(widen(a) op widen(b)); }
+#define TL_NARROW_COMPARISON(op) \
+  template <Format F> TL_DEVICE bool operator op(Narrow<F> a, Narrow<F> b) { return widen(a) op widen(b); }
+TL_NARROW_OPERATOR(+) TL_NARROW_OPERATOR(-) TL_NARROW_OPERATOR(*) TL_NARROW_OPERATOR(/)
+TL_NARROW_COMPARISON(<) TL_NARROW_COMPARISON(<=) TL_NARROW_COMPARISON(>) TL_NARROW_COMPARISON(>=)
+TL_NARROW_COMPARISON(==) TL_NARROW_COMPARISON(!=)
+
+#define TL_FLOAT_FUNCTION(name, c_name)                                                    \
+  template <class T, class... More> TL_DEVICE T name(T x, More... more) {                  \
+    if constexpr (is_same<T, double>) return TL_LIBM(c_name)(x, more...);                  \
+    else return cast<T>(TL_LIBM(c_name##f)(cast<float>(x), cast<float>(more)...));         \
+  }
+#define TL_MATH(name) TL_FLOAT_FUNCTION(name, name)
+TL_MATH(exp) TL_MATH(exp2) TL_MATH(exp10) TL_MATH(log) TL_MATH(log2) TL_MATH(log10) TL_MATH(log1p) TL_MATH(sqrt)
+TL_MATH(erf) TL_MATH(sin) TL_MATH(cos) TL_MATH(tan) TL_MATH(sinh) TL_MATH(cosh) TL_MATH(tanh) TL_MATH(asin)
+TL_MATH(acos) TL_MATH(atan) TL_MATH(atan2) TL_MATH(pow) TL_MATH(copysign) TL_MATH(fmod) TL_MATH(hypot) TL_MATH(fma)
+TL_MATH(floor) TL_MATH(ceil) TL_MATH(trunc) TL_FLOAT_FUNCTION(nearbyint, rint)
+TL_FLOAT_FUNCTION(float_abs, fabs) TL_FLOAT_FUNCTION(float_max, fmax) TL_FLOAT_FUNCTION(float_min, fmin)
+
+template <class T> TL_DEVICE T rsqrt(T x) {
+  if constexpr (is_same<T, double>) return 1.0 / sqrt(x);
+  else return cast<T>(reciprocal_root(cast<float>(x)));
+}
+template <class T> TL_DEVICE T sigmoid(T x) {
+  if constexpr (Traits<T>::is_narrow) return cast<T>(sigmoid(widen(x)));
+  else return T(1) / (T(1) + exp(-x));
+}
+template <class T> TL_DEVICE T neg(T x) {
+  if constexpr (Traits<T>::is_narrow) return cast<T>(-widen(x));
+  else return -x;
+}
+template <class T> TL_DEVICE T abs(T x) {
+  if constexpr (Traits<T>::is_float) return float_abs(x);
+  else return x < 0 ? T(0 - uint64_t(x)) : x;
+}
+template <class T> TL_DEVICE T max(T a, T b) {
+  if constexpr (Traits<T>::is_float) return float_max(a, b);
+  else return a > b ? a : b;
+}
+template <class T> TL_DEVICE T min(T a, T b) {
+  if constexpr (Traits<T>::is_float) return float_min(a, b);
+  else return a < b ? a : b;
+}
+template <class T> TL_DEVICE bool isnan(T x) { return x != x; }
+template <class T> TL_DEVICE bool isinf(T x) { return abs(cast<double>(x)) > 1.7976931348623157e308; }
+template <class T> TL_DEVICE bool isfinite(T x) { return !isnan(x) && !isinf(x); }
+template <class T> TL_DEVICE T nanmax(T a, T b) {
+  if constexpr (is_same<T, float>) return max_keeping_nan(a, b);
+  else return isnan(a) || a > b ? a : b;
+}
+template <class T> TL_DEVICE T nanmin(T a, T b) { return isnan(a) || a < b ? a : b; }
+template <class T> TL_DEVICE T popcount(T x) { return T(count_ones(uint64_t(x) << (64 - 8 * sizeof(T)))); }
+
+template <class T> TL_DEVICE T floor_mod(T a, T b) {
+  const T rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+template <class T> TL_DEVICE T floor_div(T a, T b) {
+  const T rest = a % b;
+  return a / b - (rest != 0 && (rest < 0) != (b < 0));
+}
+
+// Values of any width move between lanes as 32-bit words.
+template <Shuffle Kind, class T> TL_DEVICE T shuffle_any(T value, int lane, int width, uint32_t mask) {
+  if constexpr (sizeof(T) == 8) {
+    const uint64_t bits = reinterpret<uint64_t>(value);
+    const uint64_t low = shuffle_word<Kind>(uint32_t(bits), lane, width, mask);
+    return reinterpret<T>(uint64_t(shuffle_word<Kind>(uint32_t(bits >> 32), lane, width, mask)) << 32 | low);
+  } else {
+    using Bits = typename Unsigned<sizeof(T)>::type;
+    return reinterpret<T>(Bits(shuffle_word<Kind>(reinterpret<Bits>(value), lane, width, mask)));
+  }
+}
+#define TL_SHUFFLE(name, kind)                                                                   \
+  template <class T> TL_DEVICE T name(T value, int lane, int width = 32, uint32_t mask = ~0u) {  \
+    return shuffle_any<Shuffle::kind>(value, lane, width, mask);                                 \
+  }
+TL_SHUFFLE(shuffle, index) TL_SHUFFLE(shuffle_xor, butterfly) TL_SHUFFLE(shuffle_up, up) TL_SHUFFLE(shuffle_down, down)
+
+// The CUDA compiler keeps this result in a uniform register, where descriptors must be.
+TL_DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
+
+// Bit 0 of `Order` asks for acquire, and bit 1 for release.
+#define TL_ATOMIC(name, operation)                                                         \
+  template <int Order, class Pointer, class T> TL_DEVICE T name(Pointer to, T value) {     \
+    if constexpr ((Order & 2) != 0) fence_device();                                        \
+    const T old = atomic<Atomic::operation>(to, value, [](T a, T b) { return combine_##operation(a, b); }); \
+    if constexpr ((Order & 1) != 0) fence_device();                                        \
+    return old;                                                                            \
+  }
+template <class T> TL_DEVICE T combine_add(T a, T b) { return T(a + b); }
+template <class T> TL_DEVICE T combine_max(T a, T b) { return max(a, b); }
+template <class T> TL_DEVICE T combine_min(T a, T b) { return min(a, b); }
+TL_ATOMIC(atomic_add, add) TL_ATOMIC(atomic_max, max) TL_ATOMIC(atomic_min, min)
+
+// A cursor is (stage, phase).
+template <int Stages> TL_DEVICE void next_stage(int* cursor) {
+  if (++cursor[0] == Stages) {
+    cursor[0] = 0;
+    cursor[1] ^= 1;
+  }
+}
+template <class Barriers> TL_DEVICE void init_ring(Barriers full, Barriers empty, int stages, int consumers) {
+  for (int stage = 0; stage < stages; ++stage) {
+    mbarrier_init(full + stage, 1);
+    mbarrier_init(empty + stage, consumers);
+  }
+}
+
+// The wgmma descriptor of a tile in panels of `Swizzle` bytes, `PanelBytes` apart.
+template <int Swizzle, int PanelBytes, class Pointer> TL_DEVICE uint64_t matrix_descriptor(Pointer start) {
+  constexpr uint64_t mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
+  constexpr uint64_t high = mode << 62 | uint64_t(8 * Swizzle / 16) << 32;
+  return high | ((shared_address(start) & 0x3FFFF) >> 4 | uint32_t(PanelBytes / 16) << 16);
+}
+TL_DEVICE uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
+  return (descriptor & ~0xFFFFFFFFul) | (uint32_t(descriptor) + (bytes >> 4));
+}
+
+}  // namespace tl

@@ -1,0 +1,42 @@
+// Types that the hardware header and its twin share. No standard header is needed, as NVRTC has none.
+#pragma once
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
+
+namespace tl {
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+template <int Bytes> struct Unsigned;
+template <> struct Unsigned<1> { using type = uint8_t; };
+template <> struct Unsigned<2> { using type = uint16_t; };
+template <> struct Unsigned<4> { using type = uint32_t; };
+template <> struct Unsigned<8> { using type = uint64_t; };
+
+enum class Format { f16, bf16, e4m3, e5m2 };
+
+// A float of fewer than 32 bits.
+template <Format F> struct Narrow {
+  static constexpr Format format = F;
+  typename Unsigned<F == Format::f16 || F == Format::bf16 ? 2 : 1>::type bits;
+};
+using half = Narrow<Format::f16>;
+using bfloat16 = Narrow<Format::bf16>;
+using float8_e4m3 = Narrow<Format::e4m3>;
+using float8_e5m2 = Narrow<Format::e5m2>;
+
+enum class Shuffle { index, butterfly, up, down };
+enum class Atomic { add, max, min };
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+}  // namespace tl

@@ -1,0 +1,148 @@
+// The simulated GPU's state. Each CUDA thread is a fibre; one runs at a time.
+#pragma once
+
+#include <tl/runtime.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fibre.h"
+
+namespace tl::sim {
+
+// For each agent (a thread, or the copy engine on behalf of an mbarrier), the last of its steps
+// that is known to have happened.
+using Clock = std::vector<uint32_t>;
+inline void join(Clock& into, const Clock& other) {
+  if (into.size() < other.size()) into.resize(other.size());
+  for (size_t i = 0; i < other.size(); ++i) into[i] = std::max(into[i], other[i]);
+}
+
+struct Block;
+struct Thread;
+struct Warp;
+
+// One access, as the race detector remembers it.
+struct Event {
+  int agent = -1;
+  uint32_t step = 0;
+  int line = 0;
+};
+struct History {
+  Event write, reads[4];
+  uint64_t written_at = 0;  // When a thread stored it; 0 if the copy engine did.
+  bool is_atomic = false;
+};
+// Sixteen bytes of shared memory share a history until an access splits them.
+struct Chunk {
+  History whole;
+  std::unique_ptr<History[]> bytes;
+};
+// Who makes an access, and what is ordered before it.
+struct Actor {
+  Event event;
+  const Clock* clock;
+  const Thread* issuer;
+  bool is_engine;  // The copy engine or the tensor cores.
+};
+
+struct Copy {
+  Address to;
+  char bytes[16];
+  int size, line;
+};
+
+struct Thread : Registers {
+  Fibre fibre;
+  Block* block;
+  Warp* warp;
+  int index, agent;
+  bool is_alive = true;
+  const char* waits_for = nullptr;
+  Clock clock;
+  uint64_t fenced_at = 0;
+  uint32_t spins = 0;
+  void* offer = nullptr;  // Its operands in a warp-wide operation.
+  uint32_t offer_mask = 0;
+  const std::function<void(uint32_t)>* finish = nullptr;
+  std::deque<std::vector<Copy>> copies{1};  // The last group is still open.
+  std::deque<std::vector<std::function<void()>>> stores{1};
+
+  Actor actor() const { return {{agent, clock[agent], line}, &clock, this, false}; }
+  void release(Clock& into) { join(into, clock), ++clock[agent]; }
+};
+
+struct Warp {
+  Thread* lanes[32] = {};
+  uint32_t alive = 0, arrived = 0;
+  bool is_fenced = false;
+  std::deque<std::vector<std::function<void()>>> gemms{1};
+};
+
+struct Barrier {
+  std::vector<Thread*> waiting;
+  int arrived = 0, expected = 0, line = 0;
+  Clock clock;
+};
+
+struct Mbarrier {
+  int expected = 0, pending = 0, agent = -1;
+  int64_t bytes = 0;
+  uint32_t phase = 0;
+  Clock arriving, completed;
+  std::vector<Thread*> waiting;
+};
+
+struct Cluster;
+
+struct Block {
+  Cluster* cluster;
+  int alive = 0, spare_registers = 0;
+  std::vector<char> storage;
+  char* shared;
+  std::vector<Chunk> shadow;
+  std::map<int, const char*> names;  // Of the buffers seen so far, by offset.
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  Barrier barriers[16];
+  std::map<int, Mbarrier> mbarriers;
+};
+
+struct Cluster {
+  std::vector<std::unique_ptr<Block>> blocks;
+  int agents = 0, alive = 0;
+  Barrier barrier;
+};
+
+struct Machine {
+  bool checks_races = true;
+  std::deque<Thread*> ready;
+  std::vector<Thread*> spinning;
+  std::deque<std::function<void()>> transfers;  // They land only when no thread can run.
+  uint64_t time = 1, changes = 0;
+};
+extern Machine* machine;
+
+inline Thread& self() { return *static_cast<Thread*>(now); }
+void block_until_woken(const char* what);
+void wake(std::vector<Thread*>& threads);
+void leave_barriers(Thread& thread);
+
+// Every lane in `mask` offers its operands; the last to come runs `finish` for all, with the lanes that came.
+void across_warp(uint32_t mask, void* offer, const char* what, const std::function<void(uint32_t)>& finish);
+void order_lanes(Warp& warp, uint32_t lanes);
+
+void check_bounds(const Address& address, int bytes, const char* verb);
+void note_read(Block& block, int offset, int bytes, const Actor& actor);
+void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic = false, bool is_unchanged = false);
+
+// Where TMA and wgmma put the byte at `offset`, in panels of `width` bytes.
+inline uint32_t swizzled(uint32_t offset, int width) { return width ? offset ^ (offset >> 7 & (width / 16 - 1)) << 4 : offset; }
+
+}  // namespace tl::sim

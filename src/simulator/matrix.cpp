@@ -1,0 +1,165 @@
+// ldmatrix, stmatrix, mma.sync and wgmma, with the register and memory layouts of the PTX ISA.
+#include <array>
+
+#include "machine.h"
+
+namespace tl::sim {
+namespace {
+
+int size_of(Element type) { return type == Element::tf32 ? 4 : type == Element::f16 || type == Element::bf16 ? 2 : 1; }
+bool is_integer(Element type) { return type == Element::s8 || type == Element::u8; }
+
+// Decode the elements in `bytes` bytes, to `to[0]`, `to[stride]` and so on.
+void unpack(float* to, int stride, const void* from, int bytes, Element type) {
+  for (int i = 0; i < bytes / size_of(type); ++i, to += stride) {
+    if (type == Element::tf32) {
+      const uint32_t truncated = ((const uint32_t*)from)[i] & ~0x1FFFu;
+      memcpy(to, &truncated, 4);
+    } else if (is_integer(type)) {
+      *to = type == Element::s8 ? ((const int8_t*)from)[i] : ((const uint8_t*)from)[i];
+    } else {
+      *to = decode(Format(type), size_of(type) == 2 ? ((const uint16_t*)from)[i] : ((const uint8_t*)from)[i]);
+    }
+  }
+}
+
+// One instruction's operands in a warp. K has at most 32 elements.
+struct Product {
+  float a[16][32], b[32][256];
+
+  // Word w of a lane holds row lane/4 + 8*(w%2), at byte 4*(lane%4) + 16*(w/2).
+  void take_a(int lane, const void* words, Element type) {
+    for (int w = 0; w < 4; ++w) unpack(&a[lane / 4 + 8 * (w % 2)][(4 * (lane % 4) + 16 * (w / 2)) / size_of(type)], 1, (const uint32_t*)words + w, 4, type);
+  }
+
+  // Register r of a lane holds row lane/4 + 8*(r/2%2), column 8*(r/4) + 2*(lane%4) + r%2.
+  void add_to(void* const* d, int n, Element type, bool accumulate) const {
+    for (int row = 0; row < 16; ++row) {
+      float sums[256];
+      std::fill_n(sums, n, 0.0f);
+      for (int k = 0; k < 32 / size_of(type); ++k)
+        for (int column = 0; column < n; ++column) sums[column] += a[row][k] * b[k][column];
+      for (int column = 0; column < n; ++column) {
+        void* const registers = d[row % 8 * 4 + column % 8 / 2];
+        const int r = column / 8 * 4 + row / 8 * 2 + column % 2;
+        if (is_integer(type)) ((int*)registers)[r] = (accumulate ? ((int*)registers)[r] : 0) + int(sums[column]);
+        else ((float*)registers)[r] = (accumulate ? ((float*)registers)[r] : 0) + sums[column];
+      }
+    }
+  }
+} product;
+
+template <class Offer> Offer& offer_of(int lane) { return *(Offer*)self().warp->lanes[lane]->offer; }
+
+void whole_warp(void* offer, const char* what, const std::function<void()>& finish) {
+  across_warp(~0u, offer, what, [&](uint32_t lanes) {
+    if (lanes != ~0u) fail("All 32 lanes must take part in %s", what);
+    finish();
+  });
+}
+
+// Read `count` rows (of M or N) from `first` on, through a descriptor. Element (row, k) goes to `to[row * row_stride + k * k_stride]`.
+void read_operand(float* to, int row_stride, int k_stride, uint64_t descriptor, int first, int count, Element type, bool is_transposed, Block& block, const Actor& actor) {
+  const uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+  const int width = 256 >> (descriptor >> 62), size = size_of(type), per_chunk = 16 / size;
+  if (width == 256) fail("The simulator does not model wgmma descriptors without a swizzle");
+  const auto read = [&](uint32_t offset, int row, int k, int step) {
+    note_read(block, swizzled(offset, width), 16, actor);
+    unpack(to + row * row_stride + k * k_stride, step, block.shared + swizzled(offset, width), 16, type);
+  };
+  for (int row = 0; row < count; row += is_transposed ? per_chunk : 1) {
+    const int at = first + row;
+    for (int k = 0; k < 32 / size; k += is_transposed ? 1 : per_chunk) {
+      if (is_transposed) read(start + at * size / width * leading + at * size % width + k / 8 * stride + k % 8 * width, row, k, row_stride);
+      else read(start + at / 8 * stride + at % 8 * width + k * size, row, k, k_stride);
+    }
+  }
+}
+
+}  // namespace
+
+void load_matrices(void* to, Address row, int count, bool transposed) {
+  struct Offer {
+    uint16_t* to;
+    uint16_t row[8];
+  } offer{(uint16_t*)to, {}};
+  if (self().index % 32 < 8 * count) load(offer.row, row, 16);
+  whole_warp(&offer, "ldmatrix", [&] {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 2 * count; ++i) {
+        const int r = lane / 4, c = lane % 4 * 2 + i % 2;
+        offer_of<Offer>(lane).to[i] = offer_of<Offer>(i / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
+      }
+  });
+}
+
+void store_matrices(Address row, const void* from) {
+  struct Offer {
+    const uint32_t* from;
+    uint32_t row[4];
+  } offer{(const uint32_t*)from, {}};
+  whole_warp(&offer, "stmatrix", [] {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int word = 0; word < 4; ++word) offer_of<Offer>(lane).row[word] = offer_of<Offer>(lane % 8 * 4 + word).from[lane / 8];
+  });
+  store(row, offer.row, 16);
+}
+
+void mma(void* d, const void* a, const void* b, Element a_type, Element b_type) {
+  struct Offer {
+    void* d;
+    const void *a, *b;
+  } offer{d, a, b};
+  whole_warp(&offer, "mma.sync", [&] {
+    void* sums[32];
+    for (int lane = 0; lane < 32; ++lane) {
+      const Offer& other = offer_of<Offer>(lane);
+      sums[lane] = other.d;
+      product.take_a(lane, other.a, a_type);
+      for (int w = 0; w < 2; ++w) unpack(&product.b[(4 * (lane % 4) + 16 * w) / size_of(b_type)][lane / 4], 256, (const uint32_t*)other.b + w, 4, b_type);
+    }
+    product.add_to(sums, 8, a_type, true);
+  });
+}
+
+// The work is done at the wait, from what registers and shared memory hold then.
+void wgmma(const Wgmma& instruction, void* d, const void* a_registers) {
+  struct Offer {
+    void* d;
+    const void* a;
+  } offer{d, a_registers};
+  whole_warp(&offer, "wgmma", [&] {
+    Warp& warp = *self().warp;
+    if (!warp.is_fenced) fail("wgmma was issued before any wgmma.fence");
+    std::array<void*, 32> sums;
+    std::array<const void*, 32> a;
+    for (int lane = 0; lane < 32; ++lane) sums[lane] = offer_of<Offer>(lane).d, a[lane] = offer_of<Offer>(lane).a;
+    Thread* const issuer = warp.lanes[0];
+    warp.gemms.back().push_back([=, line = now->line, at_issue = issuer->clock] {
+      Actor actor = issuer->actor();
+      actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true;
+      const Wgmma& op = instruction;
+      for (int lane = 0; a[0] && lane < 32; ++lane) product.take_a(lane, a[lane], op.a_type);
+      if (!a[0]) read_operand(product.a[0], 32, 1, op.a, issuer->index / 32 % 4 * 16, 16, op.a_type, op.transpose_a, *issuer->block, actor);
+      read_operand(product.b[0], 1, 256, op.b, 0, op.n, op.b_type, op.transpose_b, *issuer->block, actor);
+      product.add_to(sums.data(), op.n, op.a_type, op.accumulate);
+    });
+  });
+}
+
+void wgmma_fence() { self().warp->is_fenced = true; }
+
+void wgmma_commit() {
+  whole_warp(nullptr, "wgmma.commit_group", [] { self().warp->gemms.emplace_back(); });
+}
+
+void wgmma_wait(int pending) {
+  whole_warp(nullptr, "wgmma.wait_group", [&] {
+    Warp& warp = *self().warp;
+    for (; int(warp.gemms.size()) > pending + 1; warp.gemms.pop_front())
+      for (const auto& multiply : warp.gemms.front()) multiply();
+    order_lanes(warp, ~0u);
+  });
+}
+
+}  // namespace tl::sim

@@ -1,0 +1,211 @@
+// Runs a grid: one cluster after another, unless one waits for a later one.
+#include <setjmp.h>
+#include <signal.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <list>
+#include <set>
+
+#include "machine.h"
+
+namespace tl::sim {
+
+Registers* now;
+Machine* machine;
+
+namespace {
+
+constexpr uint32_t SPINS_PER_TURN = 256;
+constexpr uint64_t MAX_IDLE_SPINS = 1ul << 27;
+constexpr int ROUNDS_BEFORE_ADMITTING = 4, MAX_RESIDENT_THREADS = 24000;
+
+// The leading fields of the driver's CUlaunchConfig.
+struct LaunchConfig {
+  Dim3 grid, block;
+  uint32_t shared_bytes;
+};
+// What the simulator takes in place of a CUfunction.
+struct Function {
+  void (*entry)(void**);
+  Dim3 cluster;
+  int entry_registers, checks_races, is_cooperative;
+};
+
+Fibre scheduler;
+const Function* function;
+void** arguments;
+std::string report;
+sigjmp_buf crash;
+
+std::string describe(const Thread& thread) {
+  char text[128];
+  snprintf(text, sizeof text, "thread %d of block (%u, %u, %u)", thread.index, thread.block_index.x, thread.block_index.y, thread.block_index.z);
+  return text;
+}
+
+void run_thread() {
+  function->entry(arguments);
+  Thread& thread = self();
+  for (const auto& group : thread.stores)
+    if (!group.empty()) fail("The thread ends while a TMA store still reads shared memory");
+  leave_barriers(thread);
+  thread.fibre.switch_to(scheduler);
+}
+
+std::unique_ptr<Cluster> start_cluster(const LaunchConfig& config, uint64_t number) {
+  const Dim3 size = function->cluster, count{config.grid.x / size.x, config.grid.y / size.y, config.grid.z / size.z};
+  const int blocks = size.x * size.y * size.z, threads = config.block.x;
+  auto cluster = std::make_unique<Cluster>();
+  cluster->agents = cluster->alive = blocks * threads;
+  for (uint32_t rank = 0; rank < uint32_t(blocks); ++rank) {
+    Block& block = *cluster->blocks.emplace_back(std::make_unique<Block>());
+    block.cluster = cluster.get(), block.alive = threads;
+    block.storage.assign(config.shared_bytes + 1024, char(0xFF));
+    block.shared = block.storage.data() + (-uint64_t(block.storage.data()) & 1023);
+    block.shadow.resize((config.shared_bytes + 15) / 16);
+    block.threads = std::vector<Thread>(threads);
+    block.warps.resize((threads + 31) / 32);
+    const Dim3 index{uint32_t(number % count.x * size.x + rank % size.x), uint32_t(number / count.x % count.y * size.y + rank / size.x % size.y),
+                     uint32_t(number / count.x / count.y * size.z + rank / size.x / size.y)};
+    for (int i = 0; i < threads; ++i) {
+      Thread& thread = block.threads[i];
+      static_cast<Registers&>(thread) = {{uint32_t(i), 0, 0}, index, config.block, config.grid, block.shared, 0};
+      thread.block = &block, thread.warp = &block.warps[i / 32], thread.index = i, thread.agent = rank * threads + i;
+      thread.warp->lanes[i % 32] = &thread, thread.warp->alive |= 1u << i % 32;
+      thread.clock.assign(config.shared_bytes ? cluster->agents : thread.agent + 1, 0);
+      thread.clock[thread.agent] = 1;
+      thread.fibre.start(run_thread);
+      machine->ready.push_back(&thread);
+    }
+  }
+  return cluster;
+}
+
+std::string describe_deadlock(const Cluster& cluster) {
+  std::string text = "Deadlock: no thread can go on.";
+  std::set<std::pair<const char*, int>> seen;
+  for (const auto& block : cluster.blocks)
+    for (const Thread& thread : block->threads)
+      if (thread.is_alive && seen.insert({thread.waits_for, thread.line}).second)
+        text += "\n" + describe(thread) + " waits for " + thread.waits_for + " @" + std::to_string(thread.line) + "@";
+  return text;
+}
+
+using Residents = std::list<std::unique_ptr<Cluster>>;
+
+void run_grid(const LaunchConfig& config, Residents& residents) {
+  const int per_cluster = function->cluster.x * function->cluster.y * function->cluster.z;
+  const uint64_t clusters = uint64_t(config.grid.x) * config.grid.y * config.grid.z / per_cluster;
+  uint64_t started = 0, idle_spins = 0, idle_rounds = 0, changes = 0;
+  while (report.empty()) {
+    if (!machine->ready.empty()) {
+      now = machine->ready.front();
+      machine->ready.pop_front();
+      scheduler.switch_to(self().fibre);
+      continue;
+    }
+    if (!machine->transfers.empty()) {
+      const auto land = std::move(machine->transfers.front());
+      machine->transfers.pop_front();
+      land();
+      continue;
+    }
+    residents.remove_if([](const auto& cluster) { return cluster->alive == 0; });
+    if (changes != machine->changes) changes = machine->changes, idle_spins = idle_rounds = 0;
+    const bool has_room = (residents.size() + 1) * per_cluster * config.block.x <= MAX_RESIDENT_THREADS;
+    const bool is_stalled = !machine->spinning.empty() && ++idle_rounds % ROUNDS_BEFORE_ADMITTING == 0;
+    if (started < clusters && (residents.empty() || (is_stalled && has_room))) {
+      residents.push_back(start_cluster(config, started++));
+    } else if (residents.empty()) {
+      return;
+    } else if (machine->spinning.empty() || (idle_spins += machine->spinning.size() * SPINS_PER_TURN) > MAX_IDLE_SPINS) {
+      report = describe_deadlock(*residents.front());
+    } else {
+      wake(machine->spinning);
+    }
+  }
+}
+
+void on_signal(int number) { siglongjmp(crash, number); }
+
+// While a kernel runs, a stray pointer or a division by zero ends the launch, not the process.
+struct SignalTrap {
+  static constexpr int NUMBERS[] = {SIGSEGV, SIGBUS, SIGFPE};
+  struct sigaction previous[3];
+  stack_t previous_stack;
+  std::vector<char> stack = std::vector<char>(1 << 16);
+
+  SignalTrap() {
+    const stack_t own{stack.data(), 0, stack.size()};
+    sigaltstack(&own, &previous_stack);
+    struct sigaction action = {};
+    action.sa_handler = on_signal, action.sa_flags = SA_ONSTACK;
+    for (int i = 0; i < 3; ++i) sigaction(NUMBERS[i], &action, &previous[i]);
+  }
+  ~SignalTrap() {
+    for (int i = 0; i < 3; ++i) sigaction(NUMBERS[i], &previous[i], nullptr);
+    sigaltstack(&previous_stack, nullptr);
+  }
+};
+
+}  // namespace
+
+// "@N@" in a report stands for line N of the generated source.
+void fail(const char* format, ...) {
+  char text[1024];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(text, sizeof text, format, values);
+  va_end(values);
+  report = text;
+  if (!strchr(text, '@') || !strncmp(text, "Assertion", 9)) report += ", in " + describe(self()) + " @" + std::to_string(now->line) + "@";
+  siglongjmp(crash, -1);
+}
+
+void block_until_woken(const char* what) {
+  self().waits_for = what;
+  self().fibre.switch_to(scheduler);
+}
+
+void wake(std::vector<Thread*>& threads) {
+  machine->ready.insert(machine->ready.end(), threads.begin(), threads.end());
+  threads.clear();
+}
+
+void spin() {
+  if (++self().spins % SPINS_PER_TURN) return;
+  machine->spinning.push_back(&self());
+  block_until_woken("a loop to end");
+}
+
+void change_registers(int count, bool grows) {
+  Block& block = *self().block;
+  if (count % 8 || count < 24 || count > 256 || grows != (count > function->entry_registers))
+    fail("setmaxnreg cannot go from %d to %d registers this way", function->entry_registers, count);
+  while (block.spare_registers < count - function->entry_registers) {
+    machine->spinning.push_back(&self());
+    block_until_woken("registers that no warp has released");
+  }
+  block.spare_registers -= count - function->entry_registers;
+}
+
+// Stands in for cuLaunchKernelEx. After a failure, `tl_sim_report` says what went wrong.
+extern "C" int tl_sim_launch(const LaunchConfig* config, const Function* launched, void** parameters, void**) {
+  const auto state = std::make_unique<Machine>();
+  const auto residents = std::make_unique<Residents>();
+  const SignalTrap trap;
+  machine = state.get(), function = launched, arguments = parameters;
+  machine->checks_races = function->checks_races;
+  report.clear();
+  const int caught = sigsetjmp(crash, 1);
+  if (caught == 0) run_grid(*config, *residents);
+  if (caught > 0)
+    report = std::string(caught == SIGFPE ? "Integer division by zero" : "Invalid memory access") + ", in " + describe(self()) + " @" + std::to_string(now->line) + "@";
+  fflush(stdout);
+  return report.empty() ? 0 : 1;
+}
+
+extern "C" const char* tl_sim_report() { return report.c_str(); }
+
+}  // namespace tl::sim

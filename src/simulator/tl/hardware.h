@@ -1,0 +1,184 @@
+// The simulator's twin of <tl/hardware.h>: the same functions, run on a CPU and checked.
+#pragma once
+
+#include <tl/runtime.h>
+
+#define TL_SIMULATOR
+#define TL_DEVICE inline
+#define TL_RESTRICT
+#define TL_LIBM(name) __builtin_##name
+#define TL_LINE int line = __builtin_LINE()
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define threadIdx (tl::sim::now->thread_index)
+#define blockIdx (tl::sim::now->block_index)
+#define blockDim (tl::sim::now->block_size)
+#define gridDim (tl::sim::now->grid_size)
+
+namespace tl {
+
+// Memory
+
+// An index that remembers the line on which it is used.
+struct Index {
+  int64_t value;
+  Index(int64_t value, TL_LINE) : value(value) { sim::now->line = line; }
+};
+
+template <class T> struct Mutable { using type = T; };
+template <class T> struct Mutable<const T> { using type = T; };
+
+template <class T> struct Pointer {
+  sim::Address address;
+  Pointer operator+(Index index) const { return {{address.at + index.value * int64_t(sizeof(T)), address.low, address.high, address.name}}; }
+  typename Mutable<T>::type operator[](Index index) const {
+    typename Mutable<T>::type value;
+    sim::Address element = address;
+    element.at += index.value * int64_t(sizeof(T));
+    sim::load(&value, element, sizeof(T));
+    return value;
+  }
+  operator sim::Address() const { return address; }
+};
+template <class T> using tensor = Pointer<T>;
+
+template <class T, int Count> struct array {
+  T elements[Count];
+  array() { __builtin_memset((void*)elements, 0xFF, sizeof elements); }
+  T* operator+(Index index) { return &(*this)[index]; }
+  T& operator[](Index index) {
+    if (uint64_t(index.value) >= Count) sim::fail("Index %ld is outside a thread's %d registers", index.value, Count);
+    return elements[index.value];
+  }
+};
+
+template <class T> Pointer<T> shared(int offset, int bytes, const char* name) {
+  char* const start = sim::now->shared + offset;
+  return {{start, start, start + bytes, name}};
+}
+template <class T> Pointer<T> tensor_at(int64_t address) { return {{(char*)address, (const char*)4096, (const char*)-1, nullptr}}; }
+template <class T, class U> Pointer<T> view(Pointer<U> pointer) { return {pointer.address}; }
+template <class T, class U, int Count> T* view(array<U, Count>& registers) { return (T*)registers.elements; }
+template <class T> void store(Pointer<T> to, T value) { sim::store(to, &value, sizeof(T)); }
+inline uint32_t shared_address(sim::Address pointer) { return uint32_t(pointer.at - sim::now->shared); }
+
+inline void read_bytes(void* to, sim::Address from, int bytes) { sim::load(to, from, bytes); }
+inline void read_bytes(void* to, const void* from, int bytes) { __builtin_memcpy(to, from, bytes); }
+inline void write_bytes(sim::Address to, const void* from, int bytes) { sim::store(to, from, bytes); }
+inline void write_bytes(void* to, const void* from, int bytes) { __builtin_memcpy(to, from, bytes); }
+
+template <int Bytes, class To, class From> void move(To to, From from, bool exists = true) {
+  char word[Bytes] = {};
+  if (exists) read_bytes(word, from, Bytes);
+  write_bytes(to, word, Bytes);
+}
+template <int Bytes> void move_async(sim::Address to, sim::Address from, bool exists = true) { sim::copy_async(to, from, Bytes, exists); }
+using sim::commit_copies;
+template <int Pending> void await_copies() { sim::await_copies(Pending); }
+
+// Numbers
+
+template <Format F> float widen(Narrow<F> value) { return sim::decode(F, value.bits); }
+template <Format F> Narrow<F> narrow(float value) { return {decltype(Narrow<F>::bits)(sim::encode(F, value))}; }
+template <Format F> void convert_pair(Narrow<F>* to, const float* from) { to[0] = narrow<F>(from[0]), to[1] = narrow<F>(from[1]); }
+template <class To, class From> To truncate(From value) {
+  constexpr bool is_signed = To(-1) < 0;
+  constexpr To most = To(~0ul >> (64 - 8 * sizeof(To) + is_signed)), least = is_signed ? -most - 1 : 0;
+  return value != value ? 0 : value >= From(most) ? most : value <= From(least) ? least : To(value);
+}
+inline float reciprocal_root(float x) { return 1.0f / __builtin_sqrtf(x); }
+inline int count_ones(uint64_t bits) { return __builtin_popcountl(bits); }
+inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
+
+// Threads
+
+inline int grid_blocks() { return gridDim.x; }
+inline void sync_threads(TL_LINE) { sim::now->line = line, sim::barrier(0, 0, true); }
+inline void sync_warp(uint32_t mask = ~0u, TL_LINE) { sim::now->line = line, sim::sync_warp(mask); }
+inline void named_barrier_sync(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, true); }
+inline void named_barrier_arrive(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, false); }
+inline void fence_device() {}
+inline bool keep_looping(bool condition, TL_LINE) { return sim::now->line = line, sim::spin(), condition; }
+inline void check(bool condition, const char* message, TL_LINE) {
+  if (!condition) sim::now->line = line, sim::fail("Assertion failed: %s", message);
+}
+template <Shuffle Kind> uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
+  return sim::shuffle(Kind, word, lane, width, mask);
+}
+template <Atomic, class T, class Combine> T atomic(Pointer<T> to, T value, Combine combine) {
+  T old;
+  if (to.address.at < to.address.low || to.address.at + sizeof(T) > to.address.high) sim::load(&old, to, sizeof(T));
+  old = *(const T*)to.address.at;
+  const T combined = combine(old, value);
+  sim::store(to, &combined, sizeof(T), true);
+  return old;
+}
+
+// Matrices
+
+template <class T> constexpr sim::Element element_of =
+    is_same<T, half> ? sim::Element::f16 : is_same<T, bfloat16> ? sim::Element::bf16
+    : is_same<T, float8_e4m3> ? sim::Element::e4m3 : is_same<T, float8_e5m2> ? sim::Element::e5m2
+    : is_same<T, float> ? sim::Element::tf32 : is_same<T, int8_t> ? sim::Element::s8 : sim::Element::u8;
+
+template <int Count, bool Transposed> void load_matrices(void* to, sim::Address row) { sim::load_matrices(to, row, Count, Transposed); }
+using sim::store_matrices;
+template <class A, class B> void mma(void* d, const A* a, const B* b) { sim::mma(d, a, b, element_of<A>, element_of<B>); }
+
+template <int N, class A, class B, bool TransposeA, bool TransposeB> void wgmma_shared(void* d, uint64_t a, uint64_t b, bool accumulate) {
+  sim::wgmma({N, element_of<A>, element_of<B>, TransposeA, TransposeB, accumulate, a, b}, d, nullptr);
+}
+template <int N, class A, class B, bool, bool TransposeB> void wgmma_registers(void* d, const void* a, uint64_t b, bool accumulate) {
+  sim::wgmma({N, element_of<A>, element_of<B>, false, TransposeB, accumulate, 0, b}, d, a);
+}
+using sim::wgmma_commit, sim::wgmma_fence;
+template <int Pending> void wgmma_wait(TL_LINE) { sim::now->line = line, sim::wgmma_wait(Pending); }
+template <int Count> void pin_registers(void*) {}
+
+// Hopper
+
+using sim::fence_proxy_async, sim::mbarrier_init, sim::mbarrier_wait, sim::tma_store_commit;
+inline void cluster_sync(TL_LINE) { sim::now->line = line, sim::cluster_barrier(); }
+inline void await_previous_grid() {}
+inline void allow_next_grid() {}
+template <int Count> void release_registers() { sim::change_registers(Count, false); }
+template <int Count> void claim_registers() { sim::change_registers(Count, true); }
+inline void fence_mbarrier_init() {}
+inline void mbarrier_arrive(sim::Address barrier) { sim::mbarrier_arrive(barrier, -1, 0); }
+inline void mbarrier_arrive_in_block(sim::Address barrier, int rank) { sim::mbarrier_arrive(barrier, rank, 0); }
+inline void mbarrier_arrive_expecting(sim::Address barrier, int bytes) { sim::mbarrier_arrive(barrier, -1, bytes); }
+inline void prefetch_tensor_map(const TensorMap&) {}
+template <int Blocks, int, class... Indices> void tma_load(sim::Address to, const TensorMap& map, sim::Address barrier, Indices... index) {
+  const int at[] = {index...};
+  sim::tma_load(to, map, barrier, at, sizeof...(index), Blocks);
+}
+template <bool Summed, class... Indices> void tma_store(const TensorMap& map, sim::Address from, Indices... index) {
+  const int at[] = {index...};
+  sim::tma_store(map, from, at, sizeof...(index), Summed);
+}
+template <int Pending> void tma_store_wait() { sim::tma_store_wait(Pending); }
+template <int Pending> void tma_store_wait_read() { sim::tma_store_wait(Pending); }
+
+// Calling a kernel with the launcher's array of pointers to arguments. A tensor's has its bounds behind it.
+
+namespace sim {
+
+template <class T> struct Argument {
+  static T from(void* slot) { return *(const T*)slot; }
+};
+template <class T> struct Argument<Pointer<T>> {
+  static Pointer<T> from(void* slot) { return {{((char**)slot)[0], ((char**)slot)[1], ((char**)slot)[2], nullptr}}; }
+};
+template <class... Parameters> struct Call {
+  Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+};
+template <class... Parameters> void invoke(void (*kernel)(Parameters...), void** arguments) {
+  Call<Parameters...>{kernel, Argument<Parameters>::from(*arguments++)...};  // Braces fix the order.
+}
+
+}  // namespace sim
+}  // namespace tl

@@ -1,0 +1,72 @@
+// What simulated kernels call in the simulator's runtime library.
+#pragma once
+
+#include <tl/types.h>
+
+namespace tl::sim {
+
+struct Dim3 {
+  uint32_t x, y, z;
+};
+
+// The running thread's view of the machine.
+struct Registers {
+  Dim3 thread_index, block_index, block_size, grid_size;
+  char* shared;
+  int line;  // Of the generated source.
+};
+extern Registers* now;
+
+// A pointer with the bounds and the name of its buffer.
+struct Address {
+  char* at;
+  const char* low;
+  const char* high;
+  const char* name;  // Null for global memory.
+};
+
+enum class Element { f16, bf16, e4m3, e5m2, tf32, s8, u8 };
+
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+float decode(Format format, uint32_t bits);
+uint32_t encode(Format format, float value);
+
+void load(void* to, Address from, int bytes);
+void store(Address to, const void* from, int bytes, bool is_atomic = false);
+void copy_async(Address to, Address from, int bytes, bool exists);
+void commit_copies();
+void await_copies(int pending);
+
+void barrier(int id, int threads, bool waits);  // With 0 threads, all that are alive.
+void cluster_barrier();
+void sync_warp(uint32_t mask);
+void spin();
+uint32_t shuffle(Shuffle kind, uint32_t word, int lane, int width, uint32_t mask);
+void change_registers(int count, bool grows);
+
+void load_matrices(void* to, Address row, int count, bool transposed);
+void store_matrices(Address row, const void* from);
+void mma(void* d, const void* a, const void* b, Element a_type, Element b_type);
+
+struct Wgmma {
+  int n;
+  Element a_type, b_type;
+  bool transpose_a, transpose_b, accumulate;
+  uint64_t a, b;
+};
+void wgmma(const Wgmma& instruction, void* d, const void* a_registers);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+void fence_proxy_async();
+void mbarrier_init(Address barrier, int arrivals);
+void mbarrier_arrive(Address barrier, int rank, int expected_bytes);  // Rank -1 is this block.
+void mbarrier_wait(Address barrier, int parity);
+void tma_load(Address to, const TensorMap& map, Address barrier, const int* at, int rank, int blocks);
+void tma_store(const TensorMap& map, Address from, const int* at, int rank, bool is_summed);
+void tma_store_commit();
+void tma_store_wait(int pending);
+
+}  // namespace tl::sim

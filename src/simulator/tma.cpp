@@ -1,0 +1,169 @@
+// mbarriers, tensor maps and the copy engine.
+#include <array>
+
+#include "machine.h"
+
+namespace tl::sim {
+namespace {
+
+// Values of the driver's CUtensorMapDataType.
+enum DataType { UINT8 = 0, UINT16 = 1, UINT32 = 2, UINT64 = 4, FLOAT16 = 6, FLOAT32 = 7, BFLOAT16 = 9 };
+
+struct Map {
+  char* base;
+  uint64_t strides[5];  // In bytes; the first is the element's size.
+  uint32_t shape[5], box[5];
+  int rank, swizzle, type;
+
+  int bytes() const {
+    int total = strides[0];
+    for (int dim = 0; dim < rank; ++dim) total *= box[dim];
+    return total;
+  }
+};
+static_assert(sizeof(Map) <= sizeof(TensorMap));
+using Point = std::array<int, 5>;
+
+// Call `visit(offset in shared memory, address or null, bytes inside the tensor)` for each 16 bytes of a box.
+template <class Visit> void for_chunks(const Map& map, const Point& at, int start, Visit visit) {
+  const int size = map.strides[0];
+  for (int offset = 0; offset < map.bytes(); offset += 16) {
+    char* address = map.base;
+    int64_t inside = 16;
+    for (int dim = 0, rest = offset / size; dim < map.rank; rest /= map.box[dim++]) {
+      const int64_t index = int64_t(at[dim]) + rest % map.box[dim];
+      if (index < 0 || index >= map.shape[dim]) inside = 0;
+      if (dim == 0) inside = std::min(inside, (map.shape[0] - index) * size);
+      address += index * int64_t(map.strides[dim]);
+    }
+    visit(swizzled(start + offset, map.swizzle), address, int(std::max(inside, 0l)));
+  }
+}
+
+Point check_transfer(const Map& map, const Address& tile, const int* at, int rank) {
+  if (rank != map.rank) fail("TMA got %d coordinates for a tensor of rank %d", rank, map.rank);
+  if (int64_t(at[0]) * int64_t(map.strides[0]) % 16) fail("A TMA box must start at a multiple of 16 bytes in its row");
+  if ((tile.at - now->shared) % std::max(128, 8 * map.swizzle)) fail("The shared tile of a TMA transfer is misaligned");
+  check_bounds(tile, map.bytes(), "TMA transfer");
+  Point point{};
+  std::copy_n(at, rank, point.begin());
+  return point;
+}
+
+Mbarrier& mbarrier_at(Block& block, int offset) {
+  if (!block.alive) fail("An mbarrier is signalled in a block that has already ended");
+  const auto found = block.mbarriers.find(offset);
+  if (found == block.mbarriers.end()) fail("An mbarrier is used before it is initialised");
+  return found->second;
+}
+
+void flip_if_complete(Mbarrier& barrier) {
+  if (barrier.pending || barrier.bytes) return;
+  barrier.pending = barrier.expected;
+  ++barrier.phase, ++machine->changes;
+  join(barrier.completed, barrier.arriving);
+  barrier.completed.resize(std::max<size_t>(barrier.completed.size(), barrier.agent + 1));
+  barrier.completed[barrier.agent] = barrier.phase;
+  wake(barrier.waiting);
+}
+
+void add_elements(char* to, const char* from, int bytes, int type) {
+  const Format format = type == FLOAT16 ? Format::f16 : Format::bf16;
+  for (int i = 0; type == FLOAT32 && i < bytes / 4; ++i) ((float*)to)[i] += ((const float*)from)[i];
+  for (int i = 0; type != FLOAT32 && i < bytes / 2; ++i)
+    ((uint16_t*)to)[i] = encode(format, decode(format, ((uint16_t*)to)[i]) + decode(format, ((const uint16_t*)from)[i]));
+}
+
+}  // namespace
+
+void mbarrier_init(Address address, int arrivals) {
+  check_bounds(address, 8, "mbarrier");
+  Mbarrier& barrier = self().block->mbarriers[address.at - now->shared] = {};
+  barrier.expected = barrier.pending = arrivals;
+  barrier.agent = self().block->cluster->agents++;
+}
+
+void mbarrier_arrive(Address address, int rank, int expected_bytes) {
+  check_bounds(address, 8, "mbarrier");
+  const auto& blocks = self().block->cluster->blocks;
+  if (rank >= int(blocks.size())) fail("The cluster has no block %d", rank);
+  Mbarrier& barrier = mbarrier_at(rank < 0 ? *self().block : *blocks[rank], address.at - now->shared);
+  if (!barrier.pending--) fail("An mbarrier gets more arrivals in one phase than it was initialised for");
+  barrier.bytes += expected_bytes;
+  self().release(barrier.arriving);
+  flip_if_complete(barrier);
+}
+
+void mbarrier_wait(Address address, int parity) {
+  check_bounds(address, 8, "mbarrier");
+  Mbarrier& barrier = mbarrier_at(*self().block, address.at - now->shared);
+  while (barrier.phase % 2 == uint32_t(parity & 1)) {
+    barrier.waiting.push_back(&self());
+    block_until_woken("an mbarrier");
+  }
+  join(self().clock, barrier.completed);
+}
+
+void tma_load(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, int blocks) {
+  const Map map = *(const Map*)&opaque;
+  const Point point = check_transfer(map, to, at, rank);
+  Thread* const issuer = &self();
+  const int start = to.at - now->shared, barrier_offset = barrier.at - now->shared;
+  if (blocks > int(issuer->block->cluster->blocks.size())) fail("A multicast reaches outside the cluster");
+  for (int i = 0; i < blocks; ++i) {
+    Block* const block = blocks == 1 ? issuer->block : issuer->block->cluster->blocks[i].get();
+    machine->transfers.push_back([=, line = now->line, at_issue = issuer->clock] {
+      now = issuer;
+      Mbarrier& done = mbarrier_at(*block, barrier_offset);
+      const Actor engine{{done.agent, done.phase + 1, line}, &at_issue, issuer, true};
+      for_chunks(map, point, start, [&](int offset, const char* address, int inside) {
+        note_write(*block, offset, 16, engine);
+        memset(block->shared + offset, 0, 16);
+        if (inside) memcpy(block->shared + offset, address, inside);
+      });
+      done.bytes -= map.bytes();
+      flip_if_complete(done);
+    });
+  }
+}
+
+void tma_store(const TensorMap& opaque, Address from, const int* at, int rank, bool is_summed) {
+  const Map map = *(const Map*)&opaque;
+  const Point point = check_transfer(map, from, at, rank);
+  if (*std::min_element(at, at + rank) < 0) fail("A TMA store cannot start at a negative index");
+  self().stores.back().push_back([=, line = now->line, at_issue = self().clock] {
+    Actor actor = self().actor();
+    actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true;
+    for_chunks(map, point, from.at - now->shared, [&](int offset, char* address, int inside) {
+      if (!inside) return;
+      note_read(*self().block, offset, 16, actor);
+      if (is_summed) add_elements(address, now->shared + offset, inside, map.type);
+      else memcpy(address, now->shared + offset, inside);
+    });
+  });
+}
+
+void tma_store_commit() { self().stores.emplace_back(); }
+
+void tma_store_wait(int pending) {
+  for (auto& groups = self().stores; int(groups.size()) > pending + 1; groups.pop_front())
+    for (const auto& land : groups.front()) land();
+}
+
+// Stands in for cuTensorMapEncodeTiled, and refuses what its documentation forbids.
+extern "C" int tl_sim_encode_tensor_map(Map* map, int type, uint32_t rank, char* base, const uint64_t* shape, const uint64_t* strides,
+                                        const uint32_t* box, const uint32_t*, int, int swizzle, int, int) {
+  const uint64_t size = type == UINT8 ? 1 : type == UINT64 ? 8 : type == UINT32 || type == FLOAT32 ? 4 : 2;
+  *map = {base, {size}, {}, {}, int(rank), swizzle ? 16 << swizzle : 0, type};
+  bool is_valid = rank >= 1 && rank <= 5 && uint64_t(base) % 16 == 0 && box[0] * size % 16 == 0;
+  is_valid &= !swizzle || box[0] * size == uint64_t(map->swizzle);
+  for (uint32_t dim = 0; is_valid && dim < rank; ++dim) {
+    map->shape[dim] = shape[dim], map->box[dim] = box[dim];
+    if (dim) map->strides[dim] = strides[dim - 1];
+    is_valid = shape[dim] >= 1 && shape[dim] < 1ul << 32 && box[dim] >= 1 && box[dim] <= 256;
+    is_valid &= !dim || (strides[dim - 1] % 16 == 0 && strides[dim - 1] < 1ul << 40);
+  }
+  return !is_valid;
+}
+
+}  // namespace tl::sim

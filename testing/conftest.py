@@ -1,0 +1,48 @@
+"""One suite serves both targets: a test that takes `on` runs on the simulator, and on the GPU if there is one."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import tilelang
+
+
+@dataclass(frozen=True)
+class Platform:
+    target: str
+    device: str
+
+    def compile(self, func, out_idx=None, arch=None, **options):
+        """With `arch`, the simulator runs that GPU's code. A real GPU gets its general path instead."""
+        if arch is not None and self.target == "cuda":
+            general = {"tl.disable_wgmma": True, "tl.disable_tma_lower": True}
+            options["pass_configs"] = general | options.get("pass_configs", {})
+        target = {"kind": "sim", "arch": arch} if self.target == "sim" else "cuda"
+        return tilelang.compile(func, out_idx, target=target, **options)
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape).to(dtype).to(self.device)
+
+    def randint(self, low, high, *shape, dtype=torch.int32):
+        return torch.randint(low, high, shape).to(dtype).to(self.device)
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def zeros(self, *shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+
+PLATFORMS = [Platform("sim", "cpu"), *([Platform("cuda", "cuda")] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=PLATFORMS, ids=lambda platform: platform.target)
+def on(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_every_run():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)

@@ -1,0 +1,36 @@
+"""From a tile program to CUDA source and the plan for launching it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilelang.config import Config
+from tilelang.cuda.arch import Arch
+from tilelang.cuda.launch_plan import Plan, plan_launches
+from tilelang.cuda.passes import PASSES
+from tilelang.cuda.printer import print_module
+from tilelang.errors import Location
+from tilelang.ir import nodes as ir
+from tilelang.ir.kernel import kernels_of
+from tilelang.transform.context import Context, Variant
+from tilelang.transform.pipeline import Observer, run_passes
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    kernel_source: str
+    plan: Plan
+    origins: tuple[Location | None, ...]
+    """The user's line for each line of the source."""
+    decisions: tuple[tuple[Location | None, str], ...]
+    device_func: ir.PrimFunc
+
+
+def lower(
+    func: ir.PrimFunc, arch: Arch, config: Config, variant: Variant = Variant(), observer: Observer | None = None
+) -> Lowered:
+    context = Context(func, arch, config, variant)
+    lowered = run_passes(func, PASSES, context, observer)
+    module = print_module(list(kernels_of(lowered)), lowered)
+    plan = plan_launches(lowered, module.kernels, context)
+    return Lowered(module.source, plan, module.origins, tuple(context.decisions), lowered)

@@ -1,0 +1,209 @@
+"""Decide which block computes which tile, and when.
+
+The grid becomes one sequence of tiles, ordered for L2 reuse or longest first. In a specialised
+kernel each resident block walks through many tiles, so that the next one loads during an epilogue.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+from tilelang.config import PassConfigKey
+from tilelang.cuda.rings import Fetch
+from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import effects_of
+from tilelang.ir.facts import evaluate
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nest import is_parallel
+from tilelang.ir.nodes import Expr, Stmt
+from tilelang.transform.context import Context
+from tilelang.transform.shared_memory import place_buffers
+
+_MAX_GRID_YZ = 65535
+_L2_BUDGET = 16 << 20  # Bytes of tiles that blocks running together may hope to share.
+_TYPICAL_SIZE = 4096  # Stands in for a run-time size when only a trend is needed.
+
+
+def order_blocks(kernel: Kernel, context: Context) -> None:
+    roles = kernel.notes.get("roles")
+    # Blocks that wait for one another rely on the order in which they start.
+    may_reorder = not context.on(PassConfigKey.TL_DISABLE_BLOCK_REORDER) and (
+        roles is not None or not effects_of(kernel.body).opaque
+    )
+    axis = roles and roles.cluster_axis
+    cluster = 1 if axis is None else 2
+    extents = [extent // cluster if dim == axis else extent for dim, extent in enumerate(kernel.grid)]
+    uneven = _uneven_axis(kernel) if may_reorder else None
+    panel = _panel(kernel, context, axis) if may_reorder and uneven is None and len(extents) > 1 else None
+    persistent = roles is not None and _can_persist(kernel, context)
+    facts = kernel.facts()
+    too_tall = any(facts.bounds(extent)[1] > _MAX_GRID_YZ for extent in kernel.grid[1:])
+    if "cluster" in kernel.notes or not (uneven or panel or persistent or too_tall or cluster > 1):
+        return
+    total = facts.simplify(math.prod(ir.maximum(extent, 0) for extent in extents))
+    block = ir.variable("block")
+
+    def coordinates(tile: Expr) -> list[Stmt]:
+        if uneven is not None:
+            found = _longest_first(tile, extents, *uneven, _section(kernel, uneven[0]), persistent)
+        else:
+            found = ir.unflatten(tile, extents[::-1])[::-1] if panel is None else _in_panels(tile, extents, *panel)
+        if axis is not None:
+            found[axis] = found[axis] * cluster + kernel.notes["cluster_rank"]
+        return [ir.Bind(var, ir.cast(value, "int32")) for var, value in zip(kernel.block_vars, found, strict=True)]
+
+    def over_tiles(body: Stmt) -> Stmt:
+        if not persistent:
+            return ir.seq(coordinates(block // cluster), body)
+        wave, tile = ir.variable("wave"), ir.variable("tile")
+        worker, workers = block // cluster, launched // cluster
+        # Uneven tiles are dealt back and forth, which evens out the workers' sums.
+        place = worker if uneven is None else ir.Select(ir.equals(wave % 2, 0), worker, workers - 1 - worker)
+        inner = [ir.Bind(tile, wave * workers + place), ir.when(tile < total, [*coordinates(tile), body])]
+        return ir.loop(wave, ir.ceildiv(total, workers), inner, separate_blocks=True)
+
+    launched = ir.variable("launched_blocks")
+    ranges = dict(zip(kernel.block_vars, kernel.grid, strict=True))
+    prologue = [ir.Bind(launched, ir.pure("grid_blocks", [], "int32"))] if persistent else []
+    if cluster > 1:
+        prologue.append(ir.Bind(kernel.notes["cluster_rank"], block % cluster))
+        kernel.notes["cluster"] = (cluster, 1, 1)
+    if roles is None:
+        kernel.body = over_tiles(kernel.body)
+    else:
+        kernel.body = ir.seq(walk.rebuild(role, bodies=[over_tiles(role.body)]) for role in ir.statements(kernel.body))
+    kernel.notes |= {
+        "ranges": ranges | {launched: (cluster, 2**20)},
+        "persistent": persistent,
+        "prologue": tuple(prologue),
+    }
+    kernel.block_vars, kernel.grid = (block,), (total * cluster,)
+    order = "longest first" if uneven else f"in panels of {panel[0]}" if panel else "in order"
+    context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if persistent else ""))
+
+
+def _can_persist(kernel: Kernel, context: Context) -> bool:
+    """The next tile's loads start early, so nothing may then share the rings' memory."""
+    held = kernel.notes["held"] | {
+        buffer: (True, True) for ring in kernel.notes["roles"].rings for buffer in ring.buffers
+    }
+    trial = kernel.copy()
+    trial.notes["held"] = held
+    if context.on(PassConfigKey.TL_DISABLE_PERSISTENT) or place_buffers(trial, True)[1] > context.machine.shared_bytes:
+        return False
+    tiles = ir.static(math.prod(kernel.grid))
+    trip_counts = [
+        stmt.extent
+        for stmt in walk.substatements(kernel.body)
+        if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
+    ]
+    # The hardware's scheduler balances work that depends on data; a fixed deal would not.
+    is_predictable = not walk.variables(*trip_counts) & walk.defined_variables(kernel.body) and all(
+        map(walk.is_pure, trip_counts)
+    )
+    if not is_predictable or (tiles is not None and tiles <= context.machine.multiprocessors):
+        return False
+    kernel.notes["held"] = held
+    return True
+
+
+def _uneven_axis(kernel: Kernel) -> tuple[int, bool] | None:
+    """(axis, whether later blocks work longer) if a pipelined loop's length follows a block index."""
+    for stmt in walk.substatements(kernel.body):
+        if type(stmt) is not ir.For or not ir.notes_of(stmt).get("num_stages"):
+            continue
+        for axis, var in enumerate(kernel.block_vars):
+            values = dict.fromkeys(walk.variables(stmt.extent, *kernel.grid), _TYPICAL_SIZE) | dict.fromkeys(
+                kernel.block_vars, 0
+            )
+            first, last = (
+                evaluate(stmt.extent, values | {var: index})
+                for index in (0, (evaluate(kernel.grid[axis], values) or 1) - 1)
+            )
+            if first is not None and first != last:
+                return axis, bool(last > first)
+    return None
+
+
+def _looped_loads(kernel: Kernel) -> list[tuple[set[Expr], int, ir.Buffer]]:
+    """(variables used, bytes, tensor) for each tile that a pipelined loop reads."""
+    loops = [
+        stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
+    ]
+    loads = []
+    for stmt in (inner for loop in loops for inner in walk.substatements(loop.body)):
+        op = ops.tile_op(stmt)
+        if isinstance(op, Fetch):
+            loads.append((walk.variables(*op.window.starts), op.load.bytes, op.window.buffer))
+        elif is_parallel(stmt) and is_parallel(stmt.body) and type(stmt.body.body) is ir.BufferStore:
+            size = (ir.static(stmt.extent) or 0) * (ir.static(stmt.body.extent) or 0)
+            tensors = [buffer for buffer in effects_of(stmt).reads if ir.space_of(buffer) == ir.GLOBAL]
+            loads += [(walk.variables(stmt), size * dtypes.size(ir.dtype_of(tensor)), tensor) for tensor in tensors]
+    return loads
+
+
+def _panel(kernel: Kernel, context: Context, cluster_axis: int | None) -> tuple[int, bool] | None:
+    """(panel size, whether it spans y) that makes the blocks running together read the fewest bytes."""
+    asked, spans_y = kernel.notes.get("panel", (None, True))
+    x, y = kernel.block_vars[:2]
+    loads = _looped_loads(kernel)
+    by_x, by_y = (
+        sum(size for used, size, _ in loads if own in used and other not in used) for own, other in ((x, y), (y, x))
+    )
+    if asked == 0 or not (by_x and by_y):
+        return (asked, spans_y) if asked else None
+    rows = 2 ** round(math.log2(context.machine.multiprocessors * by_x / by_y) / 2)
+    rows = int(os.environ.get("TLX_PANEL", rows))
+    return max(1, int(rows) // (2 if cluster_axis == 1 else 1)), True
+
+
+def _in_panels(tile: Expr, extents: Sequence[Expr], size: int, spans_y: bool) -> list[Expr]:
+    long, across = extents[:2] if spans_y else extents[1::-1]
+    index, along, panel = _panel_position(tile % (long * across) if len(extents) > 2 else tile, long, across, size)
+    # Each panel starts where the last one ended, whose tiles are still in L2.
+    along = ir.Select(ir.equals(panel % 2, 0), ir.as_expr(along), long - 1 - ir.as_expr(along))
+    return [*((along, index) if spans_y else (index, along)), *[tile // (long * across)] * (len(extents) - 2)]
+
+
+def _panel_position(tile: Expr, long: Expr, across: Expr, size: int) -> tuple[Expr, Expr, Expr]:
+    """(index across the panels, index along them, panel), with the first changing fastest."""
+    size = min(size, across) if isinstance(across, int) else size
+    panel, within = tile // (long * size), tile % (long * size)
+    width = (
+        size
+        if isinstance(across, int) and across % size == 0
+        else ir.maximum(ir.minimum(size, across - panel * size), 1)
+    )
+    return panel * size + within % width, within // width, panel
+
+
+def _section(kernel: Kernel, axis: int) -> int:
+    """How many rows of blocks (heads, say) can run together while their tiles stay in L2."""
+    rows = ir.static(math.prod(extent for dim, extent in enumerate(kernel.grid) if dim != axis))
+    sizes = [
+        ir.static(math.prod(ir.shape_of(tensor)) * dtypes.size(ir.dtype_of(tensor)))
+        for tensor in {load[2] for load in _looped_loads(kernel)}
+    ]
+    if rows is None or None in sizes or not sizes:
+        return 8
+    budget = int(os.environ.get("TLX_L2", _L2_BUDGET))
+    return 1 << max(1, budget * rows // max(1, sum(size or 0 for size in sizes))).bit_length() - 1
+
+
+def _longest_first(
+    tile: Expr, extents: Sequence[Expr], axis: int, grows: bool, section: int, alternates: bool
+) -> list[Expr]:
+    others = [extent for dim, extent in enumerate(extents) if dim != axis]
+    rows = math.prod(others)
+    row, rank, panel = _panel_position(tile, extents[axis], rows, section)
+    rank = ir.as_expr(rank)
+    is_flipped = ir.as_expr(grows)
+    if alternates:
+        # Sections run long to short and short to long in turn, ending on the short tiles.
+        last = ir.ceildiv(rows, min(section, rows) if isinstance(rows, int) else section) - 1
+        is_flipped = ir.equals((last - panel) % 2, int(not grows))
+    found = ir.unflatten(row, others[::-1])[::-1]
+    return [*found[:axis], ir.Select(is_flipped, extents[axis] - 1 - rank, rank), *found[axis:]]

@@ -1,0 +1,54 @@
+"""What the lowering of every tile operation works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.cuda.arch import WARP, WARP_GROUP
+from tilelang.ir import nodes as ir
+from tilelang.ir.facts import Facts
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nodes import Expr, Span, Stmt
+from tilelang.transform.partition import Registers
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    kernel: Kernel
+    group: Group
+    registers: Registers
+    facts: Facts
+    block_warp: Expr
+    """The warp's index in the block, which the CUDA compiler knows to be the same in all its lanes."""
+
+    @property
+    def thread(self) -> Expr:
+        """The thread's index in its group."""
+        return self.kernel.thread_var - self.group.start
+
+    @property
+    def lane(self) -> Expr:
+        return self.kernel.thread_var % WARP
+
+    @property
+    def warp(self) -> Expr:
+        return self.block_warp - self.group.start // WARP
+
+    @property
+    def warp_group(self) -> Expr:
+        return self.warp // (WARP_GROUP // WARP)
+
+
+def device(name: str, *args: Any, span: Span = None, **attrs: Any) -> Stmt:
+    """A call of `tl::<name>` from the device headers. The attribute `template` gives its template arguments."""
+    return ir.Evaluate(ir.call(name, args, **attrs), span)
+
+
+def unrolled(extent: int, body: Callable[[Expr], Any], span: Span, name: str = "r") -> Stmt:
+    var = ir.variable(name)
+    stmt = ir.seq(body(0 if extent == 1 else var))
+    if extent == 1 and not any(type(item) is ir.AllocBuffer for item in ir.statements(stmt)):
+        return stmt
+    return ir.loop(var, extent, stmt, ir.ForKind.UNROLLED, span)

@@ -1,0 +1,59 @@
+"""The passes that take a tile program to per-thread code, in order."""
+
+from __future__ import annotations
+
+from tilelang.cuda.block_order import order_blocks
+from tilelang.cuda.bulk_stores import forward_tiles, use_bulk_stores
+from tilelang.cuda.collectives import allocate_scratch
+from tilelang.cuda.lower_ops import lower_ops
+from tilelang.cuda.occupancy import divide_registers
+from tilelang.cuda.overlap import overlap_gemms
+from tilelang.cuda.specialize import specialize_warps
+from tilelang.transform.barriers import insert_barriers
+from tilelang.transform.context import record_arguments
+from tilelang.transform.distribute import distribute_loops
+from tilelang.transform.expand_ops import expand_ops
+from tilelang.transform.flatten import flatten_buffers
+from tilelang.transform.forward_tiles import keep_scans_in_registers
+from tilelang.transform.guards import guard_bounds
+from tilelang.transform.infer_layouts import infer_layouts
+from tilelang.transform.masks import specialize_masks
+from tilelang.transform.pipeline import KernelPass
+from tilelang.transform.prefetch import prefetch
+from tilelang.transform.shape_loops import shape_loops
+from tilelang.transform.shared_memory import plan_shared_memory
+from tilelang.transform.stage_fragments import stage_fragments
+from tilelang.transform.thread_groups import form_thread_groups
+from tilelang.transform.vectorize import vectorize
+from tilelang.transform.verify import verify
+
+PASSES: tuple[KernelPass, ...] = (
+    # Check, and reduce the program to loops, gemms, reductions and scans.
+    record_arguments,
+    verify,
+    form_thread_groups,
+    keep_scans_in_registers,
+    forward_tiles,
+    expand_ops,
+    shape_loops,
+    specialize_masks,
+    # Decide where each element lives.
+    infer_layouts,
+    stage_fragments,
+    allocate_scratch,
+    # Decide when each operation runs.
+    specialize_warps,
+    prefetch,
+    order_blocks,
+    use_bulk_stores,
+    overlap_gemms,
+    distribute_loops,
+    plan_shared_memory,
+    divide_registers,
+    insert_barriers,
+    # Write out what one thread does.
+    lower_ops,
+    vectorize,
+    guard_bounds,
+    flatten_buffers,
+)

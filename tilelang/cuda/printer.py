@@ -1,0 +1,307 @@
+"""Print per-thread TIR as CUDA C++ that a person can read, and that a host compiler accepts too."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilelang.cuda import wgmma
+from tilelang.cuda.spelling import Names, c_string, c_type
+from tilelang.cuda.tma import TensorMap
+from tilelang.errors import Location, UnsupportedError
+from tilelang.ir import dtypes, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import effects_of
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.shared_memory import total_bytes
+
+# Operator and C's precedence; a higher number binds tighter.
+_INFIX = {
+    ir.Mul: ("*", 10), ir.Div: ("/", 10), ir.Mod: ("%", 10), ir.Add: ("+", 9), ir.Sub: ("-", 9),
+    ir.LShift: ("<<", 8), ir.RShift: (">>", 8), ir.LT: ("<", 7), ir.LE: ("<=", 7), ir.GT: (">", 7), ir.GE: (">=", 7),
+    ir.EQ: ("==", 6), ir.NE: ("!=", 6), ir.BitwiseAnd: ("&", 5), ir.BitwiseXor: ("^", 4), ir.BitwiseOr: ("|", 3),
+    ir.And: ("&&", 2), ir.Or: ("||", 1),
+}  # fmt: skip
+_FUNCTIONS = {ir.Min: "min", ir.Max: "max", ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
+_ATOM, _UNARY = 12, 11
+_ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class PrintedKernel:
+    name: str
+    arguments: tuple[Any, ...]
+    """Tensors, scalar variables and `TensorMap`s, in the order of the parameters."""
+
+
+@dataclass(frozen=True, eq=False)
+class PrintedModule:
+    source: str
+    kernels: tuple[PrintedKernel, ...]
+    origins: tuple[Location | None, ...]
+    """The user's line for each line of the source."""
+
+
+def print_module(kernels: list[Kernel], func: ir.PrimFunc) -> PrintedModule:
+    preludes = list(dict.fromkeys(text for kernel in kernels for text in kernel.notes["prelude"]))
+    names = Names(" ".join(preludes))
+    printers = [_KernelPrinter(kernel, names.fresh(kernel.name), func, names.child()) for kernel in kernels]
+    bodies = [printer.definition() for printer in printers]
+    instructions = {key: text for printer in printers for key, text in printer.instructions.items()}
+    head = ["#include <tl/tilelang.h>", *preludes]
+    head += ["", "#ifndef TL_SIMULATOR", *instructions.values(), "#endif"] if instructions else []
+    lines: list[tuple[str, Location | None]] = [(line, None) for line in "\n".join(head).split("\n")]
+    for body in bodies:
+        lines += [("", None), *body]
+    printed = tuple(PrintedKernel(printer.name, printer.arguments) for printer in printers)
+    return PrintedModule("".join(f"{text}\n" for text, _ in lines), printed, tuple(location for _, location in lines))
+
+
+class _KernelPrinter:
+    def __init__(self, kernel: Kernel, name: str, func: ir.PrimFunc, names: Names) -> None:
+        self.kernel, self.name, self.params, self.names = kernel, name, list(func.params), names
+        self.lines: list[tuple[str, Location | None]] = []
+        self.depth = 1
+        self.location: Location | None = None
+        self.maps: dict[Any, tuple[TensorMap, str]] = {}
+        self.instructions: dict[str, str] = {}
+        self.arguments: tuple[Any, ...] = ()
+
+    def definition(self) -> list[tuple[str, Location | None]]:
+        kernel, effects = self.kernel, effects_of(self.kernel.body)
+        used = dict.fromkeys(kernel.views.get(access.buffer, access.buffer) for access in effects.accesses)
+        written = {kernel.views.get(buffer, buffer) for buffer in effects.writes}
+        tensors = [param for param in self.params if param in used]
+        read = walk.variables(kernel.body)
+        free = read - walk.defined_variables(kernel.body) - {*kernel.block_vars, kernel.thread_var}
+        scalars = list(
+            dict.fromkeys(expr for expr in walk.expressions(kernel.body) if type(expr) is ir.Var and expr in free)
+        )
+        pointed = [buffer for buffer in used if ir.space_of(buffer) == ir.GLOBAL and buffer not in set(tensors)]
+        # `__restrict__` lets loads use the read-only cache, which never sees this launch's stores.
+        is_exclusive = not (kernel.notes["tensors_may_overlap"] or pointed)
+        parameters = [
+            f"tl::tensor<{'' if tensor in written else 'const '}{c_type(ir.dtype_of(tensor))}>"
+            f"{' TL_RESTRICT' if is_exclusive and tensor not in written else ''} {self.names.define(tensor)}"
+            for tensor in tensors
+        ]
+        parameters += [f"{c_type(ir.dtype_of(var))} {self.names.define(var)}" for var in scalars]
+        for var, source in zip(
+            (kernel.thread_var, *kernel.block_vars),
+            ("threadIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z"),
+            strict=False,
+        ):
+            if var in read:
+                self.line(f"const int {self.names.define(var)} = {source};")
+        for buffer in [*(buffer for buffer in kernel.buffers if buffer in used), *pointed]:
+            self.declare(buffer)
+        self.statement(kernel.body)
+        parameters += [f"const __grid_constant__ tl::TensorMap {name}" for _, name in self.maps.values()]
+        self.arguments = (*tensors, *scalars, *(item for item, _ in self.maps.values()))
+        bounds = (
+            f"{kernel.threads}, {kernel.notes['min_blocks']}" if "min_blocks" in kernel.notes else str(kernel.threads)
+        )
+        cluster = f" __cluster_dims__{kernel.notes['cluster']}" if "cluster" in kernel.notes else ""
+        head = [f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {self.name}(']
+        head += [
+            f"    {parameter}{',' if place + 1 < len(parameters) else ''}" for place, parameter in enumerate(parameters)
+        ]
+        head[-1] += ") {"
+        return [*((text, None) for text in head), *self.lines, ("}", None)]
+
+    def declare(self, buffer: Buffer) -> None:
+        element, name, space = c_type(ir.dtype_of(buffer)), self.names.define(buffer), ir.space_of(buffer)
+        if space == ir.LOCAL:
+            count = math.prod(ir.shape_of(buffer))
+            self.line(f"{'alignas(16) ' if count > 1 else ''}tl::array<{element}, {count}> {name};")
+        elif space == ir.GLOBAL:
+            self.line(f"tl::tensor<{element}> {name};")
+        else:
+            place = f"{self.kernel.offsets[buffer]}, {total_bytes(self.kernel, buffer)}"
+            self.line(f"auto {name} = tl::shared<{element}>({place}, {c_string(buffer.name)});")
+
+    def buffer(self, buffer: Buffer) -> str:
+        owner = self.kernel.views.get(buffer, buffer)
+        dtype = ir.dtype_of(buffer)
+        return self.names[owner] if ir.dtype_of(owner) == dtype else f"tl::view<{c_type(dtype)}>({self.names[owner]})"
+
+    # Statements
+
+    def line(self, text: str) -> None:
+        self.lines.append(("  " * self.depth + text, self.location))
+
+    @contextlib.contextmanager
+    def braces(self, head: str, continues: bool = False) -> Iterator[None]:
+        if continues:
+            self.lines.pop()
+        with self.names.scope():
+            self.line(f"{'} ' * continues}{head} {{")
+            self.depth += 1
+            yield
+            self.depth -= 1
+        self.line("}")
+
+    def statement(self, stmt: Stmt) -> None:
+        kind, location = type(stmt), None if type(stmt) is ir.SeqStmt else ir.location_of(stmt)
+        if location is not None and location != self.location:
+            self.location = location
+            excerpt = re.sub(r"[\\\s]+$|[\x00-\x1f]|\?(?=\?)", "", location.text[:100])
+            self.line(f"// {Path(location.file).name}:{location.line}: {excerpt}")
+        if kind is ir.BufferStore:
+            target, index, value = self.buffer(stmt.buffer), stmt.indices[0], self.expr(stmt.value)
+            is_local = ir.space_of(stmt.buffer) == ir.LOCAL
+            self.line(
+                f"{target}[{self.expr(index)}] = {value};"
+                if is_local
+                else f"tl::store({target} + {self.expr(index, 10)}, {value});"
+            )
+        elif kind is ir.Bind:
+            value, dtype = self.expr(stmt.value), ir.dtype_of(stmt.var)
+            self.line(
+                f"const {'auto' if dtype == 'handle' else c_type(dtype)} {self.names.define(stmt.var)} = {value};"
+            )
+        elif kind is ir.For:
+            self.loop(stmt)
+        elif kind is ir.While:
+            with self.braces(f"while (tl::keep_looping({self.expr(stmt.condition)}))"):
+                self.statement(stmt.body)
+        elif kind is ir.IfThenElse:
+            self.branch(stmt, False)
+        elif kind is ir.AllocBuffer:
+            self.declare(stmt.buffer)
+        elif kind in (ir.Break, ir.Continue) or ir.call_name(stmt) == "thread_return":
+            self.line({ir.Break: "break;", ir.Continue: "continue;"}.get(kind, "return;"))
+        elif kind is ir.Evaluate and type(stmt.value) is not ir.IntImm:
+            self.line(f"{self.expr(stmt.value)};")
+        for child in walk.children(stmt) if kind in (ir.SeqStmt, ir.AttrStmt) else ():
+            self.statement(child)
+
+    def loop(self, stmt: Stmt) -> None:
+        notes = ir.notes_of(stmt)
+        if stmt.kind != ir.ForKind.SERIAL:
+            self.line(f"#pragma unroll {notes.get('unroll_factor', '')}".rstrip())
+        elif notes.get("num_stages") or notes.get("separate_blocks"):
+            self.line("#pragma unroll 1")
+        with self.names.scope():
+            extent, name = self.expr(stmt.extent, 8), self.names.define(stmt.loop_var)
+            with self.braces(f"for ({c_type(ir.dtype_of(stmt.loop_var))} {name} = 0; {name} < {extent}; ++{name})"):
+                self.statement(stmt.body)
+
+    def branch(self, stmt: Stmt, continues: bool) -> None:
+        with self.braces(f"{'else ' * continues}if ({self.expr(stmt.condition)})", continues):
+            self.statement(stmt.then_case)
+        if type(stmt.else_case) is ir.IfThenElse:
+            self.branch(stmt.else_case, True)
+        elif stmt.else_case is not None:
+            with self.braces("else", True):
+                self.statement(stmt.else_case)
+
+    # Expressions
+
+    def expr(self, expr: Expr, context: int = 0) -> str:
+        text, precedence = self.spell(expr)
+        return f"({text})" if precedence < context else text
+
+    def spell(self, expr: Expr) -> tuple[str, int]:
+        kind = type(expr)
+        if kind is ir.Var:
+            return self.names[expr], _ATOM
+        if kind is ir.StringImm:
+            return c_string(expr.value), _ATOM
+        if kind is ir.TensorLoad:
+            return f"{self.buffer(expr.source)}[{self.expr(expr.indices[0])}]", _ATOM
+        dtype = ir.dtype_of(expr)
+        if kind in (ir.IntImm, ir.FloatImm):
+            return _literal(expr.value, dtype), _UNARY
+        if kind is ir.Cast:
+            is_exact = (
+                not dtypes.is_float(ir.dtype_of(expr.value))
+                and not dtypes.is_narrow_float(dtype)
+                and dtypes.lanes(dtype) == 1
+            )
+            return f"{c_type(dtype) if is_exact else f'tl::cast<{c_type(dtype)}>'}({self.expr(expr.value)})", _ATOM
+        if kind is ir.Select or ir.call_name(expr) == "if_then_else":
+            return "{} ? {} : {}".format(*(self.expr(operand, 1) for operand in walk.operands(expr))), 0
+        if kind is ir.Call:
+            return self.call(expr, dtype)
+        text, precedence = self.operator(expr, dtype)
+        # C computes narrow integers in int.
+        return (
+            (f"{c_type(dtype)}({text})", _ATOM)
+            if dtypes.is_integer(dtype) and dtypes.bits(dtype) < 32
+            else (text, precedence)
+        )
+
+    def operator(self, expr: Expr, dtype: str) -> tuple[str, int]:
+        kind = type(expr)
+        if kind in (ir.Not, ir.BitwiseNot):
+            return ("!" if dtype == "bool" else "~") + self.expr(expr.a, _UNARY), _UNARY
+        if kind not in walk.BINARY:
+            raise UnsupportedError(f"TVM's {kind.__name__} expressions are not supported in kernels", self.location)
+        divisor = ir.static(expr.b) if kind in (ir.FloorDiv, ir.FloorMod) else None
+        if divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0:
+            a = self.expr(expr.a, _UNARY)
+            return (
+                (f"{a} >> {divisor.bit_length() - 1}", 8)
+                if kind is ir.FloorDiv
+                else (f"{a} & {_literal(divisor - 1, dtype)}", 5)
+            )
+        if kind in _FUNCTIONS:
+            return f"tl::{_FUNCTIONS[kind]}({self.expr(expr.a)}, {self.expr(expr.b)})", _ATOM
+        symbol, precedence = _INFIX[kind]
+        if symbol in ("&", "|", "^", "<<", ">>"):
+            return f"{self.expr(expr.a, _UNARY)} {symbol} {self.expr(expr.b, _UNARY)}", precedence
+        return f"{self.expr(expr.a, precedence)} {symbol} {self.expr(expr.b, precedence + 1)}", precedence
+
+    def call(self, expr: Expr, dtype: str) -> tuple[str, int]:
+        name, attrs, args = ir.call_name(expr), ir.call_attrs(expr), list(expr.args)
+        template = list(attrs.get("template", ()))
+        if name == "address":
+            return f"{self.buffer(args[0].source)} + {self.expr(args[0].indices[0], 10)}", 9
+        if name == "tensor_map":
+            item = attrs["map"]
+            if item.key not in self.maps:
+                self.maps[item.key] = item, self.names.fresh(f"{item.tensor.name}_map")
+            return self.maps[item.key][1], _ATOM
+        if name == "bind_tensor":
+            tensor = args[0].args[0].source
+            return f"{self.buffer(tensor)} = tl::tensor_at<{c_type(ir.dtype_of(tensor))}>({self.expr(args[1])})", 0
+        if name in ("atomic", "ordered_atomic"):
+            name, template = f"atomic_{attrs['operator']}", [_ORDERS[attrs["order"]]]
+        elif name == "move":
+            name, template = (
+                "move_async" if attrs.get("unawaited") else name,
+                [attrs["count"] * dtypes.size(ir.dtype_of(args[0].args[0]))],
+            )
+            args = args[:2] if ir.static(args[2]) == 1 else args
+        elif name == "reinterpret":
+            template = [dtype]
+        elif name == "round":
+            name = "nearbyint"
+        signature = ", ".join(c_type(item) if isinstance(item, str) else str(item).lower() for item in template)
+        if name in ("wgmma_shared", "wgmma_registers"):
+            self.instructions[name + signature] = wgmma.instruction_source(name, attrs["template"], signature)
+        return f"tl::{name}{f'<{signature}>' if template else ''}({', '.join(map(self.expr, args))})", _ATOM
+
+
+def _literal(value: Any, dtype: str) -> str:
+    if dtype == "bool":
+        return "true" if value else "false"
+    if dtypes.is_integer(dtype):
+        value = int(value)
+        if dtype == "int32" and value > -(2**31):
+            return str(value)
+        digits = f"{value + 1}ll - 1" if value == -(2**63) else f"{value}{'ull' if value >= 2**63 else ''}"
+        return f"{value}u" if dtype == "uint32" else f"{c_type(dtype)}({digits})"
+    if dtype in ("float32", "float64") and math.isfinite(value):
+        return repr(float(value)) if dtype == "float64" else f"{np.float32(value)!s}f"
+    bits = np.array(value).astype(dtypes.numpy_type(dtype)).view(f"uint{8 * dtypes.size(dtype)}")
+    return f"tl::from_bits<{c_type(dtype)}>({int(bits):#x} /* {value:g} */)"

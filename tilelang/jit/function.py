@@ -1,0 +1,176 @@
+"""`@tilelang.jit`: compile on first use, once for each set of build-time arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+
+from tilelang.errors import ArgumentError, CompileError
+from tilelang.ir import nodes as ir
+from tilelang.jit.kernel import JITKernel, compile
+from tilelang.language.eager import EagerFunction, Interface
+
+
+def _key(value: Any) -> Any:
+    """A hashable stand-in under which 1, 1.0 and True differ."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    if isinstance(value, dict):
+        return tuple((name, _key(item)) for name, item in value.items())
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class JITFunction:
+    """In the lazy style a call returns a kernel. In the eager style it also runs it."""
+
+    def __init__(self, function: Any, options: dict[str, Any], defining_frame: FrameType | None) -> None:
+        functools.update_wrapper(self, function)
+        self.func = function
+        self.options = options
+        self.signature = inspect.signature(function)
+        self._eager = _eager_form(function, defining_frame)
+        if self._eager is not None and options["out_idx"] is not None:
+            raise CompileError(
+                f"`{function.__name__}` is in the eager style, which has no out_idx",
+                hint="Make outputs with T.empty, and return them.",
+            )
+        parameters = self.signature.parameters.values()
+        self._is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        self._defaults = {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
+        self._interfaces: dict[Any, Interface] = {}
+        self._kernels: dict[Any, JITKernel] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._eager is None:
+            return self.compile(*args, **kwargs)
+        if self._is_plain and not kwargs and len(args) == len(self._eager.parameters):
+            arguments = dict(zip(self._eager.parameters, args, strict=True))
+        else:
+            arguments = self._defaults | self.signature.bind(*args, **kwargs).arguments
+        kernel, interface = self._specialisation(arguments, {})
+        return kernel(*[arguments[name] for name in interface.arguments])
+
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments, not run. An eager function takes `T.const` sizes in place of tensors."""
+        if self._eager is not None:
+            return self._specialisation(*self._split(args, kwargs))[0]
+        key = _key((args, dict(sorted(kwargs.items()))))
+        if self._lookup(self._kernels, key) is None:
+            self._kernels[key] = compile(self.get_tir(*args, **kwargs), **self.options)
+        return self._kernels[key]
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> ir.PrimFunc:
+        if self._eager is None:
+            return self.func(*args, **kwargs)
+        arguments, sizes = self._split(args, kwargs)
+        return self._eager.build(arguments, _constants(self._eager.interface(arguments), arguments) | sizes)
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+        sizes = {name: value for name, value in kwargs.items() if name not in self.signature.parameters}
+        given = self.signature.bind_partial(
+            *args, **{name: value for name, value in kwargs.items() if name not in sizes}
+        )
+        return self._defaults | given.arguments, sizes
+
+    def _lookup(self, table: dict[Any, Any], key: Any) -> Any:
+        try:
+            return table.get(key)
+        except TypeError as error:
+            raise ArgumentError(
+                f"The build-time arguments of `{self.func.__name__}` must be hashable: {error}"
+            ) from None
+
+    def _specialisation(self, arguments: dict[str, Any], sizes: dict[str, int]) -> tuple[JITKernel, Interface]:
+        eager = self._eager
+        assert eager is not None
+        outline = tuple(
+            (value.dtype, value.ndim)
+            if isinstance(value, torch.Tensor)
+            else value is None
+            if name in eager.in_signature or name in eager.in_body
+            else _key(value)
+            for name in eager.parameters
+            for value in [arguments.get(name)]
+        )
+        interface = self._lookup(self._interfaces, outline)
+        if interface is None:
+            interface = self._interfaces[outline] = eager.interface(arguments)
+        constants = _constants(interface, arguments) | sizes
+        looked_at = tuple((arguments[name].shape, arguments[name].stride()) for name in interface.inspected)
+        unannotated = tuple(_key(arguments.get(name)) for name in eager.in_body if name not in interface.arguments)
+        key = outline, tuple(constants.items()), looked_at, unannotated
+        if key not in self._kernels:
+            self._kernels[key] = compile(eager.build(arguments, constants), **self.options)
+        return self._kernels[key], interface
+
+
+def _eager_form(function: Any, defining_frame: FrameType | None) -> EagerFunction | None:
+    try:
+        eager = EagerFunction(function, defining_frame) if inspect.isfunction(function) else None
+    except CompileError:  # A lazy function is ordinary Python, and needs no source.
+        return None
+    return eager if eager is not None and eager.is_eager else None
+
+
+def _constants(interface: Interface, arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Each `T.const`, from the first tensor that carries it. The launcher checks the others."""
+    found: dict[str, int] = {}
+    for constant, name, is_stride, dim in interface.constants:
+        tensor = arguments.get(name)
+        if tensor is None or constant in found:
+            continue
+        if not isinstance(tensor, torch.Tensor) or dim >= tensor.ndim:
+            actual = (
+                f"has shape {tuple(tensor.shape)}"
+                if isinstance(tensor, torch.Tensor)
+                else f"is a {type(tensor).__name__}"
+            )
+            raise ArgumentError(f"`{name}` must be a tensor with at least {dim + 1} dims, but {actual}")
+        found[constant] = tensor.stride(dim) if is_stride else tensor.shape[dim]
+    return found
+
+
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: Any = None,
+    target: Any = None,
+    target_host: Any = None,
+    execution_backend: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    debug_root_path: str | None = None,
+    compile_flags: Any = None,
+) -> Any:
+    """Decorate a function that returns a `prim_func` (lazy), or that is the kernel itself (eager).
+
+    The options are those of `tilelang.compile`.
+    """
+    options = {
+        "out_idx": out_idx,
+        "target": target,
+        "verbose": verbose,
+        "pass_configs": pass_configs,
+        "compile_flags": compile_flags,
+    }
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, ir.PrimFunc):
+            return compile(function, **options)
+        return JITFunction(function, options, sys._getframe(1))
+
+    return decorate if func is None else decorate(func)

@@ -1,0 +1,50 @@
+"""What `target=` means."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from tilelang.cuda.arch import HOPPER, Arch, arch_named
+from tilelang.errors import UnsupportedError
+
+_KINDS = {"cuda": "cuda", "sim": "sim", "cpu": "sim", "c": "sim", "llvm": "sim", "pto": "pto"}
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str
+    """"cuda", "sim" or "pto"."""
+    arch: Arch = HOPPER
+
+
+def resolve_target(target: Any) -> Target:
+    """From "auto", "cuda", "sim", "pto", "cuda -arch=sm_80", {"kind": ..., "arch": ...} or a TVM target."""
+    if isinstance(target, Target):
+        return target
+    if target is None or target == "auto":
+        if not torch.cuda.is_available():
+            _announce_simulator()
+        target = "cuda" if torch.cuda.is_available() else "sim"
+    if isinstance(target, str):
+        name, *options = target.split() or [""]
+        arch = next((option.partition("=")[2] for option in options if option.startswith("-arch=")), None)
+    elif isinstance(target, Mapping):
+        name, arch = target.get("kind", ""), target.get("arch")
+    else:
+        name, arch = str(target.kind.name), target.attrs.get("arch")
+    if name not in _KINDS:
+        raise UnsupportedError(f"The target {name!r} is not supported", hint='Use "auto", "cuda", "sim" or "pto".')
+    if arch is None and name == "cuda" and torch.cuda.is_available():
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    return Target(_KINDS[name], HOPPER if arch is None or name == "pto" else arch_named(str(arch)))
+
+
+@cache
+def _announce_simulator() -> None:
+    print("tilelang: no GPU found, so kernels run on the CPU simulator.", file=sys.stderr)

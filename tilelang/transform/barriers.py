@@ -1,0 +1,182 @@
+"""Put a barrier wherever one thread's access could otherwise overtake another's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tilelang.config import PassConfigKey
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import is_parallel
+from tilelang.ir.nodes import Expr, Stmt
+from tilelang.transform.context import Context
+from tilelang.transform.hazards import Hazards, Touch
+
+BARRIER = "group_barrier"
+"""A barrier for the threads of the innermost group around it."""
+_FULL_SYNCS = ("sync_threads", BARRIER)
+_SIGNALS = ("named_barrier_sync", "named_barrier_arrive", "mbarrier_arrive", "sync_warp")
+
+
+def insert_barriers(kernel: Kernel, context: Context) -> None:
+    placer = _Placer(kernel, not context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC))
+    kernel.body = ir.seq(placer.block(kernel.body, [], kernel.all_threads)[0])
+
+
+def group_barrier(span: ir.Span = None) -> Stmt:
+    return ir.Evaluate(ir.call(BARRIER), span)
+
+
+def _holds(stmt: Stmt, names: Iterable[str]) -> bool:
+    return effects_of(stmt).opaque and any(ir.call_name(inner) in names for inner in walk.substatements(stmt))
+
+
+class _Placer:
+    def __init__(self, kernel: Kernel, automatic: bool) -> None:
+        self.kernel = kernel
+        self.automatic = automatic
+        self.hazards = Hazards(kernel)
+        accesses = effects_of(kernel.body).accesses
+        self.engine_buffers = {
+            access.buffer for access in accesses if access.asynchronous and ir.space_of(access.buffer) == ir.SHARED
+        }
+
+    def fence(self, pending: list[Touch], span: ir.Span) -> list[Stmt]:
+        """The copy engine and the tensor cores see a thread's stores only after that thread's fence."""
+        stores = {touch.access.buffer for touch in pending if touch.access.is_write and not touch.access.asynchronous}
+        needed = any(self.hazards.overlap(buffer, other) for buffer in stores for other in self.engine_buffers)
+        return [ir.Evaluate(ir.call("fence_proxy_async", effect=ir.Effect.MEMORY), span)] if needed else []
+
+    def block(self, body: Any, pending: list[Touch], group: Group) -> tuple[list[Stmt], list[Touch]]:
+        """`body` with barriers, and the accesses that no barrier has followed at its end."""
+        result: list[Stmt] = []
+        for stmt in ir.statements(body):
+            name = ir.call_name(stmt)
+            if name in _FULL_SYNCS or name in _SIGNALS:
+                is_fenced = bool(result) and ir.call_name(result[-1]) == "fence_proxy_async"
+                result += [*([] if is_fenced else self.fence(pending, stmt.span)), stmt]
+                is_full = name in _FULL_SYNCS or (
+                    name == "named_barrier_sync" and ir.static(stmt.value.args[1]) == group.count
+                )
+                pending = [] if is_full else pending
+                continue
+            is_scope = type(stmt) is ir.AttrStmt and Group.match(stmt) is None
+            touches = [] if is_scope else list(self.hazards.touches(stmt, group))
+            if self.automatic and any(
+                self.hazards.conflict(earlier, later) for earlier in pending for later in touches
+            ):
+                result += [*self.fence(pending, stmt.span), group_barrier(stmt.span)]
+                pending = []
+            if is_scope:
+                inner, pending = self.block(stmt.body, pending, group)
+                stmt = walk.rebuild(stmt, bodies=[inner])
+            elif touches and walk.children(stmt) and not is_parallel(stmt):
+                stmt, left = self.compound(stmt, touches, group)
+                pending = pending + left
+            else:
+                pending = pending + [touch for touch in touches if touch.ends]
+            result.append(stmt)
+        return result, pending
+
+    def compound(self, stmt: Stmt, touches: list[Touch], group: Group) -> tuple[Stmt, list[Touch]]:
+        """Barriers between the parts of a statement that nothing before it conflicts with."""
+        inner = Group.match(stmt)
+        if inner is not None and can_synchronise(inner):
+            body, left = self.block(stmt.body, [], inner)
+            # Outside the group, its own barriers have ordered nothing.
+            return inner.run([*body, *self.fence(left, stmt.span)], stmt.span), touches
+        if inner is not None:
+            thread = self.kernel.thread_var
+            return self.divergent(
+                stmt, ir.And(thread >= inner.start, thread < inner.start + inner.count), group, inner
+            ), touches
+        if self.hazards.uniformity.diverges(stmt):
+            return self.divergent(stmt, stmt.condition, group, None) if type(stmt) is ir.IfThenElse else stmt, [
+                touch.aged(stmt, False) for touch in touches
+            ]
+        head = list(self.hazards.touches(stmt, group, nested=False))
+        if type(stmt) is ir.IfThenElse:
+            sides = [self.block(side, head, group) for side in walk.children(stmt)]
+            left = [touch for _, touches in sides for touch in touches]
+            return walk.rebuild(stmt, bodies=[body for body, _ in sides]), head + left
+        body, left = self.block(stmt.body, head, group)
+        left = touches if walk.leaves_early(stmt.body) else left
+        if not (type(stmt) is ir.For and ir.notes_of(stmt).get("independent")):
+            body, _ = self.block(body, [touch.aged(stmt, True) for touch in left] + head, group)
+            if type(stmt) is ir.While and any(
+                self.hazards.conflict(earlier.aged(stmt, True), later) for earlier in left for later in head
+            ):
+                body = _before_each_repeat(body, [*self.fence(left, stmt.span), group_barrier(stmt.span)])
+        return walk.rebuild(stmt, bodies=[body]), [touch.aged(stmt, False) for touch in head + left]
+
+    def divergent(self, stmt: Stmt, condition: Expr, group: Group, members: Group | None) -> Stmt:
+        """A branch that only some threads take is cut at each barrier, so that all threads reach it."""
+        if _holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt):
+            return stmt
+        sides = [ir.seq(self.block(side, [], members or group)[0]) for side in walk.children(stmt)]
+        if not any(_holds(side, [BARRIER]) for side in sides):
+            return stmt
+        taken = ir.variable("taken", "bool")
+        guards = (taken, ir.negate(taken))
+
+        def run(body: list[Stmt], guard: Expr) -> Stmt:
+            return (
+                ir.when(guard, body, span=stmt.span)
+                if members is None
+                else members.run(ir.when(guard, body), stmt.span)
+            )
+
+        pieces = [
+            self.cut(_without_bindings(side, self.kernel), guard, run)
+            for side, guard in zip(sides, guards, strict=False)
+        ]
+        return ir.seq(ir.Bind(taken, condition, stmt.span), pieces)
+
+    def cut(self, body: Stmt, guard: Expr, run: Any) -> list[Stmt]:
+        result: list[Stmt] = []
+        plain: list[Stmt] = []
+        for stmt in ir.statements(body):
+            if not _holds(stmt, [BARRIER]):
+                plain.append(stmt)
+                continue
+            result += [run(plain, guard)] if plain else []
+            plain = []
+            if type(stmt) is ir.IfThenElse:
+                flag = ir.variable("taken", "bool")
+                result.append(ir.Bind(flag, ir.And(guard, stmt.condition), stmt.span))
+                result += self.cut(stmt.then_case, flag, run) + self.cut(
+                    stmt.else_case, ir.And(guard, ir.Not(flag)), run
+                )
+            else:
+                result.append(walk.map_children(stmt, lambda child: self.cut(child, guard, run)))
+        return [*result, run(plain, guard)] if plain else result
+
+
+def can_synchronise(group: Group) -> bool:
+    """Hardware barriers count whole warps, or work within one."""
+    in_one_warp = group.start // 32 == (group.start + group.count - 1) // 32
+    return in_one_warp or (group.start % 32 == 0 and group.count % 32 == 0)
+
+
+def _before_each_repeat(body: list[Stmt], barrier: list[Stmt]) -> list[Stmt]:
+    def visit(stmt: Stmt) -> Any:
+        return [*barrier, stmt] if type(stmt) is ir.Continue else stmt if type(stmt) in (ir.For, ir.While) else None
+
+    return [walk.rewrite_statements(ir.seq(body), visit), *barrier]
+
+
+def _without_bindings(body: Stmt, kernel: Kernel) -> Stmt:
+    """Keep bound values in mutable scalars, which outlive the pieces that a branch is cut into."""
+    held: dict[Expr, Expr] = {}
+
+    def visit(stmt: Stmt) -> Any:
+        if type(stmt) is not ir.Bind:
+            return stmt if is_parallel(stmt) else None
+        cell = kernel.allocate(stmt.var.name, (1,), ir.dtype_of(stmt.var), ir.LOCAL)
+        held[stmt.var] = ir.load(cell, [0])
+        return ir.store(cell, [0], stmt.value, stmt.span)
+
+    return walk.substitute(walk.rewrite_statements(body, visit), held)

@@ -1,0 +1,96 @@
+"""What the passes of one compilation share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tilelang.config import Config, PassConfigKey
+from tilelang.errors import Location
+from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.facts import Facts
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nodes import Buffer, Expr, Span
+
+
+class Machine(Protocol):
+    """What target-neutral passes ask of a machine with threads and shared memory."""
+
+    @property
+    def shared_bytes(self) -> int: ...
+
+    def has_matrix_instruction(self, gemm: ops.Gemm, group: Group, config: Config) -> bool: ...
+
+    def plan_gemm(self, gemm: ops.Gemm, kernel: Kernel, group: Group, config: Config) -> Any:
+        """An object with `c_layout`, `a_layout` and `asynchronous`."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a build may not assume of its arguments. The launcher picks the variant that fits a call."""
+
+    unaligned: frozenset[int] = frozenset()
+    """Positions of the tensors whose address or strides do not suit wide accesses."""
+    overlapping: bool = False
+    """Whether a written tensor may share memory with another."""
+
+
+@dataclass(eq=False)
+class Reliance:
+    """What the code assumes of one tensor argument."""
+
+    alignment: int = 1
+    multiples: list[tuple[Expr, int]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Context:
+    func: ir.PrimFunc
+    machine: Any
+    config: Config
+    variant: Variant = Variant()
+    reliances: dict[int, Reliance] = field(default_factory=dict)
+    decisions: list[tuple[Location | None, str]] = field(default_factory=list)
+    """What was chosen for each source line, and why."""
+
+    def __post_init__(self) -> None:
+        self.positions = {param: position for position, param in enumerate(self.func.params)}
+
+    def on(self, key: PassConfigKey, default: bool = False) -> bool:
+        return bool(self.config.get(key, default))
+
+    def decide(self, span: Span, text: str) -> None:
+        entry = (ir.location_of(span), text)
+        if entry not in self.decisions:
+            self.decisions.append(entry)
+
+    def can_align(self, kernel: Kernel, tensor: Buffer, elements: int, facts: Facts) -> bool:
+        """Whether each row of `tensor` starts at a multiple of `elements`, or may be assumed to."""
+        position = self.positions.get(kernel.views.get(tensor, tensor))
+        *strides, last = ir.strides_of(tensor)
+        if position is None or position in self.variant.unaligned or ir.static(last) != 1:
+            return False
+        rows = [stride for stride, extent in zip(strides, ir.shape_of(tensor), strict=False) if ir.static(extent) != 1]
+        local = walk.defined_variables(kernel.body) | {*kernel.block_vars, kernel.thread_var}
+        return all(
+            facts.is_multiple(stride, elements) or not (isinstance(stride, int) or walk.variables(stride) & local)
+            for stride in rows
+        )
+
+    def rely_on_alignment(self, kernel: Kernel, tensor: Buffer, elements: int) -> Reliance:
+        """Have the launcher check what `can_align` assumed."""
+        reliance = self.reliances.setdefault(self.positions[kernel.views.get(tensor, tensor)], Reliance())
+        reliance.alignment = max(reliance.alignment, elements * dtypes.size(ir.dtype_of(tensor)))
+        for stride, extent in zip(ir.strides_of(tensor)[:-1], ir.shape_of(tensor), strict=False):
+            known = any(ir.same(stride, other) and factor % elements == 0 for other, factor in reliance.multiples)
+            if not isinstance(stride, int) and ir.static(extent) != 1 and not known:
+                reliance.multiples.append((stride, elements))
+        return reliance
+
+
+def record_arguments(kernel: Kernel, context: Context) -> None:
+    """Note what is known of the arguments: sizes are not negative, and whether tensors may overlap."""
+    shapes = (extent for param in context.func.params if ir.is_buffer(param) for extent in ir.shape_of(param))
+    kernel.notes["sizes"] = {extent: 1 for extent in shapes if type(extent) is ir.Var}
+    kernel.notes["tensors_may_overlap"] = context.variant.overlapping

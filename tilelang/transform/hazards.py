@@ -1,0 +1,180 @@
+"""Whether two accesses can touch the same memory from different threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.facts import evaluate
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import Nest
+from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.region import Access
+from tilelang.layout import FragmentLayout
+from tilelang.transform.ownership import enumerate_points, static_loops
+from tilelang.transform.shared_memory import total_bytes
+from tilelang.transform.uniformity import Uniformity
+
+_MAX_ENUMERATED_LOOPS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    """An access to shared or global memory, and the threads that make it."""
+
+    access: Access
+    group: Group
+    nest: Nest | None
+    starts: bool = True
+    ends: bool = True
+    self_managed: bool = False
+    """In a group that the program synchronises with other groups itself."""
+    stale: frozenset[Expr] = frozenset()
+    """Variables that may have changed since."""
+    stepped: Expr = None
+    """A loop variable that has certainly changed since."""
+
+    def aged(self, loop: Stmt, across_back_edge: bool) -> Touch:
+        stepped = loop.loop_var if across_back_edge and type(loop) is ir.For else None
+        return dataclasses.replace(self, stale=self.stale | walk.defined_variables(loop), stepped=stepped)
+
+
+@dataclass(eq=False)
+class _Footprint:
+    """Indices split into a part that all threads share and a part that is enumerated."""
+
+    bases: list[Expr]
+    offsets: list[np.ndarray]
+    threads: np.ndarray
+
+
+class Hazards:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.facts = kernel.facts()
+        self.uniformity = Uniformity(kernel)
+        self.counters = static_loops(kernel.body)
+        self.written = kernel.storages(effects_of(kernel.body).writes)
+        self._footprints: dict[Access, _Footprint | None] = {}
+        self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
+
+    def touches(self, stmt: Stmt, group: Group, nested: bool = True, self_managed: bool = False) -> Iterator[Touch]:
+        nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
+        for access in (own_effects(stmt) if nest is None else effects_of(stmt)).accesses:
+            space = ir.space_of(access.buffer)
+            if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
+                starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
+                in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
+                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed)
+        if nest is None and nested:
+            self_managed = self_managed or (inner is not None and effects_of(stmt).opaque)
+            for child in walk.children(stmt):
+                yield from self.touches(child, inner or group, True, self_managed)
+
+    def conflict(self, earlier: Touch, later: Touch) -> bool:
+        a, b = earlier.access, later.access
+        if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or (a.atomic and b.atomic):
+            return False
+        if not self.overlap(a.buffer, b.buffer) or (
+            earlier.self_managed and later.self_managed and earlier.group != later.group
+        ):
+            return False
+        if a.asynchronous or b.asynchronous:
+            return True
+        if earlier.group == later.group and earlier.group.count == 1:
+            return False
+        return not a.buffer.same_as(b.buffer) or not self._stay_apart(earlier, later)
+
+    def overlap(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        a, b = self.kernel.storage(a), self.kernel.storage(b)
+        offsets = self.kernel.offsets
+        if a in offsets and b in offsets:
+            return offsets[a] < offsets[b] + self._sizes[b] and offsets[b] < offsets[a] + self._sizes[a]
+        return a in {b}
+
+    def _stay_apart(self, earlier: Touch, later: Touch) -> bool:
+        """Whether every element that both touch is touched by one and the same thread."""
+        a, b = self._footprint(earlier), self._footprint(later)
+        if a is None or b is None:
+            return False
+        if not len(a.threads) or not len(b.threads):
+            return True
+        keys: list[Any] = [0, 0]
+        for base_a, base_b, offset_a, offset_b in zip(a.bases, b.bases, a.offsets, b.offsets, strict=True):
+            changed = walk.variables(base_a) & earlier.stale
+            shift = (
+                None
+                if changed or not (walk.is_pure(base_a) and walk.is_pure(base_b))
+                else ir.static(self.facts.simplify(base_b - base_a))
+            )
+            low = min(offset_a.min(), offset_b.min() + (shift or 0))
+            span = int(max(offset_a.max(), offset_b.max() + (shift or 0)) - low + 1)
+            if shift is not None:
+                keys = [keys[0] * span + (offset_a - low), keys[1] * span + (offset_b + shift - low)]
+            elif (
+                earlier.stepped is not None
+                and changed == {earlier.stepped}
+                and ir.same(base_a, base_b)
+                and walk.is_pure(base_a)
+            ):
+                form = self.facts.affine(base_a, [earlier.stepped])
+                if form is not None and abs(form[1][0]) >= span:
+                    return True
+        keys_a, keys_b = np.broadcast_to(keys[0], a.threads.shape), np.broadcast_to(keys[1], b.threads.shape)
+        return _same_threads(keys_a, keys_b, a.threads, b.threads)
+
+    def _footprint(self, touch: Touch) -> _Footprint | None:
+        if touch.access not in self._footprints:
+            self._footprints[touch.access] = self._enumerate(touch)
+        return self._footprints[touch.access]
+
+    def _enumerate(self, touch: Touch) -> _Footprint | None:
+        indices, nest = touch.access.indices, touch.nest
+        if indices is None:
+            return None
+        loops = {var: self.counters[var] for var in walk.variables(*indices) if var in self.counters}
+        loops = loops if math.prod(loops.values()) <= _MAX_ENUMERATED_LOOPS else {}
+        layout = FragmentLayout.replicated((1,), touch.group.count) if nest is None else nest.notes["layout"]
+        points = enumerate_points(layout, () if nest is None else nest.vars, loops)
+        if points is None:
+            return None
+        values, thread, valid = points
+        if nest is not None and not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).writes):
+            valid = valid & (layout.replica_offset(thread) == 0)
+        values[self.kernel.thread_var] = thread = thread + touch.group.start
+        bases, offsets = [], []
+        for index in indices:
+            base: Expr = 0
+            offset: Any = 0
+            for sign, term in _terms(index, 1):
+                value = evaluate(term, values)
+                if value is None and self.uniformity.varies(term):
+                    return None
+                base, offset = (base + sign * term, offset) if value is None else (base, offset + sign * value)
+            bases.append(ir.as_expr(base))
+            offsets.append(offset)
+        valid, thread, *offsets = np.broadcast_arrays(valid, thread, *offsets)
+        return _Footprint(bases, [offset[valid] for offset in offsets], thread[valid])
+
+
+def _terms(expr: Expr, sign: int) -> Sequence[tuple[int, Expr]]:
+    if type(expr) in (ir.Add, ir.Sub):
+        return [*_terms(expr.a, sign), *_terms(expr.b, sign if type(expr) is ir.Add else -sign)]
+    if type(expr) is ir.Mul and ir.static(expr.b) is not None:
+        return _terms(expr.a, sign * int(expr.b.value))
+    return _terms(expr.value, sign) if type(expr) is ir.Cast and ir.dtype_of(expr.value) == "int32" else [(sign, expr)]
+
+
+def _same_threads(keys_a: np.ndarray, keys_b: np.ndarray, threads_a: np.ndarray, threads_b: np.ndarray) -> bool:
+    common = np.intersect1d(keys_a, keys_b)
+    keys, threads = np.concatenate([keys_a, keys_b]), np.concatenate([threads_a, threads_b])
+    shared = np.isin(keys, common)
+    return len(np.unique(keys[shared] * 2048 + threads[shared])) == len(common)

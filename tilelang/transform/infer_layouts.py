@@ -1,0 +1,257 @@
+"""Choose a layout for every fragment, shared buffer and loop that indexes a fragment.
+
+Gemms and the program's annotations fix some layouts. A work list carries them through loops and
+reductions. When it runs dry, the largest undecided loop gets a default and the carrying goes on.
+Conflicts are left for `stage_fragments`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.errors import ResourceError
+from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import Nest
+from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.layout import FragmentLayout, SharedLayout
+from tilelang.layout.digits import pull_back
+from tilelang.layout.matrix import warp_grid
+from tilelang.layout.spread import spread
+from tilelang.transform.context import Context
+from tilelang.transform.contiguity import Contiguity
+from tilelang.transform.ownership import Use, fragment_uses, misfits, static_loops
+
+MAX_ELEMENTS_PER_THREAD = 4096
+_CHEAP_REGISTERS = 32
+
+
+@dataclass(eq=False)
+class _Loop:
+    nest: Nest
+    group: Group
+    uses: list[Use]
+    layout: FragmentLayout | None = None
+
+
+def infer_layouts(kernel: Kernel, context: Context) -> None:
+    _Inference(kernel, context).run()
+
+
+class _Inference:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.kernel = kernel
+        self.context = context
+        self.layouts = kernel.layouts
+        self.contiguity = Contiguity(kernel, context, kernel.facts())
+        self.counters = static_loops(kernel.body)
+        self.loops: dict[Stmt, _Loop] = {}
+        self.operations: list[tuple[Stmt, Any, Group]] = []
+        self.homes: dict[Buffer, Group] = {}
+        self.loose: dict[Buffer, bool] = {}
+        """Fragments indexed outside parallel loops, and whether they are written there."""
+        self.users: dict[Buffer, list[Any]] = defaultdict(list)
+        self.work: deque[Buffer] = deque()
+        accesses = effects_of(kernel.body).accesses
+        self.aliased = {kernel.views[a.buffer] for a in accesses if a.buffer in kernel.views} | set(kernel.views)
+        self.addressed = {access.buffer for access in accesses if access.by_pointer and access.indices is None}
+
+    def run(self) -> None:
+        self.kernel.rewrite_in_groups(self.collect)
+        self.fix_roots()
+        plans = {stmt: self.plan(op, group) for stmt, op, group in self.operations if isinstance(op, ops.Gemm)}
+        self.propagate()
+        for loop in sorted(self.loops.values(), key=lambda loop: -math.prod(loop.nest.extents) if loop.uses else 0):
+            if loop.uses and loop.layout is None:
+                self.seed(loop)
+                self.propagate()
+        results = {op.dst.buffer for _, op, _ in self.operations if isinstance(op, ops.Reduce)}
+        for buffer in sorted(self.homes, key=lambda buffer: buffer in results):
+            shape = ir.shape_of(buffer)
+            self.assign(buffer, spread(shape, self.homes[buffer].count, {}))
+            self.propagate()
+        self.choose_shared_layouts()
+
+        def annotate(stmt: Stmt) -> Stmt | None:
+            loop = self.loops.get(stmt)
+            if loop is not None:
+                return loop.nest.with_notes(layout=self.best(loop)).to_stmt() if loop.uses else stmt
+            return plans.get(stmt)
+
+        self.kernel.body = walk.rewrite_statements(self.kernel.body, annotate)
+
+    def collect(self, stmt: Stmt, group: Group) -> Stmt | None:
+        nest, op = Nest.match(stmt), ops.tile_op(stmt)
+        accesses = (own_effects(stmt) if nest is None else effects_of(stmt)).accesses
+        for access in (access for access in accesses if ir.space_of(access.buffer) == ir.FRAGMENT):
+            size = math.prod(ir.shape_of(access.buffer))
+            if size > MAX_ELEMENTS_PER_THREAD * group.count:
+                raise self.too_large(access.buffer, size // group.count)
+            if nest is not None or access.region is not None:
+                self.homes[access.buffer] = group
+            elif not access.by_pointer:
+                self.homes.setdefault(access.buffer, self.kernel.all_threads)
+                self.loose[access.buffer] = self.loose.get(access.buffer, False) or access.is_write
+        if nest is not None:
+            self.loops[stmt] = loop = _Loop(nest, group, fragment_uses(nest, self.counters))
+            for use in loop.uses:
+                self.users[use.buffer].append(loop)
+            return stmt
+        if op is not None:
+            self.operations.append((stmt, op, group))
+            if isinstance(op, ops.Reduce):
+                self.users[op.src.buffer].append(op)
+        return None
+
+    def too_large(self, buffer: Buffer, count: int) -> Exception:
+        return ResourceError(
+            f"Each thread would hold {count} elements of the fragment `{buffer.name}`; "
+            f"the limit is {MAX_ELEMENTS_PER_THREAD}",
+            ir.location_of(self.kernel.notes.get("declared_at", {}).get(buffer, self.kernel.span)),
+            "Use a smaller tile or more threads, and write to it only in T.Parallel loops.",
+        )
+
+    def assign(self, buffer: Buffer, layout: FragmentLayout) -> None:
+        if buffer not in self.layouts:
+            if layout.registers > MAX_ELEMENTS_PER_THREAD:
+                raise self.too_large(buffer, layout.registers)
+            self.layouts[buffer] = layout
+            self.work.append(buffer)
+
+    def fix_roots(self) -> None:
+        for buffer, layout in list(self.layouts.items()):
+            if ir.space_of(buffer) == ir.SHARED:
+                if buffer in self.aliased or not isinstance(layout, SharedLayout):
+                    del self.layouts[buffer]
+            elif (
+                buffer not in self.homes
+                or self.loose.get(buffer)
+                or getattr(layout, "threads", 0) != self.homes[buffer].count
+            ):
+                del self.layouts[buffer]
+            else:
+                self.work.append(buffer)
+        for buffer in (buffer for buffer, is_written in self.loose.items() if is_written):
+            self.assign(buffer, FragmentLayout.replicated(ir.shape_of(buffer), self.homes[buffer].count))
+
+    def prefer_swizzle(self, buffer: Buffer) -> None:
+        if ir.space_of(buffer) == ir.SHARED and buffer not in self.aliased and buffer not in self.addressed:
+            self.layouts.setdefault(
+                buffer, SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
+            )
+
+    def plan(self, gemm: ops.Gemm, group: Group) -> Stmt:
+        self.prefer_swizzle(gemm.a.buffer)
+        self.prefer_swizzle(gemm.b.buffer)
+        plan = self.context.machine.plan_gemm(gemm, self.kernel, group, self.context.config)
+        self.context.decide(gemm.span, f"gemm: {plan}")
+        self.assign(gemm.c.buffer, plan.c_layout)
+        if gemm.a.space == ir.FRAGMENT:
+            self.assign(gemm.a.buffer, plan.a_layout)
+        return gemm.replace(plan=plan).to_stmt()
+
+    def propagate(self) -> None:
+        while self.work:
+            for user in self.users[self.work.popleft()]:
+                if isinstance(user, ops.Reduce):
+                    self.assign(user.dst.buffer, self.layouts[user.src.buffer].without_dim(user.dim))
+                elif user.layout is None:
+                    options = self.candidates(user, [use for use in user.uses if use.is_one_to_one])
+                    if options:
+                        self.settle(user, options[0])
+
+    def candidates(self, loop: _Loop, uses: list[Use]) -> list[FragmentLayout]:
+        """Loop layouts that suit one of the uses, those of written fragments first."""
+        options = []
+        for use in sorted(uses, key=lambda use: not use.is_write):
+            known = self.layouts.get(use.buffer)
+            if known is None or use.links is None or (known.replicas == known.threads > 1 and not use.is_write):
+                continue
+            layout = known if use.is_identity else pull_back(known, use.links, loop.nest.extents)
+            if (
+                layout is not None
+                and layout not in options
+                and (use.is_identity or _is_compact(layout))
+                and use.fits(layout, known)
+            ):
+                options.append(layout)
+        return options
+
+    def settle(self, loop: _Loop, layout: FragmentLayout) -> None:
+        loop.layout = layout
+        for use in sorted(loop.uses, key=lambda use: not use.is_write):
+            if use.buffer not in self.layouts and not self.is_reduction_result(use.buffer):
+                pushed = use.pushed(layout)
+                if pushed is not None and _is_compact(pushed) and use.fits(layout, pushed):
+                    self.assign(use.buffer, pushed)
+
+    def is_reduction_result(self, buffer: Buffer) -> bool:
+        return any(isinstance(op, ops.Reduce) and op.dst.buffer.same_as(buffer) for _, op, _ in self.operations)
+
+    def seed(self, loop: _Loop) -> None:
+        extents, threads = loop.nest.extents, loop.group.count
+        for use in loop.uses:
+            source = next(
+                (
+                    op
+                    for _, op, _ in self.operations
+                    if isinstance(op, ops.Reduce) and op.dst.buffer.same_as(use.buffer)
+                ),
+                None,
+            )
+            if source is not None and use.buffer not in self.layouts:
+                self.assign(source.src.buffer, spread(source.src.extents, threads, {}, [source.dim]))
+                self.propagate()
+        if loop.layout is not None:
+            return
+        peers = [
+            other
+            for other in self.loops.values()
+            if other.uses and other.layout is None and other.nest.extents == extents
+        ]
+        combined = {
+            op.dim
+            for _, op, _ in self.operations
+            if isinstance(op, ops.Reduce | ops.Scan) and op.src.extents == extents
+        }
+        default = spread(extents, threads, self.contiguity.vectors(peer.nest for peer in peers), combined)
+        known = [use for use in loop.uses if use.buffer in self.layouts]
+        options = [default, *self.candidates(loop, known)]
+        self.settle(loop, min(options, key=lambda layout: len(misfits(loop.nest, known, layout, self.layouts))))
+
+    def best(self, loop: _Loop) -> FragmentLayout:
+        """The layout that leaves the least to stage, now that all fragments have theirs."""
+
+        def cost(layout: FragmentLayout) -> int:
+            return sum(math.prod(ir.shape_of(buffer)) for buffer in misfits(loop.nest, loop.uses, layout, self.layouts))
+
+        assert loop.layout is not None
+        return min([loop.layout, *self.candidates(loop, loop.uses)], key=cost) if cost(loop.layout) else loop.layout
+
+    def choose_shared_layouts(self) -> None:
+        """Swizzle a buffer if a warp's threads reach down its columns."""
+        for loop in self.loops.values():
+            shared = [
+                access for access in effects_of(loop.nest.body).accesses if ir.space_of(access.buffer) == ir.SHARED
+            ]
+            if not shared:
+                continue
+            lane_dim = next(iter(self.contiguity.vectors([loop.nest])), len(loop.nest.vars) - 1)
+            for access in shared:
+                down_columns = loop.nest.vars[lane_dim] in walk.variables(*(access.indices or (0,))[:-1])
+                if down_columns or (loop.layout is not None and warp_grid(loop.layout) is not None):
+                    self.prefer_swizzle(access.buffer)
+        for buffer in self.kernel.buffers:
+            if ir.space_of(buffer) == ir.SHARED:
+                self.layouts.setdefault(buffer, SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer))))
+
+
+def _is_compact(layout: FragmentLayout) -> bool:
+    """Whether it spends few registers on replicas. Otherwise shared memory is the cheaper way."""
+    fair_share = -(-math.prod(layout.shape) // layout.threads)
+    return layout.registers <= max(2 * _CHEAP_REGISTERS, 4 * fair_share)

@@ -1,0 +1,139 @@
+"""Whether the threads that run a loop's iterations hold the fragment elements that they index.
+
+Every proposed layout is checked here by enumerating threads and registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of
+from tilelang.ir.facts import evaluate
+from tilelang.ir.nest import Nest
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.layout import FragmentLayout
+from tilelang.layout.digits import Link, links_of, push_forward
+
+ENUMERATION_LIMIT = 1 << 21
+
+
+def static_loops(root: Stmt) -> dict[Expr, int]:
+    """The extents of the sequential loops in `root` that have static ones."""
+    loops = (stmt for stmt in walk.substatements(root) if type(stmt) is ir.For and stmt.kind != ir.ForKind.PARALLEL)
+    return {loop.loop_var: int(loop.extent.value) for loop in loops if ir.static(loop.extent) is not None}
+
+
+def enumerate_points(
+    layout: FragmentLayout, nest_vars: Sequence[Expr], loops: Mapping[Expr, int]
+) -> tuple[dict[Expr, Any], Any, Any] | None:
+    """(variables' values, thread, whether not padding) over threads x registers x `loops`."""
+    extents = [layout.threads, layout.registers, *loops.values()]
+    if math.prod(extents) > ENUMERATION_LIMIT:
+        return None
+    thread, register, *counters = np.indices(extents, sparse=True)
+    element = layout.element(thread, register)
+    valid: Any = np.True_
+    for coordinate, extent, padded in zip(element, layout.shape, layout.padded_shape, strict=True):
+        valid = valid & (coordinate < extent) if padded > extent else valid
+    return dict(zip([*nest_vars, *loops], [*element, *counters], strict=False)), thread, valid
+
+
+@dataclass(eq=False)
+class Use:
+    """One way in which a nest indexes a fragment."""
+
+    nest: Nest
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    is_write: bool
+    loops: Mapping[Expr, int]
+    """The static sequential loops whose variables the indices use."""
+
+    @cached_property
+    def is_identity(self) -> bool:
+        return self.nest.extents == ir.shape_of(self.buffer) and ir.same(self.indices, self.nest.vars)
+
+    @cached_property
+    def links(self) -> list[Link] | None:
+        links = []
+        zeros = dict.fromkeys(walk.variables(*self.indices), 0)
+        for place, (var, extent) in enumerate(self.nest.ranges.items()):
+            columns = [evaluate(index, zeros | {var: np.arange(extent)}) for index in self.indices]
+            samples = np.stack([np.broadcast_to(0 if column is None else column, extent) for column in columns], axis=1)
+            found = links_of(place, samples)
+            if found is None:
+                return None
+            links += found
+        return links
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return self.links is not None and all(link.dim is not None for link in self.links)
+
+    def pushed(self, loop: FragmentLayout) -> FragmentLayout | None:
+        if self.is_identity:
+            return loop
+        return None if self.links is None else push_forward(loop, self.links, ir.shape_of(self.buffer))
+
+    def fits(self, loop: FragmentLayout, fragment: FragmentLayout) -> bool:
+        """Whether each iteration finds its element in a register that is the same in every thread."""
+        if self.is_write and loop.replicas != fragment.replicas:
+            return False  # Some replica would be left stale.
+        if self.is_identity and loop == fragment:
+            return True
+        spread = [dim for dim in range(len(self.indices)) if not fragment.is_thread_local(dim)]
+        if not spread:
+            return True
+        points = enumerate_points(loop, self.nest.vars, self.loops)
+        if points is None:
+            return False
+        values, thread, valid = points
+        element = [evaluate(index, values) if dim in spread else 0 for dim, index in enumerate(self.indices)]
+        if any(coordinate is None for coordinate in element):
+            return False
+        for coordinate, extent in zip(element, fragment.shape, strict=True):
+            valid = valid & (coordinate >= 0) & (coordinate < extent)
+        register = fragment.register_of(element) + 0 * thread
+        is_held = fragment.first_owner(element) == thread - fragment.replica_offset(thread)
+        return bool(np.all(~valid | (is_held & (register == register[:1]))))
+
+
+def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
+    """The distinct uses in a nest; a write stands for the reads of the same element too."""
+    uses: list[Use] = []
+    for access in effects_of(nest.body).accesses:
+        if ir.space_of(access.buffer) != ir.FRAGMENT or access.indices is None:
+            continue
+        twin = next(
+            (use for use in uses if use.buffer.same_as(access.buffer) and ir.same(use.indices, access.indices)), None
+        )
+        if twin is None:
+            counters = {var: loops[var] for var in walk.variables(*access.indices) if var in loops}
+            uses.append(Use(nest, access.buffer, access.indices, access.is_write, counters))
+        else:
+            twin.is_write |= access.is_write
+    return uses
+
+
+def must_run_once(nest: Nest) -> bool:
+    """Whether replicas of an iteration could get different results, so that only one may run it."""
+    effects = effects_of(nest.body)
+    in_memory = {buffer for buffer in effects.writes if ir.space_of(buffer) in (ir.GLOBAL, ir.SHARED)}
+    has_results = any(type(stmt) is not ir.Evaluate and effects_of(stmt).opaque for stmt in ir.statements(nest.body))
+    writes_locals = any(ir.space_of(buffer) == ir.LOCAL for buffer in effects.writes)
+    return has_results or bool(in_memory & effects.reads) or (writes_locals and effects.opaque)
+
+
+def misfits(nest: Nest, uses: Sequence[Use], loop: FragmentLayout, layouts: Mapping[Buffer, Any]) -> list[Buffer]:
+    """The fragments that cannot stay in registers while the nest runs with this layout."""
+    single = loop.replicas > 1 and must_run_once(nest)
+    bad = [use.buffer for use in uses if (single and use.is_write) or not use.fits(loop, layouts[use.buffer])]
+    return list(dict.fromkeys(bad))

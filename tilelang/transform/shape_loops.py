@@ -1,0 +1,117 @@
+"""Bring parallel loops to one form, and drop bindings that nothing reads."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tilelang.errors import ShapeError
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of, expression_effects
+from tilelang.ir.facts import Facts
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nest import Nest, is_parallel
+from tilelang.ir.nodes import Expr, Stmt
+
+
+def shape_loops(kernel: Kernel, context: Any) -> None:
+    """Afterwards a nest holds no other, has no unit dims, and has static extents if it indexes a fragment."""
+    kernel.body = without_dead_bindings(kernel.body)
+    facts = kernel.facts()
+
+    def visit(stmt: Stmt) -> Stmt | None:
+        if not is_parallel(stmt):
+            return None
+        nest = _without_unit_dims(_merged(stmt))
+        if not nest.is_static and any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
+            nest = _bounded(nest, facts)
+        return nest.to_stmt()
+
+    kernel.body = walk.rewrite_statements(kernel.body, visit)
+    kernel.drop_unused_buffers()
+
+
+def without_dead_bindings(root: Stmt) -> Stmt:
+    used: set[Expr] = set()
+
+    def sweep(stmt: Stmt) -> Stmt:
+        if type(stmt) is ir.Bind and stmt.var not in used:
+            effects = expression_effects(stmt.value)
+            if not effects.opaque and not effects.writes:
+                return ir.seq()
+        old = walk.children(stmt)
+        new = [sweep(child) for child in reversed(old)][::-1]
+        used.update(walk.variables(*walk.own_expressions(stmt)))
+        return stmt if all(a is b for a, b in zip(old, new, strict=True)) else walk.rebuild(stmt, bodies=new)
+
+    return sweep(root)
+
+
+def _merged(stmt: Stmt) -> Nest:
+    """The outermost loops as one nest. Parallel loops that cannot join it run in sequence."""
+    loops, body = [stmt], stmt.body
+    prefix: list[Stmt] = []
+    while True:
+        *bindings, inner = ir.statements(body) or [body]
+        if not is_parallel(inner) or any(type(item) is not ir.Bind for item in bindings):
+            break
+        outer = effects_of(ir.seq(bindings))
+        is_rectangular = not walk.variables(inner.extent) & {
+            item.loop_var if type(item) is ir.For else item.var for item in loops + prefix + bindings
+        }
+        if outer.opaque or outer.writes or outer.reads & effects_of(inner).writes or not is_rectangular:
+            break
+        loops.append(inner)
+        prefix += bindings
+        body = inner.body
+
+    def sequential(inner: Stmt) -> Stmt:
+        inner = walk.map_children(inner, sequential)
+        return ir.loop(inner.loop_var, inner.extent, inner.body, span=inner.span) if is_parallel(inner) else inner
+
+    extents = tuple(ir.folded(loop.extent) for loop in loops)
+    return Nest(
+        tuple(loop.loop_var for loop in loops),
+        extents,
+        ir.seq(prefix, sequential(body)),
+        stmt.span,
+        ir.notes_of(stmt),
+    )
+
+
+def _without_unit_dims(nest: Nest) -> Nest:
+    units = {var: 0 for var, extent in nest.ranges.items() if ir.static(extent) == 1}
+    kept = {var: extent for var, extent in nest.ranges.items() if var not in units} or {nest.vars[0]: 1}
+    return dataclasses.replace(
+        nest, vars=tuple(kept), extents=tuple(kept.values()), body=walk.substitute(nest.body, units)
+    )
+
+
+def _bounded(nest: Nest, facts: Facts) -> Nest:
+    """A nest over the most iterations that the fragments allow, which skips those past the run-time extents."""
+    bounds = {var: facts.bounds(extent)[1] for var, extent in nest.ranges.items()}
+    for access in effects_of(nest.body).accesses:
+        if (
+            ir.space_of(access.buffer) != ir.FRAGMENT
+            or access.indices is None
+            or not all(type(s) is ir.BufferStore for s in ir.statements(nest.body))
+        ):
+            continue
+        for index, extent in zip(access.indices, ir.shape_of(access.buffer), strict=True):
+            form = facts.affine(index, nest.vars)
+            for var, slope in zip(nest.vars, form[1] if form else (), strict=False):
+                if slope and not isinstance(nest.ranges[var], int):
+                    bounds[var] = min(bounds[var], extent)
+    for access in effects_of(nest.body).accesses:
+        for index, extent in zip(access.indices or (), ir.shape_of(access.buffer), strict=False):
+            if ir.space_of(access.buffer) == ir.FRAGMENT and type(index) is ir.Var and bounds.get(index, 0) > 2**20:
+                bounds[index] = extent
+    if max(bounds.values()) > 2**20:
+        raise ShapeError(
+            "A T.Parallel loop that indexes a fragment needs static extents",
+            ir.location_of(nest.span),
+            "Loop over the whole tile and guard the body with `if`.",
+        )
+    guard = ir.all_of(var < extent for var, extent in nest.ranges.items() if not isinstance(extent, int))
+    return dataclasses.replace(nest, extents=tuple(bounds.values()), body=ir.when(guard, nest.body, span=nest.span))

@@ -1,0 +1,139 @@
+"""Where a statement needs a fragment's elements in other threads, pass them through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilelang.errors import UnsupportedError
+from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import Nest, holds_collective, parallel
+from tilelang.ir.nodes import Buffer, Span, Stmt
+from tilelang.ir.region import Region
+from tilelang.layout import FragmentLayout, SharedLayout
+from tilelang.transform.context import Context
+from tilelang.transform.ownership import fragment_uses, misfits, static_loops
+
+
+def stage_fragments(kernel: Kernel, context: Context) -> None:
+    kernel.rewrite_in_groups(_Stager(kernel, context).visit)
+
+
+def copy_loop(src: Buffer, dst: Buffer, layout: FragmentLayout, span: Span) -> Stmt:
+    return parallel(layout.shape, lambda *at: ir.store(dst, at, ir.load(src, at), span), span, layout=layout)
+
+
+class _Stager:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.kernel = kernel
+        self.context = context
+        self.counters = static_loops(kernel.body)
+
+    def visit(self, stmt: Stmt, group: Group) -> Any:
+        nest, op = Nest.match(stmt), ops.tile_op(stmt)
+        if nest is not None:
+            return self.loop(stmt) if "layout" in nest.notes else stmt
+        if isinstance(op, ops.Gemm):
+            return self.gemm(op)
+        is_compound = holds_collective(stmt)
+        accesses = (own_effects(stmt) if is_compound else effects_of(stmt)).accesses
+        # Outside parallel loops every thread may ask for any element.
+        loose = [
+            access.buffer
+            for access in accesses
+            if access.indices is not None and ir.space_of(access.buffer) == ir.FRAGMENT
+        ]
+        spread = [
+            buffer
+            for buffer in dict.fromkeys(loose)
+            if self.kernel.layouts[buffer].replicas < self.kernel.layouts[buffer].threads
+        ]
+        if not spread:
+            return None if is_compound else stmt
+        return self.staged_reads(stmt, spread, group, is_compound)
+
+    def staged_reads(self, stmt: Stmt, fragments: list[Buffer], group: Group, is_compound: bool) -> list[Stmt]:
+        if type(stmt) is ir.While and set(fragments) & effects_of(stmt).writes:
+            message = f"This `while` tests the fragment `{fragments[0].name}`, which its body changes"
+            raise UnsupportedError(message, ir.location_of(stmt), "Copy the element to a T.alloc_var in the body.")
+        if any(self.kernel.layouts[fragment].threads != group.count for fragment in fragments):
+            message = f"These threads read elements of `{fragments[0].name}` that other threads hold"
+            raise UnsupportedError(message, ir.location_of(stmt), "Copy the fragment to shared memory first.")
+        copies = self.shared_copies(fragments, stmt.span)
+        loads = [
+            copy_loop(fragment, copy, self.kernel.layouts[fragment], stmt.span) for fragment, copy in copies.items()
+        ]
+        if not is_compound:
+            return [*loads, walk.replace_buffers(stmt, copies)]
+        head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), copies).value)
+        return [
+            *loads,
+            walk.map_children(
+                head, lambda child: walk.rewrite_statements(child, lambda inner: self.visit(inner, group))
+            ),
+        ]
+
+    def shared_copies(self, fragments: Sequence[Buffer], span: Span) -> dict[Buffer, Buffer]:
+        copies = {}
+        for fragment in fragments:
+            self.context.decide(
+                span, f"`{fragment.name}` goes through shared memory, as other threads hold the elements needed"
+            )
+            shape, dtype = ir.shape_of(fragment), ir.dtype_of(fragment)
+            layout = (
+                SharedLayout.swizzled(shape, dtypes.bits(dtype))
+                if len(shape) > 1 and shape[-2] % 8 == 0
+                else SharedLayout(shape, dtypes.bits(dtype))
+            )
+            copies[fragment] = self.kernel.allocate(f"{fragment.name}_staged", shape, dtype, ir.SHARED, layout)
+        return copies
+
+    def loop(self, stmt: Stmt) -> list[Stmt]:
+        nest = Nest.match(stmt)
+        assert nest is not None
+        fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel.layouts)
+        if not fragments:
+            return [stmt]
+        copies, effects, layouts = self.shared_copies(fragments, stmt.span), effects_of(stmt), self.kernel.layouts
+        before = [
+            copy_loop(fragment, copy, layouts[fragment], stmt.span)
+            for fragment, copy in copies.items()
+            if not _overwrites(stmt, fragment)
+        ]
+        after = [
+            copy_loop(copy, fragment, layouts[fragment], stmt.span)
+            for fragment, copy in copies.items()
+            if fragment in effects.writes
+        ]
+        # Writing to shared memory can forbid replicas from running, which may unsettle the other fragments.
+        return [*before, *self.loop(walk.replace_buffers(stmt, copies)), *after]
+
+    def gemm(self, op: ops.Gemm) -> list[Stmt]:
+        before, after = [], []
+        for name, layout in (("a", op.plan.a_layout), ("c", op.plan.c_layout)):
+            region = getattr(op, name)
+            if region.space != ir.FRAGMENT or self.kernel.layouts[region.buffer] == layout:
+                continue
+            moved = self.kernel.allocate(
+                f"{region.buffer.name}_operand", layout.shape, region.dtype, ir.FRAGMENT, layout
+            )
+            if name == "a" or ir.static(op.clear) != 1:
+                before += self.loop(copy_loop(region.buffer, moved, layout, op.span))
+            if name == "c":
+                after += self.loop(copy_loop(moved, region.buffer, self.kernel.layouts[region.buffer], op.span))
+            op = op.replace(**{name: Region.whole(moved)}, unawaited=op.unawaited and name == "a")
+        return [*before, op.to_stmt(), *after]
+
+
+def _overwrites(stmt: Stmt, fragment: Buffer) -> bool:
+    nest = Nest.match(stmt)
+    if nest is None or type(nest.body) is not ir.BufferStore or fragment in effects_of(stmt).reads:
+        return False
+    return (
+        nest.body.buffer.same_as(fragment)
+        and nest.extents == ir.shape_of(fragment)
+        and ir.same(tuple(nest.body.indices), nest.vars)
+    )

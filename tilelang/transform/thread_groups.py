@@ -1,0 +1,164 @@
+"""Turn branches on the thread index into groups of threads, each of which can run tile operations."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tilelang.errors import LanguageError
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of
+from tilelang.ir.facts import conjuncts, evaluate
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import holds_collective, is_collective, is_parallel
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.uniformity import Uniformity
+
+
+def form_thread_groups(kernel: Kernel, context: Any) -> None:
+    if kernel.thread_var not in walk.variables(kernel.body) and not any(
+        map(_has_impure_condition, walk.substatements(kernel.body))
+    ):
+        return
+    kernel.body = _Splitter(kernel).within(kernel.body, np.arange(kernel.threads))
+    _require_convergence(kernel.body, Uniformity(kernel))
+    _house_fragments(kernel)
+
+
+def _has_impure_condition(stmt: Stmt) -> bool:
+    return type(stmt) in (ir.IfThenElse, ir.While, ir.For) and ir.static(walk.own_expressions(stmt)[0]) is None
+
+
+def _as_group(threads: np.ndarray) -> Group | None:
+    return Group(int(threads[0]), len(threads)) if threads[-1] - threads[0] + 1 == len(threads) else None
+
+
+class _Splitter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def values(self, expr: Expr, threads: np.ndarray) -> np.ndarray | None:
+        found = evaluate(expr, {self.kernel.thread_var: threads})
+        return None if found is None else np.broadcast_to(found, threads.shape)
+
+    def within(self, root: Stmt, threads: np.ndarray) -> Stmt:
+        def visit(stmt: Stmt) -> Any:
+            return stmt if is_parallel(stmt) else self.split(stmt, threads) if type(stmt) is ir.IfThenElse else None
+
+        if len(threads) < self.kernel.threads:
+            root = walk.map_expressions(root, lambda expr: self.fold(expr, threads))
+        return walk.rewrite_statements(root, visit)
+
+    def fold(self, expr: Expr, threads: np.ndarray) -> Expr:
+        """Replace what is the same in all these threads, such as their warp group's index, by its value."""
+        if type(expr) in walk.BINARY:
+            found = self.values(expr, threads)
+            if found is not None and (found == found[0]).all():
+                return ir.const(int(found[0]), ir.dtype_of(expr))
+        return walk.map_operands(expr, lambda operand: self.fold(operand, threads))
+
+    def split(self, stmt: Stmt, threads: np.ndarray) -> list[Stmt] | None:
+        taken = self.values(stmt.condition, threads)
+        if taken is None:
+            terms = conjuncts(stmt.condition)
+            own = [term for term in terms if self.values(term, threads) is not None]
+            if not own or stmt.else_case is not None:
+                return None
+            others = ir.all_of(term for term in terms if self.values(term, threads) is None)
+            return self.split(
+                ir.when(ir.all_of(own), ir.when(others, stmt.then_case, span=stmt.span), span=stmt.span), threads
+            )
+        if walk.leaves_early(stmt) and not holds_collective(stmt):
+            return None
+        result = []
+        for body, members in ((stmt.then_case, threads[taken != 0]), (stmt.else_case, threads[taken == 0])):
+            if body is None or not len(members):
+                continue
+            group = _as_group(members)
+            nested = self.split(body, members) if group is None and type(body) is ir.IfThenElse else None
+            if group is None and nested is None:
+                return None
+            result += nested or ([] if group is None else [group.run(self.within(body, members), stmt.span)])
+        return result
+
+
+def _require_convergence(stmt: Stmt, uniformity: Uniformity) -> None:
+    if is_parallel(stmt):
+        if uniformity.varies(stmt.extent):
+            raise LanguageError(
+                "The extent of T.Parallel differs between threads", ir.location_of(stmt), "Use T.serial."
+            )
+        return
+    if type(stmt) in (ir.IfThenElse, ir.For, ir.While) and holds_collective(stmt) and uniformity.diverges(stmt):
+        raise LanguageError(
+            "Only some threads would reach this tile operation",
+            ir.location_of(next(filter(is_collective, walk.substatements(stmt)))),
+            "Its conditions and loop bounds must be the same in all threads, or select one run of consecutive threads.",
+        )
+    for child in walk.children(stmt):
+        _require_convergence(child, uniformity)
+
+
+def _fragments(stmt: Stmt, kernel: Kernel) -> set[Buffer]:
+    return {kernel.storage(buffer) for buffer in effects_of(stmt).touched if ir.space_of(buffer) == ir.FRAGMENT}
+
+
+def _house_fragments(kernel: Kernel) -> None:
+    """Give each fragment one group: the smallest that does tile operations on it."""
+    homes: dict[Buffer, set[Group]] = defaultdict(set)
+
+    def note(stmt: Stmt, group: Group) -> Any:
+        if is_collective(stmt):
+            for fragment in _fragments(stmt, kernel):
+                homes[fragment].add(group)
+            return stmt
+        return None
+
+    def smallest(groups: set[Group]) -> list[Group]:
+        return [group for group in groups if not any(other != group and group.contains(other) for other in groups)]
+
+    def narrow(stmt: Stmt, group: Group) -> Any:
+        if not is_collective(stmt):
+            return None
+        inner = {
+            home for fragment in _fragments(stmt, kernel) for home in smallest(homes[fragment]) if group.contains(home)
+        }
+        if len(inner - {group}) > 1 and any(ir.space_of(buffer) != ir.FRAGMENT for buffer in effects_of(stmt).writes):
+            message = "This mixes fragments that live in the registers of different thread groups"
+            raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
+        narrower = sorted(inner - {group}, key=lambda home: home.start)
+        return [home.run(walk.with_fresh_variables(stmt), stmt.span) for home in narrower] or stmt
+
+    while True:
+        homes.clear()
+        kernel.rewrite_in_groups(note)
+        if all(set(smallest(groups)) == groups for groups in homes.values()):
+            break
+        kernel.rewrite_in_groups(narrow)
+    _separate_groups(kernel, {fragment for fragment, groups in homes.items() if len(groups) > 1})
+
+
+def _separate_groups(kernel: Kernel, fragments: set[Buffer]) -> None:
+    """Groups that use the same fragment each have their own copy of it."""
+    copies: dict[tuple[Buffer, Group], Buffer] = {}
+
+    def rename(stmt: Stmt, group: Group) -> Any:
+        if not is_collective(stmt) and walk.children(stmt):
+            return None
+        own = {}
+        for fragment in _fragments(stmt, kernel) & fragments:
+            if (fragment, group) not in copies:
+                if fragment not in effects_of(stmt).writes:
+                    message = f"`{fragment.name}` was written by other threads, whose registers these cannot read"
+                    raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
+                copies[fragment, group] = kernel.allocate(
+                    fragment.name, ir.shape_of(fragment), ir.dtype_of(fragment), ir.FRAGMENT
+                )
+            own[fragment] = copies[fragment, group]
+        return walk.replace_buffers(stmt, own)
+
+    if fragments:
+        kernel.rewrite_in_groups(rename)
