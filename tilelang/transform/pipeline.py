@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tvm
@@ -15,20 +16,34 @@ KernelPass = Callable[[Kernel, Any], None]
 Observer = Callable[[str, ir.PrimFunc], None]
 
 
-def as_tvm_pass(edit: KernelPass, context: Any) -> Any:
-    def transform(func: ir.PrimFunc, module: Any, pass_context: Any) -> ir.PrimFunc:
-        return map_kernels(func, lambda kernel: edit(kernel, context))
+def run_pass(name: str, rewrite: Callable[[ir.PrimFunc], ir.PrimFunc], func: ir.PrimFunc) -> ir.PrimFunc:
+    """`func` after `rewrite` has run as the TVM pass `tl.<name>`."""
+    # TVM would turn an exception into a plain RuntimeError, without its class or the user's line.
+    raised: list[Exception] = []
 
-    return tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name=f"tl.{edit.__name__}")
+    def transform(func: ir.PrimFunc, module: Any, pass_context: Any) -> ir.PrimFunc:
+        try:
+            return rewrite(func)
+        except Exception as error:
+            raised.append(error)
+            return func
+
+    module = tvm.tirx.transform.prim_func_pass(transform, opt_level=0, name=f"tl.{name}")(tvm.IRModule({"main": func}))
+    if raised:
+        raise raised.pop()
+    return module["main"]
+
+
+def _edit_kernels(edit: KernelPass, context: Any, func: ir.PrimFunc) -> ir.PrimFunc:
+    return map_kernels(func, lambda kernel: edit(kernel, context))
 
 
 def run_passes(
     func: ir.PrimFunc, passes: Sequence[KernelPass], context: Any, observer: Observer | None = None
 ) -> ir.PrimFunc:
     """`func` after each pass in turn. `observer` sees every pass's name and result."""
-    module = tvm.IRModule({"main": func})
     for edit in passes:
-        module = as_tvm_pass(edit, context)(module)
+        func = run_pass(edit.__name__, partial(_edit_kernels, edit, context), func)
         if observer is not None:
-            observer(edit.__name__, module["main"])
-    return module["main"]
+            observer(edit.__name__, func)
+    return func
