@@ -1,0 +1,155 @@
+"""Ascend's tile operations: those that the dialect adds, and the instructions that passes lower to."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops
+from tilelang.ir.nodes import Expr
+from tilelang.ir.region import Access, Region
+
+SET_HF32_MODE = "set_hf32_mode"
+SET_FLAG, WAIT_FLAG, PIPE_BARRIER, STORE_BARRIER = "set_flag", "wait_flag", "pipe_barrier", "vector_store_barrier"
+
+
+@dataclass(frozen=True, eq=False)
+class AscendCopy(ops.Copy):
+    """A copy with options that only Ascend has. With `transpose`, the two dims pair up in reverse."""
+
+    names = ("ascend_copy",)
+    scalars = ("unit_flag", "pad")
+    transpose: bool = False
+    cache_hint: int = 0
+    unit_flag: Expr = None
+    pad: Expr = None
+    """What the tile holds beyond the tensor's edge, in place of zero."""
+
+    @staticmethod
+    def of(copy: ops.Copy) -> AscendCopy:
+        return AscendCopy(**{item.name: getattr(copy, item.name) for item in dataclasses.fields(copy)})
+
+
+@dataclass(frozen=True, eq=False)
+class CubeGemm(ops.Gemm):
+    """A gemm on the cube, with MX scales if `sfa` and `sfb` are given."""
+
+    names = ("cube_gemm",)
+    scalars = ("clear", "unit_flag")  # type: ignore[assignment]
+    sfa: Region | None = None
+    sfb: Region | None = None
+    unit_flag: Expr = None
+    rounding: str = ""
+    """The member of `pto.Tf32Mode` that rounds float32 inputs, if any."""
+    depth: int = 0
+    """K, padded to whole blocks."""
+    base_k: int = 0
+    """K of each mad that the L1 template makes; 0 if the operands are in L0 already."""
+
+    @staticmethod
+    def of(gemm: ops.Gemm) -> CubeGemm:
+        return CubeGemm(**{item.name: getattr(gemm, item.name) for item in dataclasses.fields(gemm)})
+
+    @property
+    def scales(self) -> tuple[Region, ...]:
+        return () if self.sfa is None or self.sfb is None else (self.sfa, self.sfb)
+
+    def accesses(self) -> list[Access]:
+        return [*super().accesses(), *(scale.read() for scale in self.scales)]
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction(ops.TileOp):
+    """Work for one pipe, which reads `src` and writes `dst`. A transfer uses their starts as its pointers."""
+
+    pipe: ClassVar[str] = ""
+    src: Region
+    dst: Region
+
+    def accesses(self) -> list[Access]:
+        return [self.src.read(), self.dst.write()]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadL1(Instruction):
+    """Write `rows` x `columns` pointer elements in NZ form, from row `skip` of the L1 matrix on."""
+
+    names = ("load_l1",)
+    pipe = "MTE2"
+    scalars = ("skip", "rows", "columns", "stride", "exists", "is_partial")
+    skip: Expr
+    rows: Expr
+    columns: Expr
+    stride: Expr
+    """Bytes between the source's rows, or between its columns if `transposed`."""
+    exists: Expr
+    is_partial: Expr
+    """Whether the matrix must be padded first."""
+    transposed: bool = False
+    cache_hint: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class ZeroL1(ops.TileOp):
+    names = ("zero_l1",)
+    pipe: ClassVar[str] = "MTE2"
+    dst: Region
+
+    def accesses(self) -> list[Access]:
+        return [self.dst.write()]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadL0(Instruction):
+    names = ("load_l0",)
+    pipe = "MTE1"
+
+
+@dataclass(frozen=True, eq=False)
+class WriteBack(Instruction):
+    """Store the first `rows` x `columns` sums of an L0C matrix, `stride` elements from row to row."""
+
+    names = ("write_back",)
+    pipe = "FIX"
+    scalars = ("rows", "columns", "stride", "unit_flag")
+    rows: Expr
+    columns: Expr
+    stride: Expr
+    unit_flag: Expr = None
+    is_whole: bool = False
+    """Whether it always stores all that the mads compute."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadUB(Instruction):
+    """Move `rows` runs of `length` elements. Strides count elements."""
+
+    names = ("load_ub",)
+    pipe = "MTE2"
+    scalars = ("length", "rows", "tensor_stride")
+    length: Expr
+    rows: Expr
+    tensor_stride: Expr
+    tile_stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class StoreUB(LoadUB):
+    names = ("store_ub",)
+    pipe = "MTE3"
+
+
+@dataclass(frozen=True, eq=False)
+class RowReduce(Instruction):
+    """Combine floats along `dim`, whose elements are adjacent in UB, into a float32 tile."""
+
+    names = ("row_reduce",)
+    pipe = "V"
+    kind: str
+    dim: int
+
+
+def flag(name: str, source: str, target: str, event: Expr) -> ir.Stmt:
+    return ir.invoke(name, event, source=source, target=target)

@@ -1,0 +1,1 @@
+"""The Ascend passes. `tilelang.ascend.backend.PASSES` gives their order."""

@@ -1,0 +1,102 @@
+"""Refuse what has no meaning on Ascend, and drop what needs no code there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.ascend import hardware
+from tilelang.ascend.context import Context, refusal
+from tilelang.ascend.functions import VECTOR_FUNCTIONS
+from tilelang.ascend.ops import SET_HF32_MODE, AscendCopy, CubeGemm
+from tilelang.config import PassConfigKey
+from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import own_effects
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nodes import Expr, Stmt
+
+_NO_THREADS = "an Ascend block has no threads or warps"
+_TILE_HINT = "Write it with tile operations and T.Parallel."
+_BARRIERS = ("sync_threads", "sync_warp")
+_THREAD_CALLS = ("shuffle", "named_barrier", "thread_return", "vote", "any_sync", "all_sync", "ballot", "mbarrier")
+_SCALAR_CALLS = ("if_then_else", "isnan", "isinf", "isfinite")
+_TILE_OPS = (ops.Copy, ops.Fill, ops.Gemm, ops.Reduce, ops.Scan)
+_DTYPES = frozenset({
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float8_e8m0fnu", hardware.FP4,
+    *hardware.VECTOR_FLOATS, *dtypes.FLOAT8,
+})  # fmt: skip
+
+
+def admit(kernel: Kernel, context: Context) -> None:
+    """Afterwards every copy is an `AscendCopy` and every gemm a `CubeGemm`."""
+    shapes = (extent for param in context.func.params if ir.is_buffer(param) for extent in ir.shape_of(param))
+    kernel.notes["sizes"] = {extent: 1 for extent in shapes if type(extent) is ir.Var}
+    kernel.notes["aliases"] = context.aliases
+    if kernel.threads == 1:
+        kernel.body = walk.substitute(kernel.body, {kernel.thread_var: 0})
+    rounding = "ROUND_EVEN" if context.config.get(PassConfigKey.TL_ENABLE_TF32) else ""
+
+    def visit(stmt: Stmt) -> Any:
+        nonlocal rounding
+        name = ir.call_name(stmt)
+        if name == SET_HF32_MODE:
+            rounding = ir.call_attrs(stmt.value)["rounding"]
+        if name == SET_HF32_MODE or name in _BARRIERS:
+            return []
+        stmt = walk.map_own_expressions(stmt, _without_powers)
+        op = ops.tile_op(stmt)
+        _check(stmt, op, kernel)
+        if isinstance(op, ops.Gemm):
+            mode = (rounding or ("ROUND_EVEN" if op.tf32 else "")) if op.a.dtype == "float32" else ""
+            return CubeGemm.of(op).replace(rounding=mode).to_stmt()
+        if isinstance(op, ops.Copy):
+            return AscendCopy.of(op).to_stmt()
+        return walk.map_children(stmt, lambda child: walk.rewrite_statements(child, visit))
+
+    kernel.body = walk.rewrite_statements(kernel.body, visit)
+
+
+def _without_powers(expr: Expr) -> Expr:
+    """Small whole powers become products."""
+    expr = walk.map_operands(expr, _without_powers)
+    if ir.call_name(expr) != "pow" or type(expr.args[1]) is not ir.FloatImm or expr.args[1].value not in range(1, 9):
+        return expr
+    product = base = ir.cast(expr.args[0], "float32")
+    for _ in range(int(expr.args[1].value) - 1):
+        product = ir.Mul(product, base)
+    return ir.cast(product, ir.dtype_of(expr))
+
+
+def _check(stmt: Stmt, op: ops.TileOp | None, kernel: Kernel) -> None:
+    if type(stmt) in (ir.While, ir.Break, ir.Continue):
+        message = f"`{type(stmt).__name__.lower()}` is not supported on Ascend, where every loop is counted"
+        raise refusal(message, stmt, "Use a `for` loop, and guard its body with `if`.")
+    if op is not None and not isinstance(op, _TILE_OPS):
+        raise refusal(f"`{op.name}` has no meaning on Ascend", stmt, _TILE_HINT)
+    if isinstance(op, ops.Copy) and op.atomic:
+        raise _refused_call("atomic", stmt)
+    roots = walk.own_expressions(stmt) if op is None else walk.operands(stmt.value)
+    for expr in walk.subexpressions(*roots):
+        name = ir.call_name(expr)
+        if name and name not in VECTOR_FUNCTIONS and name not in _SCALAR_CALLS:
+            raise _refused_call(name, stmt)
+        if expr.same_as(kernel.thread_var):
+            raise refusal(f"This uses the thread index, but {_NO_THREADS}", stmt, _TILE_HINT)
+        if type(expr) not in (ir.TensorRegion, ir.StringImm) and ir.dtype_of(expr) not in _DTYPES:
+            raise refusal(f"Ascend cannot compute in {ir.dtype_of(expr)}", stmt)
+    for access in own_effects(stmt).accesses:
+        if ir.dtype_of(access.buffer) not in _DTYPES or ir.space_of(access.buffer) == ir.BARRIER:
+            raise refusal(f"Ascend has no tiles of {ir.dtype_of(access.buffer)} such as `{access.buffer.name}`", stmt)
+
+
+def _refused_call(name: str, stmt: Stmt) -> Exception:
+    if name.startswith(_THREAD_CALLS):
+        return refusal(f"`{name}` has no meaning here: {_NO_THREADS}", stmt, _TILE_HINT)
+    if "atomic" in name:
+        hint = "Let each block store a partial result, and combine them in a second T.Kernel."
+        return refusal("Atomics are not supported on Ascend", stmt, hint)
+    if name == "pow":
+        return refusal("On Ascend the exponent of T.pow must be a constant from 1 to 8", stmt, "Use T.exp and T.log.")
+    if name == "check":
+        return refusal("T.device_assert is not supported inside an Ascend kernel", stmt, "Move it before T.Kernel.")
+    return refusal(f"`{name}` is not supported on Ascend: no instruction known to this compiler does it", stmt)

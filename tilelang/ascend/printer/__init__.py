@@ -1,0 +1,1 @@
+"""Prints lowered kernels as PTODSL."""
