@@ -233,6 +233,32 @@ def test_partial_products_are_scaled_on_the_vector_core(build):
     assert torch.equal(build(main)(a, b, scales), a.float() * scales.repeat_interleave(32) @ b.float())
 
 
+def test_groups_of_rows_with_an_epilogue_that_reads_an_operand(build):
+    @T.prim_func
+    def main(
+        A: T.Tensor((30, 32), "float16"),
+        B: T.Tensor((2, 32, 16), "float16"),
+        Offsets: T.Tensor((3,), "int32"),
+        C: T.Tensor((30, 16), "float32"),
+    ):
+        with T.Kernel(2) as group:
+            a, b = T.alloc_shared((16, 32), "float16"), T.alloc_shared((32, 16), "float16")
+            c, sums = T.alloc_fragment((16, 16), "float32"), T.alloc_fragment((16,), "float32")
+            first, count = Offsets[group], Offsets[group + 1] - Offsets[group]
+            T.copy(B[group, 0, 0], b)
+            for tile in T.serial(T.min(T.ceildiv(count, 16), 4)):
+                T.copy(A[first + tile * 16, 0], a)
+                T.gemm(a, b, c, clear_accum=True)
+                T.reduce_sum(a, sums, dim=1)
+                for i, j in T.Parallel(16, 16):
+                    if tile * 16 + i < count:
+                        C[first + tile * 16 + i, j] = c[i, j] + sums[i]
+
+    a, b = operand(30, 32), operand(64, 16).view(2, 32, 16)
+    expected = torch.cat([a[:19].float() @ b[0].float(), a[19:].float() @ b[1].float()]) + a.float().sum(1, True)
+    assert torch.equal(build(main)(a, b, torch.tensor([0, 19, 30]).int()), expected)
+
+
 def test_a_launch_reads_what_the_last_one_wrote(build):
     @T.prim_func
     def main(A: T.Tensor((20, 40), "float32"), B: T.Tensor((40, 16), "float16"), C: T.Tensor((20, 16), "float32")):

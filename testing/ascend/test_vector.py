@@ -216,6 +216,7 @@ def test_vector_and_scalar_units_agree_with_torch_bit_for_bit(build, dtype, stri
             lambda x: T.truncdiv(x, 7) + T.truncmod(x, -3),
             lambda x: x.div(7, rounding_mode="trunc") + x.fmod(-3),
         ),
+        ("int32", lambda x: (x * 1103515245 + 12345) >> 16, lambda x: (x * 1103515245 + 12345) >> 16),
         ("uint8", lambda x: (x << 4) >> 4 ^ ~x, lambda x: (x << 4) >> 4 ^ ~x),
         ("int8", lambda x: T.max(x * x, T.abs(x)), lambda x: torch.maximum(x * x, x.abs())),
         ("int64", lambda x: T.cast(T.cast(x, "float32") * 0.3, "int64"), lambda x: (x.float() * 0.3).long()),
@@ -294,6 +295,33 @@ def test_slices_columns_steps_and_views(build):
     expected[0, 0], expected[0, 1:4] = x[0, 0], x[0, :3]
     expected[1, 5:15], expected[2, 8:14], expected[3] = x[1, ::2], x[:, 7], x[5].flip(0)
     assert torch.equal(build(main)(x), expected)
+
+
+def test_a_copy_between_tensors_needs_only_transfers(build):
+    @T.prim_func
+    def main(X: T.Tensor((5, 40), "int8"), row: T.int32, Y: T.Tensor((4, 33), "int8")):
+        with T.Kernel(1):
+            T.copy(X[row, 2], Y)
+
+    x, kernel = tensor(5, 40, dtype="int8"), build(main)
+    assert torch.equal(kernel(x, 2), torch.nn.functional.pad(x[2:, 2:35], (0, 0, 0, 1)))
+    assert not any(kernel(x, row).any() for row in (-(2**31) + 2, 2**31 - 1))
+    assert "pto.load" not in kernel.source
+
+
+def test_serial_loops_and_variables_inside_a_parallel_loop(build):
+    @T.prim_func
+    def main(X: T.Tensor((4, 10), "float32"), Best: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                best = T.alloc_var("int32")
+                for j in T.serial(10):
+                    if X[i, j] > X[i, best]:
+                        best = j
+                Best[i] = best
+
+    x = tensor(4, 10)
+    assert torch.equal(build(main)(x), x.argmax(1).int())
 
 
 def test_gathered_rows_move_by_transfers(build):

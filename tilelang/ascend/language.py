@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import tilelang.language as portable
@@ -182,3 +183,9 @@ def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
     return getattr(portable, name)
+
+
+__all__ = [
+    *(name for name, value in vars(portable).items() if not name.startswith("_") and not isinstance(value, ModuleType)),
+    "alloc_l0a", "alloc_l0b", "alloc_l0c", "alloc_l1", "gemm_blockscaled", "set_hf32_mode",
+]  # fmt: skip

@@ -71,6 +71,8 @@ def _check(stmt: Stmt, op: ops.TileOp | None, kernel: Kernel) -> None:
     if type(stmt) in (ir.While, ir.Break, ir.Continue):
         message = f"`{type(stmt).__name__.lower()}` is not supported on Ascend, where every loop is counted"
         raise refusal(message, stmt, "Use a `for` loop, and guard its body with `if`.")
+    if type(stmt) is ir.AttrStmt:
+        raise refusal(f"The scope `{stmt.attr_key}` has no meaning on Ascend", stmt, _TILE_HINT)
     if op is not None and not isinstance(op, _TILE_OPS):
         raise refusal(f"`{op.name}` has no meaning on Ascend", stmt, _TILE_HINT)
     if isinstance(op, ops.Copy) and op.atomic:

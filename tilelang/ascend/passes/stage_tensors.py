@@ -207,16 +207,24 @@ class _Stager(FactsRewriter):
     def tile_shape(self, staged: _Staged) -> list[int]:
         return [max(2, self.facts.bounds(extent)[1]) for extent in staged.region.shape] + staged.width
 
+    def tile(self, staged: _Staged) -> Region:
+        tensor = staged.region
+        whole = tiles.temporary(self.kernel, f"{tensor.buffer.name}_tile", self.tile_shape(staged), tensor.dtype)
+        return Region(whole.buffer, whole.starts, tensor.shape + (1,) * len(staged.width))
+
     def stage(self, nest: Nest) -> Any:
         found = self.patterns(nest)
         needed = sum(math.prod(self.tile_shape(staged)) * dtypes.size(staged.region.dtype) for staged in found)
         if needed > _BUDGET and (len(nest.vars) > 1 or self.facts.bounds(nest.extents[0])[1] > hardware.LANES):
             return self.rewrite(self.in_strips(nest, needed))
+        if _only_moves(nest, found):
+            source, target = found
+            tile = self.tile(source)
+            load = AscendCopy(source.region, tile, "dst", span=nest.span)
+            return [self.transfer(load), self.transfer(AscendCopy(tile, target.region, span=nest.span))]
         loads, stores, targets = [], [], []
         for staged in found:
-            tensor = staged.region
-            whole = tiles.temporary(self.kernel, f"{tensor.buffer.name}_tile", self.tile_shape(staged), tensor.dtype)
-            tile = Region(whole.buffer, whole.starts, tensor.shape + (1,) * len(staged.width))
+            tensor, tile = staged.region, self.tile(staged)
             targets.append((staged, tile))
             if staged.is_read:
                 loads.append(self.transfer(AscendCopy(tensor, tile, "dst", span=nest.span)))
@@ -259,6 +267,15 @@ class _Stager(FactsRewriter):
         body = walk.substitute(nest.body, {var: strip * size + inner})
         part = Nest((inner, *nest.vars[1:]), extents, body, nest.span)
         return ir.loop(strip, ir.ceildiv(extent, size), part.to_stmt(), span=nest.span)
+
+
+def _only_moves(nest: Nest, found: list[_Staged]) -> bool:
+    """Whether the loop copies one tensor to another unchanged, so that one tile can serve both."""
+    if type(nest.body) is not ir.BufferStore or type(nest.body.value) is not ir.TensorLoad or len(found) != 2:
+        return False
+    source, target = found
+    is_pair = ir.same(source.indices, tuple(nest.body.value.indices)) and not source.is_written and target.is_written
+    return is_pair and ir.same(source.vars, target.vars) and source.width == target.width
 
 
 def _same_element(access: Access, buffer: Buffer, indices: Any) -> bool:

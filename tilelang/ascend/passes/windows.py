@@ -64,8 +64,9 @@ def clip(facts: Facts, region: Region, shape: Sequence[Expr], last_is_nonnegativ
         extent, is_last = shape[len(counts)], dim == region.axes[-1]
         skip: Expr = 0
         if not (facts.is_nonnegative(start) or (is_last and last_is_nonnegative)):
+            start = ir.maximum(start, 0 - extent)  # So that the differences below cannot overflow.
             skip = named(ir.maximum(0 - start, 0), "skip")
-            starts[dim] = ir.maximum(start, 0)
+            starts[dim] = ir.maximum(starts[dim], 0)
         end = extent
         for limit in (region.extents[dim], size - start):
             end = end if facts.proves(end <= limit) else ir.minimum(end, limit)

@@ -1,6 +1,7 @@
 """Scalar expressions and pointers.
 
-Every integer is an `index`, wrapped after each operation if its type is narrower than int32 or unsigned.
+Every integer is an `index`, wrapped to its type after each operation; an int32 only if it comes from data, as
+arithmetic on sizes and counters does not overflow.
 Every float is an f32, rounded after each operation if its type is narrower. FP8 values are only moved, as bits.
 """
 
@@ -32,6 +33,7 @@ _DIVISIONS = {
     ir.FloorDiv: ("//", "floor_div"), ir.FloorMod: ("%", "floor_mod"),
     ir.Div: ("//", "trunc_div"), ir.Mod: ("%", "trunc_mod"),
 }  # fmt: skip
+_RING = (ir.Add, ir.Sub, ir.Mul)
 _OPPOSITES = {ir.LT: ir.GE, ir.LE: ir.GT, ir.GT: ir.LE, ir.GE: ir.LT, ir.EQ: ir.NE, ir.NE: ir.EQ}
 
 
@@ -91,6 +93,16 @@ class Scalars:
         """The line that a refusal points at."""
         self.may_branch = True
         self._named: dict[Expr, str] = {}
+        self._positions = {*kernel.block_vars, *kernel.notes["sizes"]}
+        """The variables that depend on sizes and counters alone."""
+        for stmt in walk.substatements(kernel.body):
+            if type(stmt) is ir.For:
+                self._positions.add(stmt.loop_var)
+            elif type(stmt) is ir.Bind and self._is_position(stmt.value):
+                self._positions.add(stmt.var)
+
+    def _is_position(self, expr: Expr) -> bool:
+        return walk.is_pure(expr) and walk.variables(expr) <= self._positions
 
     def name(self, var: Expr) -> str:
         if var not in self._named:
@@ -250,6 +262,8 @@ class Scalars:
             return _call(f"pto.{kind.__name__.lower()}", self._text(expr.a), self._text(expr.b))
         if kind in (ir.LShift, ir.RShift):
             return self._shift(expr)
+        if kind in _RING and dtype == "int32":
+            return self._normalised(self._unwrapped(expr), dtype, always=not self._is_position(expr))
         a, b = self._text(expr.a), self._text(expr.b)
         if kind in _DIVISIONS and is_float:
             if kind is not ir.Div:
@@ -265,6 +279,12 @@ class Scalars:
         if is_float and kind is ir.NE:
             return _negated(_infix(a, "==", _COMPARE, b))
         return self._normalised(_infix(a, *_OPERATORS[kind], b), ir.dtype_of(expr))
+
+    def _unwrapped(self, expr: Expr) -> _Text:
+        """Sums and products give the same low bits whether or not their operands were wrapped."""
+        if type(expr) not in _RING:
+            return self._text(expr)
+        return _infix(self._unwrapped(expr.a), *_OPERATORS[type(expr)], self._unwrapped(expr.b))
 
     def _shift(self, expr: Expr) -> _Text:
         amount, is_left = ir.static(expr.b), type(expr) is ir.LShift
