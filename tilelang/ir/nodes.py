@@ -70,7 +70,9 @@ Buffer: TypeAlias = Any
 Span: TypeAlias = Any
 
 GLOBAL, SHARED, FRAGMENT, LOCAL, BARRIER = "global", "shared", "fragment", "local", "barrier"
-_SPACES = {"local.fragment": FRAGMENT, "shared.barrier": BARRIER, "": GLOBAL}
+PARTIAL = "local.partial"
+"""Scope of a reducer's partial results: a fragment of which each thread touches only its own registers."""
+_SPACES = {"local.fragment": FRAGMENT, PARTIAL: FRAGMENT, "shared.barrier": BARRIER, "": GLOBAL}
 
 
 class Effect(enum.IntEnum):
@@ -295,6 +297,11 @@ def space_of(buffer: Buffer) -> str:
     """GLOBAL, SHARED, FRAGMENT, LOCAL or BARRIER."""
     scope = buffer.ty.storage_scope
     return _SPACES.get(scope) or scope.partition(".")[0]
+
+
+def is_tile_fragment(buffer: Buffer) -> bool:
+    """Whether this is a fragment whose elements mean the same in every thread that holds them."""
+    return space_of(buffer) == FRAGMENT and scope_of(buffer) != PARTIAL
 
 
 def shape_of(buffer: Buffer) -> tuple[Expr, ...]:

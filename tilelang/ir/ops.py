@@ -105,6 +105,7 @@ class Copy(TileOp):
     disable_tma: bool = False
     eviction_policy: str = ""
     coalesced_width: int = 0
+    loop_layout: Any = None
     unawaited: bool = False
     """The program waits for the copy itself (`T.async_copy`)."""
 
@@ -193,7 +194,7 @@ class Reduce(TileOp):
     src: Region
     dst: Region
     kind: str
-    """A key of `combine`, or "absmax" or "abssum"."""
+    """A key of `combine`, or one with "abs" before it, or "argmax" or "argmin"."""
     dim: int
     clear: bool = True
     scratch: Region | None = None
@@ -266,7 +267,8 @@ def combine(kind: str, a: Expr, b: Expr) -> Expr:
     """One step of a reduction. "max" and "min" skip NaNs; "nanmax" and "nanmin" keep them."""
     dtype = ir.dtype_of(a)
     if dtype == "bool":
-        return ir.And(a, b) if kind in ("min", "nanmin", "bitand") else ir.NE(a, b) if kind == "bitxor" else ir.Or(a, b)
+        # `b` goes first because it may be a shuffle, which no lane may skip.
+        return ir.And(b, a) if kind in ("min", "nanmin", "bitand") else ir.NE(a, b) if kind == "bitxor" else ir.Or(b, a)
     if kind in ("nanmax", "nanmin") and dtypes.is_float(dtype):
         return ir.pure(kind, [a, b], dtype)
     return _COMBINERS[kind.removeprefix("nan")](a, b)

@@ -13,7 +13,7 @@ from tilelang.language import values
 from tilelang.language.buffers import as_region, frozen
 from tilelang.language.builder import current, refuse
 
-_KINDS = ("sum", "max", "min", "absmax", "abssum", "bitand", "bitor", "bitxor")
+_KINDS = ("sum", "max", "min", "absmax", "abssum", "bitand", "bitor", "bitxor", "argmax", "argmin")
 
 
 def axis_of(region: Region, dim: Any, what: str) -> int:
@@ -50,8 +50,14 @@ def reduce(
             f"{what} of {src.extents} along dim {axis} gives {kept or (1,)}, but `{dst.buffer.name}` has {dst.extents}"
         )
         raise refuse(message, "Give the result the source's shape, with that dim removed or 1.", ShapeError)
-    if reduce_type.startswith("bit") and dtypes.is_float(dst.dtype):
-        raise refuse(f"{what} needs integers, but got {dst.dtype}", error=DTypeError)
+    if reduce_type.startswith("bit") and (dtypes.is_float(src.dtype) or dtypes.is_float(dst.dtype)):
+        raise refuse(f"{what} needs integers, but got {src.dtype} and {dst.dtype}", error=DTypeError)
+    if reduce_type.startswith("arg"):
+        if not dtypes.is_integer(dst.dtype) or dtypes.limits(dst.dtype)[1] < src.extents[axis] - 1:
+            message = f"{what} gives positions up to {src.extents[axis] - 1}, which {dst.dtype} cannot hold"
+            raise refuse(message, "Make the result int32.", DTypeError)
+        if not clear:
+            raise refuse(f"{what} cannot combine positions with an old result", "Leave out `clear`.")
     kind = (
         reduce_type.replace("m", "nanm") if nan_propagate and reduce_type in ("max", "min", "absmax") else reduce_type
     )
@@ -104,3 +110,31 @@ def reduce_absmax(
     annotations: Any = None,
 ) -> Expr:
     return reduce(buffer, out, "absmax", dim, clear, batch, nan_propagate)
+
+
+def reduce_bitand(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> Expr:
+    return reduce(buffer, out, "bitand", dim, clear)
+
+
+def reduce_bitor(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> Expr:
+    return reduce(buffer, out, "bitor", dim, clear)
+
+
+def reduce_bitxor(
+    buffer: Any, out: Any, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Any = None
+) -> Expr:
+    return reduce(buffer, out, "bitxor", dim, clear)
+
+
+def reduce_argmax(buffer: Any, out: Any, dim: int = -1, annotations: Any = None) -> Expr:
+    """The position along `dim` of the first maximum. As in torch, a NaN counts as the maximum."""
+    return reduce(buffer, out, "argmax", dim)
+
+
+def reduce_argmin(buffer: Any, out: Any, dim: int = -1, annotations: Any = None) -> Expr:
+    """The position along `dim` of the first minimum. As in torch, a NaN counts as the minimum."""
+    return reduce(buffer, out, "argmin", dim)

@@ -55,7 +55,11 @@ def _operands(src: Any, dst: Any, dim: int, what: str) -> tuple[Region, Region, 
         source = tile_at(source, target.extents)
     elif as_point(dst) is not None:
         target = tile_at(target, source.extents)
-    axis = axis_of(source, dim, what)
+    # An element is only an origin, so `dim` then counts the destination's dims.
+    axis = axis_of(source if as_point(src) is None else target, dim, what)
+    if as_point(src) is not None:
+        units = [unit for unit in range(len(source.extents)) if unit not in source.axes]
+        axis = source.axes[target.axes.index(axis)] if axis in target.axes else (units or [-1])[0]
     facts = current().facts
     if len(source.shape) != len(target.shape) or any(
         facts.proves(ir.as_expr(a != b)) for a, b in zip(source.shape, target.shape, strict=True)

@@ -82,7 +82,8 @@ def push_forward(loop: FragmentLayout, links: Sequence[Link], shape: Sequence[in
             modes += [register_mode(link.dim_weight // weight, 0), *digits]
             weight = link.dim_weight * int(np.prod([mode.size for mode in digits]))
         dims.append([*modes, register_mode(-(-extent // weight), _OUTERMOST)])
-    return FragmentLayout.of(shape, dims, loop.threads)
+    layout = FragmentLayout.of(shape, dims, loop.threads)
+    return layout if layout.is_valid else None
 
 
 def pull_back(fragment: FragmentLayout, links: Sequence[Link], extents: Sequence[int]) -> FragmentLayout | None:
@@ -95,14 +96,17 @@ def pull_back(fragment: FragmentLayout, links: Sequence[Link], extents: Sequence
     for var in reversed(range(len(extents))):
         for link in (link for link in links if link.var == var):
             is_top = link.var_weight * link.size >= extents[var]
-            digits = _spread(link.size, spare) if link.dim is None else _covering(fragment.dims[link.dim], link, is_top)
+            may_pad = is_top and not any(
+                other.dim == link.dim and other.dim_weight > link.dim_weight for other in links
+            )
+            digits = (
+                _spread(link.size, spare) if link.dim is None else _covering(fragment.dims[link.dim], link, may_pad)
+            )
             if digits is None or (not is_top and np.prod([mode.size for mode in digits]) != link.size):
                 return None
             dims[var] += digits
     layout = FragmentLayout.of(extents, dims, fragment.threads)
-    covers = all(padded >= extent for padded, extent in zip(layout.padded_shape, extents, strict=True))
-    strides = [mode.stride for modes in layout.dims for mode in modes if mode.is_thread]
-    return layout if covers and len(set(strides)) == len(strides) else None
+    return layout if layout.is_valid else None
 
 
 def _covering(modes: Modes, link: Link, may_pad: bool) -> list[Mode] | None:

@@ -94,6 +94,17 @@ class FragmentLayout:
         return tuple(gaps)
 
     @property
+    def is_valid(self) -> bool:
+        """Whether the thread digits are distinct digits of one index, and every element has a place."""
+        stride = 1
+        used = sorted((mode for modes in self.dims for mode in modes if mode.is_thread), key=lambda mode: mode.stride)
+        for mode in [*used, thread_mode(1, self.threads)]:
+            if mode.stride % stride or mode.stride < stride:
+                return False
+            stride = mode.stride * mode.size
+        return all(padded >= extent for padded, extent in zip(self.padded_shape, self.shape, strict=True))
+
+    @property
     def replicas(self) -> int:
         return math.prod(mode.size for mode in self.replica_modes)
 

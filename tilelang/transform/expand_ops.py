@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilelang.errors import UnsupportedError
-from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import parallel
@@ -19,6 +19,10 @@ from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.ir.region import Region
 from tilelang.transform.context import Context
 from tilelang.transform.forward_tiles import SCAN_REGISTERS
+from tilelang.transform.safe_values import apply_safe_values, in_bounds
+from tilelang.transform.views import resolve_views
+
+_MAX_HELD = 1024  # Elements per thread.
 
 
 def expand_ops(kernel: Kernel, context: Context) -> None:
@@ -30,7 +34,8 @@ def expand_ops(kernel: Kernel, context: Context) -> None:
         return None if method is None else method(op, group)
 
     kernel.rewrite_in_groups(visit)
-    _resolve_views(kernel)
+    apply_safe_values(kernel)
+    resolve_views(kernel)
 
 
 def serial_loops(extents: Sequence[Expr], body: Any, span: Span, independent: bool = True) -> Stmt:
@@ -77,18 +82,20 @@ class _Expander:
 
     def copy(self, op: ops.Copy, group: Group) -> list[Stmt]:
         shape, span = op.shape, op.span
-        if shape and self.may_overlap(op.src, op.dst) and all(isinstance(extent, int) for extent in shape):
-            held = self.temporary(op.src, "moved", shape, op.src.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
-            first = ops.Copy(op.src, held, "dst", op.per_thread, span=span)
-            return self.copy(first, group) + self.copy(op.replace(src=held, tile="src"), group)
+        if shape and self.may_overlap(op.src, op.dst):
+            staged = self.overlapping_copy(op, group)
+            if staged is not None:
+                return staged
+        outside = self.safe_value(op.src.buffer, op.dst.buffer)
 
         def move(*at: Expr) -> Stmt:
-            value = ir.choose(self.inside(at, shape, op.src), op.src.load(at), ir.const(0, op.src.dtype))
-            if op.atomic:
-                stmt = ir.Evaluate(ops.atomic(op.atomic, op.dst.load(at), value, op.memory_order), span)
+            exists = self.inside(at, shape, op.src)
+            if outside is not None:
+                exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(at), self.facts)])
+                value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
             else:
-                stmt = ir.store(op.dst.buffer, op.dst.indices(at), value, span)
-            return ir.when(self.inside(at, shape, op.dst), stmt, span=span)
+                value = ir.choose(exists, op.src.load(at), ir.const(0, op.src.dtype))
+            return ir.when(self.inside(at, shape, op.dst), _put(op, at, value), span=span)
 
         if op.per_thread:
             return [serial_loops(shape, move, span)]
@@ -96,7 +103,67 @@ class _Expander:
             name: getattr(op, name) or None
             for name in ("disable_tma", "eviction_policy", "coalesced_width", "unawaited")
         }
-        return [parallel(shape, move, span, **hints)]
+        return [parallel(shape, move, span, preferred_layout=op.loop_layout, **hints)]
+
+    def safe_value(self, src: Buffer, dst: Buffer) -> Expr | None:
+        """What a copy reads outside its source, if the program has set that for either side."""
+        known = self.kernel.notes.get("safe_values", {})
+        return known.get(src, known.get(dst))
+
+    def overlapping_copy(self, op: ops.Copy, group: Group) -> list[Stmt] | None:
+        """Read each part into registers before it can be overwritten. None if no order is known to be safe."""
+        shape, span, threads = op.shape, op.span, 1 if op.per_thread else group.count
+        tile = self.bounding_tile(op.src if op.tile == "src" else op.dst)
+        is_shift = op.src.buffer.same_as(op.dst.buffer) and (op.src.axes, op.src.steps) == (op.dst.axes, op.dst.steps)
+        if is_shift and math.prod(tile) > SCAN_REGISTERS * threads:
+            tile = _scan_tile(shape, threads)
+            counts = [self.facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
+        elif math.prod(tile) <= _MAX_HELD * threads:
+            counts = [1] * len(shape)
+        elif self.kernel.storage(op.src.buffer) is ir.GLOBAL and not op.src.buffer.same_as(op.dst.buffer):
+            return None  # Two arguments, which the program takes to be apart or the same.
+        else:
+            message = "The two sides of this copy may overlap, and it is too large to be held in registers"
+            raise UnsupportedError(message, ir.location_of(span), "Copy through another buffer.")
+        held = self.temporary(op.src, "moved", tile, op.src.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
+
+        def part(*steps: Expr) -> list[Stmt]:
+            origin = []
+            for dim, step, count, size in zip(op.src.axes, steps, counts, tile, strict=True):
+                if ir.static(count) != 1:
+                    # As in memmove, start at the end toward which the elements move.
+                    ahead = (op.dst.starts[dim] - op.src.starts[dim]) * (op.src.steps[dim] if op.src.steps else 1)
+                    step = ir.choose(self.facts.simplify(ir.as_expr(ahead > 0)), count - 1 - step, step)
+                origin.append(0 if ir.static(count) == 1 else step * size)
+
+            def moved(at: Sequence[Expr], reads: bool) -> Stmt:
+                place = [start + offset for start, offset in zip(origin, at, strict=True)]
+                if reads:
+                    exists = ir.all_of(index < limit for index, limit in zip(place, op.src.shape, strict=True))
+                    value = ir.choose(exists, op.src.load(place), ir.const(0, op.src.dtype))
+                    return ir.store(held.buffer, at, value, span)
+                limits = [*zip(place, shape, strict=True), *zip(place, op.dst.shape, strict=True)]
+                stmt = _put(op, place, ir.load(held.buffer, at))
+                return ir.when(ir.all_of(index < limit for index, limit in limits), stmt, span=span)
+
+            loops = serial_loops if op.per_thread else parallel
+            return [loops(tile, lambda *at, reads=reads: moved(at, reads), span) for reads in (True, False)]
+
+        if all(ir.static(count) == 1 for count in counts):
+            return part(*[0] * len(counts))
+        steps = [ir.variable("chunk", ir.dtype_of(count)) for count in counts]
+        body = part(*steps)
+        for step, count in reversed(list(zip(steps, counts, strict=True))):
+            body = [ir.loop(step, count, body, span=span)]
+        return body
+
+    def bounding_tile(self, region: Region) -> list[int]:
+        """The greatest extents that the region can have."""
+        sizes = ir.shape_of(region.buffer)
+        bounds = [self.facts.bounds(extent)[1] for extent in region.shape]
+        if region.space != ir.GLOBAL:
+            bounds = [min(bound, sizes[dim]) for bound, dim in zip(bounds, region.axes, strict=True)]
+        return [max(bound, 1) for bound in bounds]
 
     def fill(self, op: ops.Fill, group: Group) -> Stmt:
         loops = serial_loops if op.dst.space == ir.LOCAL else parallel
@@ -115,8 +182,10 @@ class _Expander:
             dim = axes.index(dim)
             src, load = self.moved(src, axes, ir.FRAGMENT, span)
             result.append(load)
-        is_sum = op.kind.endswith("sum")
-        dtype = dtypes.accumulator(dtypes.promote(src.dtype, op.dst.dtype) if is_sum else src.dtype)
+        if op.kind.startswith("arg"):
+            return result + self.find_extreme(op.replace(src=src, dim=dim), group)
+        widens = op.kind.endswith("sum") or op.kind.startswith("abs")
+        dtype = dtypes.accumulator(dtypes.promote(src.dtype, op.dst.dtype) if widens else src.dtype)
         partial = self.temporary(op.dst, "partial", src.extents[:dim] + src.extents[dim + 1 :], dtype)
 
         def finish(*at: Expr) -> Stmt:
@@ -134,6 +203,24 @@ class _Expander:
             parallel(partial.shape, finish, span),
         ]
 
+    def find_extreme(self, op: ops.Reduce, group: Group) -> list[Stmt]:
+        """The extreme value, and then the least position that holds it."""
+        src, dim, span, dtype = op.src, op.dim, op.span, dtypes.accumulator(op.src.dtype)
+        best = self.temporary(src, "extreme", src.extents[:dim] + src.extents[dim + 1 :], dtype)
+        places = self.temporary(src, "places", src.extents, "int32")
+
+        def mark(*at: Expr) -> Stmt:
+            value = ir.cast(ir.load(src.buffer, at), dtype)
+            is_best = ir.EQ(value, ir.load(best.buffer, at[:dim] + at[dim + 1 :] or [0]))
+            is_best = ir.Or(is_best, ir.NE(value, value)) if dtypes.is_float(dtype) else is_best
+            return ir.store(places.buffer, at, ir.choose(is_best, at[dim], ir.as_expr(src.extents[dim])), span)
+
+        return [
+            ops.Reduce(src, best, op.kind.replace("arg", "nan"), dim, span=span).to_stmt(),
+            parallel(src.extents, mark, span),
+            *self.reduce(op.replace(src=places, kind="min"), group),
+        ]
+
     def scan(self, op: ops.Scan, group: Group) -> list[Stmt]:
         if op.dim not in op.src.axes:
             return self.copy(ops.Copy(op.src, op.dst, span=op.span), group)
@@ -141,9 +228,10 @@ class _Expander:
         tile = list(shape) if op.src.space == ir.FRAGMENT and op.src.is_whole else _scan_tile(shape, group.count)
         counts = [self.facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
         steps = [0 if ir.static(count) == 1 else ir.variable("chunk", ir.dtype_of(count)) for count in counts]
-        if any(not isinstance(step, int) for step in steps) and self.may_overlap(op.src, op.dst):
-            message = "The source and the destination of this scan may overlap without being the same"
-            raise UnsupportedError(message, ir.location_of(span), "Scan in place, or into another buffer.")
+        is_chunked = any(not isinstance(step, int) for step in steps)
+        if is_chunked and op.src.dtype == op.dst.dtype and self.may_overlap(op.src, op.dst):
+            in_place = op.replace(src=op.dst, dim=op.dst.axes[dim])
+            return self.copy(ops.Copy(op.src, op.dst, span=span), group) + self.scan(in_place, group)
         dtype = dtypes.accumulator(op.dst.dtype)
         neutral = ops.identity(op.combiner, dtype)
         values = self.temporary(op.dst, "running", tile, dtype)
@@ -159,11 +247,11 @@ class _Expander:
             return self.inside(position(at), [count * size for count, size in zip(counts, tile, strict=True)], region)
 
         def load(*at: Expr) -> Stmt:
+            exists = valid(at, op.src)
+            if op.kind != "sum":  # The zero that a load outside a tensor gives is neutral only in a sum.
+                exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(position(at)), self.facts)])
             return ir.store(
-                values.buffer,
-                at,
-                ir.choose(valid(at, op.src), ir.cast(op.src.load(position(at)), dtype), neutral),
-                span,
+                values.buffer, at, ir.choose(exists, ir.cast(op.src.load(position(at)), dtype), neutral), span
             )
 
         carry = (
@@ -259,6 +347,12 @@ class _Expander:
         return [*before, clear, ir.loop(step, k, parallel((m, n), multiply_add, span), span=span), *after]
 
 
+def _put(op: ops.Copy, at: Sequence[Expr], value: Expr) -> Stmt:
+    if op.atomic:
+        return ir.Evaluate(ops.atomic(op.atomic, op.dst.load(at), value, op.memory_order), op.span)
+    return ir.store(op.dst.buffer, op.dst.indices(at), value, op.span)
+
+
 def _scan_tile(shape: Sequence[Expr], threads: int) -> list[int]:
     """How much of a region is scanned at a time."""
     if all(isinstance(extent, int) for extent in shape) and math.prod(shape) <= SCAN_REGISTERS * threads:
@@ -268,25 +362,3 @@ def _scan_tile(shape: Sequence[Expr], threads: int) -> list[int]:
         tile.append(max(1, min(extent, room)) if isinstance(extent, int) else min(room, 8 * threads))
         room = max(1, room // tile[-1])
     return tile[::-1]
-
-
-def _resolve_views(kernel: Kernel) -> None:
-    """Index a reshaped on-chip buffer through its owner, so that it needs no layout of its own."""
-
-    def redirect(buffer: Buffer, indices: list[Expr]) -> Any:
-        owner = kernel.views.get(buffer)
-        if owner is None or ir.space_of(buffer) == ir.GLOBAL:
-            return None
-        if ir.dtype_of(owner) != ir.dtype_of(buffer):
-            if ir.space_of(buffer) == ir.FRAGMENT:
-                message = f"The fragment `{owner.name}` cannot be viewed as {ir.dtype_of(buffer)}"
-                raise UnsupportedError(
-                    message, ir.location_of(kernel.span), "Use T.reinterpret on its elements, or view a shared copy."
-                )
-            return None
-        offset = sum(index * stride for index, stride in zip(indices, ir.strides_of(buffer), strict=True))
-        return owner, [facts.simplify(index) for index in ir.unflatten(offset, ir.shape_of(owner))]
-
-    if kernel.views:
-        facts = kernel.facts()
-        kernel.body = walk.redirect_elements(kernel.body, redirect)

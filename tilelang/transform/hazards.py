@@ -19,7 +19,7 @@ from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access
 from tilelang.layout import FragmentLayout
-from tilelang.transform.ownership import enumerate_points, static_loops
+from tilelang.transform.ownership import enumerate_points, replicas_run, static_loops
 from tilelang.transform.shared_memory import total_bytes
 from tilelang.transform.uniformity import Uniformity
 
@@ -147,7 +147,7 @@ class Hazards:
         if points is None:
             return None
         values, thread, valid = points
-        if nest is not None and not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).writes):
+        if nest is not None and not replicas_run(nest):
             valid = valid & (layout.replica_offset(thread) == 0)
         values[self.kernel.thread_var] = thread = thread + touch.group.start
         bases, offsets = [], []

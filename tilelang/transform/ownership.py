@@ -15,7 +15,7 @@ import numpy as np
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of
+from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -110,7 +110,7 @@ def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
     """The distinct uses in a nest; a write stands for the reads of the same element too."""
     uses: list[Use] = []
     for access in effects_of(nest.body).accesses:
-        if ir.space_of(access.buffer) != ir.FRAGMENT or access.indices is None:
+        if not ir.is_tile_fragment(access.buffer) or access.indices is None:
             continue
         twin = next(
             (use for use in uses if use.buffer.same_as(access.buffer) and ir.same(use.indices, access.indices)), None
@@ -123,13 +123,32 @@ def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
     return uses
 
 
+def replicas_run(nest: Nest) -> bool:
+    """Whether every replica runs an iteration, to keep its copy of a fragment up to date. Otherwise the first does."""
+    return any(map(ir.is_tile_fragment, effects_of(nest.body).writes))
+
+
 def must_run_once(nest: Nest) -> bool:
     """Whether replicas of an iteration could get different results, so that only one may run it."""
     effects = effects_of(nest.body)
     in_memory = {buffer for buffer in effects.writes if ir.space_of(buffer) in (ir.GLOBAL, ir.SHARED)}
     has_results = any(type(stmt) is not ir.Evaluate and effects_of(stmt).opaque for stmt in ir.statements(nest.body))
-    writes_locals = any(ir.space_of(buffer) == ir.LOCAL for buffer in effects.writes)
-    return has_results or bool(in_memory & effects.reads) or (writes_locals and effects.opaque)
+    locals_ = {buffer for buffer in effects.writes if ir.space_of(buffer) == ir.LOCAL}
+    return (
+        has_results
+        or bool(in_memory & effects.reads)
+        or bool(locals_ and (effects.opaque or _carried(nest.body, locals_)))
+    )
+
+
+def _carried(body: Stmt, private: set[Buffer]) -> bool:
+    """Whether an iteration may read what an earlier one left in these per-thread buffers, as a running sum does."""
+    for stmt in ir.statements(body):
+        if own_effects(stmt).reads & private or any(_carried(child, private) for child in walk.children(stmt)):
+            return True
+        if type(stmt) is ir.BufferStore or type(stmt) is ir.For:
+            private = private - effects_of(stmt).writes
+    return False
 
 
 def misfits(nest: Nest, uses: Sequence[Use], loop: FragmentLayout, layouts: Mapping[Buffer, Any]) -> list[Buffer]:

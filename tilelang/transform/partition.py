@@ -14,6 +14,7 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.layout import FragmentLayout, Mode
+from tilelang.transform.ownership import replicas_run
 
 _MAX_VECTOR = 16
 _MAX_UNROLLED_COPIES = 512
@@ -62,7 +63,6 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
         facts.bind_range(var, extent)
     element = [first + offset for first, offset in zip(layout.element(thread, 0), own, strict=True)]
     in_first_thread = dict(zip(nest.vars, own, strict=True))
-    effects = effects_of(nest.body)
 
     def to_register(buffer: Buffer, indices: list[Expr]) -> Any:
         if ir.space_of(buffer) != ir.FRAGMENT:
@@ -77,7 +77,7 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
 
     body = walk.substitute(walk.redirect_elements(nest.body, to_register), dict(zip(nest.vars, element, strict=True)))
     is_first_replica = ir.equals(layout.replica_offset(thread), 0)
-    if layout.replicas > 1 and any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects.writes):
+    if layout.replicas > 1 and replicas_run(nest):
         body, is_first_replica = _effects_once(body, is_first_replica), ir.as_expr(True)
     stmt = ir.when(is_inside(layout, element), body, span=nest.span)
     if not loops and walk.leaves_early(body):

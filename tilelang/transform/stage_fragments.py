@@ -42,9 +42,7 @@ class _Stager:
         accesses = (own_effects(stmt) if is_compound else effects_of(stmt)).accesses
         # Outside parallel loops every thread may ask for any element.
         loose = [
-            access.buffer
-            for access in accesses
-            if access.indices is not None and ir.space_of(access.buffer) == ir.FRAGMENT
+            access.buffer for access in accesses if access.indices is not None and ir.is_tile_fragment(access.buffer)
         ]
         spread = [
             buffer

@@ -62,6 +62,7 @@ class Uniformity:
             for access in own_effects(stmt).accesses:
                 space = ir.space_of(access.buffer)
                 is_private = space == ir.LOCAL or (space == ir.FRAGMENT and not in_parallel and kind is ir.BufferStore)
+                is_private = is_private and access.buffer not in self._kernel.notes.get("reducers", ())
                 if access.is_write and is_private and (diverged or self.varies(*walk.own_expressions(stmt))):
                     self._varying.add(self._kernel.storage(access.buffer))
         for child in walk.children(stmt):
