@@ -20,6 +20,14 @@ void arrive(Barrier& barrier, int alive, bool waits, const char* what) {
   if (waits) block_until_woken(what);
 }
 
+void open_if_complete(Cluster& cluster) {
+  Barrier& barrier = cluster.barrier;
+  if (!barrier.arrived || barrier.arrived < cluster.alive) return;
+  ++cluster.phase, barrier.arrived = 0;
+  join(cluster.completed, barrier.clock);
+  wake(barrier.waiting);
+}
+
 void finish_if_complete(Warp& warp, int lane) {
   const uint32_t lanes = warp.lanes[lane]->offer_mask & warp.alive;
   if (lanes & ~warp.arrived) return;
@@ -49,9 +57,45 @@ void barrier(int id, int threads, bool waits) {
   arrive(barrier, block.alive, waits, "a barrier");
 }
 
-void cluster_barrier() {
-  Cluster& cluster = *self().block->cluster;
-  arrive(cluster.barrier, cluster.alive, true, "the cluster's barrier");
+int cluster_rank() { return self().agent / self().block->threads.size(); }
+
+Block& block_of_cluster(int rank) {
+  const auto& blocks = self().block->cluster->blocks;
+  if (size_t(rank) >= blocks.size()) fail("The cluster has no block %d", rank);
+  return *blocks[rank];
+}
+
+void cluster_arrive(bool publishes) {
+  Thread& thread = self();
+  Cluster& cluster = *thread.block->cluster;
+  if (thread.cluster_arrivals++ != thread.cluster_waits) fail("The thread arrives at the cluster's barrier twice without a wait");
+  if (publishes) thread.release(cluster.barrier.clock);
+  ++cluster.barrier.arrived;
+  open_if_complete(cluster);
+}
+
+void cluster_wait() {
+  Thread& thread = self();
+  Cluster& cluster = *thread.block->cluster;
+  if (++thread.cluster_waits != thread.cluster_arrivals) fail("The thread waits for the cluster's barrier without having arrived");
+  if (cluster.phase < thread.cluster_waits) {
+    cluster.barrier.waiting.push_back(&thread);
+    block_until_woken("the cluster's barrier");
+  }
+  join(thread.clock, cluster.completed);
+}
+
+void cluster_barrier() { cluster_arrive(true), cluster_wait(); }
+
+void grid_barrier() {
+  barrier(0, 0, true);
+  if (self().index == 0) {
+    auto& waiting = machine->at_grid_barrier;
+    waiting.push_back(&self());
+    if (waiting.size() == uint64_t(now->grid_size.x) * now->grid_size.y * now->grid_size.z) wake(waiting);
+    block_until_woken("the grid's barrier");
+  }
+  barrier(0, 0, true);
 }
 
 void leave_barriers(Thread& thread) {
@@ -61,7 +105,9 @@ void leave_barriers(Thread& thread) {
   warp.alive &= ~(1u << thread.index % 32);
   if (block.shadow.size()) thread.release(block.barriers[0].clock);
   open_if_complete(block.barriers[0], --block.alive);
-  open_if_complete(block.cluster->barrier, --block.cluster->alive);
+  block.cluster->barrier.arrived -= thread.cluster_arrivals > block.cluster->phase;
+  --block.cluster->alive;
+  open_if_complete(*block.cluster);
   for (int lane = 0; lane < 32; ++lane)
     if (warp.arrived >> lane & 1) finish_if_complete(warp, lane);
 }

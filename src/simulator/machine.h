@@ -68,6 +68,7 @@ struct Thread : Registers {
   Clock clock;
   uint64_t fenced_at = 0;
   uint32_t spins = 0;
+  uint32_t cluster_arrivals = 0, cluster_waits = 0;
   void* offer = nullptr;  // Its operands in a warp-wide operation.
   uint32_t offer_mask = 0;
   const std::function<void(uint32_t)>* finish = nullptr;
@@ -118,12 +119,15 @@ struct Cluster {
   std::vector<std::unique_ptr<Block>> blocks;
   int agents = 0, alive = 0;
   Barrier barrier;
+  uint32_t phase = 0;  // Of the barrier.
+  Clock completed;
 };
 
 struct Machine {
   bool checks_races = true;
   std::deque<Thread*> ready;
   std::vector<Thread*> spinning;
+  std::vector<Thread*> at_grid_barrier;  // One for each block.
   std::deque<std::function<void()>> transfers;  // They land only when no thread can run.
   uint64_t time = 1, changes = 0;
 };
@@ -138,6 +142,7 @@ void leave_barriers(Thread& thread);
 void across_warp(uint32_t mask, void* offer, const char* what, const std::function<void(uint32_t)>& finish);
 void order_lanes(Warp& warp, uint32_t lanes);
 
+Block& block_of_cluster(int rank);
 void check_bounds(const Address& address, int bytes, const char* verb);
 void note_read(Block& block, int offset, int bytes, const Actor& actor);
 void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic = false, bool is_unchanged = false);

@@ -70,7 +70,7 @@ void note_read(Block& block, int offset, int bytes, const Actor& actor) {
            agent_name(block, actor.event.agent).c_str(), actor.event.line);
     if (!is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a read", "a barrier or a wait");
     if (actor.is_engine && history.written_at) {
-      const Thread& writer = block.threads[history.write.agent % block.threads.size()];
+      const Thread& writer = block.cluster->blocks[history.write.agent / block.threads.size()]->threads[history.write.agent % block.threads.size()];
       if (std::max(writer.fenced_at, actor.issuer->fenced_at) < history.written_at)
         race(block, at, history.write, "a write", actor, "an asynchronous read issued", "a proxy fence");
     }
@@ -107,6 +107,15 @@ void store(Address to, const void* from, int bytes, bool is_atomic) {
   memcpy(to.at, from, bytes);
 }
 
+void store_in_block(Address to, const void* from, int bytes, int rank) {
+  check_bounds(to, bytes, "write");
+  Block& block = block_of_cluster(rank);
+  if (!block.alive) fail("`%s` is written in a block that has already ended", to.name);
+  block.names[to.low - now->shared] = to.name;
+  note_write(block, to.at - now->shared, bytes, self().actor());
+  memcpy(block.shared + (to.at - now->shared), from, bytes);
+}
+
 // An asynchronous copy may write at any time until its wait, so it counts as a write at both ends.
 void copy_async(Address to, Address from, int bytes, bool exists) {
   Copy copy{to, {}, bytes, now->line};
@@ -121,6 +130,14 @@ void commit_copies() { self().copies.emplace_back(); }
 void await_copies(int pending) {
   for (auto& groups = self().copies; int(groups.size()) > pending + 1; groups.pop_front())
     for (const Copy& copy : groups.front()) land(copy);
+}
+
+void mbarrier_arrive_after_copies(Address barrier) {
+  for (auto& group : self().copies) {
+    for (const Copy& copy : group) land(copy);
+    group.clear();
+  }
+  mbarrier_arrive(barrier, -1, 0);
 }
 
 void fence_proxy_async() { self().fenced_at = ++machine->time; }

@@ -115,7 +115,10 @@ void run_grid(const LaunchConfig& config, Residents& residents) {
     if (changes != machine->changes) changes = machine->changes, idle_spins = idle_rounds = 0;
     const bool has_room = (residents.size() + 1) * per_cluster * config.block.x <= MAX_RESIDENT_THREADS;
     const bool is_stalled = !machine->spinning.empty() && ++idle_rounds % ROUNDS_BEFORE_ADMITTING == 0;
-    if (started < clusters && (residents.empty() || (is_stalled && has_room))) {
+    const bool is_awaited = !machine->at_grid_barrier.empty();
+    if (started < clusters && is_awaited && !has_room) {
+      report = "The simulator holds " + std::to_string(MAX_RESIDENT_THREADS) + " threads at once, but the grid's barrier needs them all. Use a smaller grid.";
+    } else if (started < clusters && (residents.empty() || ((is_stalled || is_awaited) && has_room))) {
       residents.push_back(start_cluster(config, started++));
     } else if (residents.empty()) {
       return;

@@ -43,7 +43,7 @@ template <class Visit> void for_chunks(const Map& map, const Point& at, int star
 Point check_transfer(const Map& map, const Address& tile, const int* at, int rank) {
   if (rank != map.rank) fail("TMA got %d coordinates for a tensor of rank %d", rank, map.rank);
   if (int64_t(at[0]) * int64_t(map.strides[0]) % 16) fail("A TMA box must start at a multiple of 16 bytes in its row");
-  if ((tile.at - now->shared) % std::max(128, 8 * map.swizzle)) fail("The shared tile of a TMA transfer is misaligned");
+  if ((tile.at - now->shared) % 128) fail("The shared tile of a TMA transfer is misaligned");
   check_bounds(tile, map.bytes(), "TMA transfer");
   Point point{};
   std::copy_n(at, rank, point.begin());
@@ -85,13 +85,16 @@ void mbarrier_init(Address address, int arrivals) {
 
 void mbarrier_arrive(Address address, int rank, int expected_bytes) {
   check_bounds(address, 8, "mbarrier");
-  const auto& blocks = self().block->cluster->blocks;
-  if (rank >= int(blocks.size())) fail("The cluster has no block %d", rank);
-  Mbarrier& barrier = mbarrier_at(rank < 0 ? *self().block : *blocks[rank], address.at - now->shared);
+  Mbarrier& barrier = mbarrier_at(rank < 0 ? *self().block : block_of_cluster(rank), address.at - now->shared);
   if (!barrier.pending--) fail("An mbarrier gets more arrivals in one phase than it was initialised for");
   barrier.bytes += expected_bytes;
   self().release(barrier.arriving);
   flip_if_complete(barrier);
+}
+
+void mbarrier_expect(Address address, int bytes) {
+  check_bounds(address, 8, "mbarrier");
+  mbarrier_at(*self().block, address.at - now->shared).bytes += bytes;
 }
 
 void mbarrier_wait(Address address, int parity) {
@@ -105,15 +108,20 @@ void mbarrier_wait(Address address, int parity) {
 }
 
 void tma_load(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, int blocks) {
+  tma_multicast(to, opaque, barrier, at, rank, blocks == 1 ? 1 << cluster_rank() : (1 << blocks) - 1);
+}
+
+void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, uint32_t mask) {
   const Map map = *(const Map*)&opaque;
   const Point point = check_transfer(map, to, at, rank);
   Thread* const issuer = &self();
   const int start = to.at - now->shared, barrier_offset = barrier.at - now->shared;
-  if (blocks > int(issuer->block->cluster->blocks.size())) fail("A multicast reaches outside the cluster");
-  for (int i = 0; i < blocks; ++i) {
-    Block* const block = blocks == 1 ? issuer->block : issuer->block->cluster->blocks[i].get();
+  for (int i = 0; mask >> i; ++i) {
+    if (!(mask >> i & 1)) continue;
+    Block* const block = &block_of_cluster(i);
     machine->transfers.push_back([=, line = now->line, at_issue = issuer->clock] {
       now = issuer;
+      if (!block->alive) fail("A block ends while a TMA load into `%s` is under way, which started @%d@", to.name, line);
       Mbarrier& done = mbarrier_at(*block, barrier_offset);
       const Actor engine{{done.agent, done.phase + 1, line}, &at_issue, issuer, true};
       for_chunks(map, point, start, [&](int offset, const char* address, int inside) {

@@ -5,6 +5,8 @@ from __future__ import annotations
 from tilelang.cuda.block_order import order_blocks
 from tilelang.cuda.bulk_stores import forward_tiles, use_bulk_stores
 from tilelang.cuda.collectives import allocate_scratch
+from tilelang.cuda.explicit import lower_explicit_calls, plan_explicit_work, record_explicit_operands
+from tilelang.cuda.explicit_registers import trade_registers
 from tilelang.cuda.lower_ops import lower_ops
 from tilelang.cuda.occupancy import divide_registers
 from tilelang.cuda.overlap import overlap_gemms
@@ -20,6 +22,7 @@ from tilelang.transform.infer_layouts import infer_layouts
 from tilelang.transform.masks import specialize_masks
 from tilelang.transform.pipeline import KernelPass
 from tilelang.transform.prefetch import prefetch
+from tilelang.transform.reducers import defer_updates, place_partials
 from tilelang.transform.shape_loops import shape_loops
 from tilelang.transform.shared_memory import plan_shared_memory
 from tilelang.transform.stage_fragments import stage_fragments
@@ -30,8 +33,10 @@ from tilelang.transform.verify import verify
 PASSES: tuple[KernelPass, ...] = (
     # Check, and reduce the program to loops, gemms, reductions and scans.
     record_arguments,
+    defer_updates,
     verify,
     form_thread_groups,
+    record_explicit_operands,
     keep_scans_in_registers,
     forward_tiles,
     expand_ops,
@@ -39,9 +44,11 @@ PASSES: tuple[KernelPass, ...] = (
     specialize_masks,
     # Decide where each element lives.
     infer_layouts,
+    place_partials,
     stage_fragments,
     allocate_scratch,
     # Decide when each operation runs.
+    plan_explicit_work,
     specialize_warps,
     prefetch,
     order_blocks,
@@ -50,6 +57,8 @@ PASSES: tuple[KernelPass, ...] = (
     distribute_loops,
     plan_shared_memory,
     divide_registers,
+    trade_registers,
+    lower_explicit_calls,
     insert_barriers,
     # Write out what one thread does.
     lower_ops,

@@ -34,12 +34,17 @@ uint32_t encode(Format format, float value);
 
 void load(void* to, Address from, int bytes);
 void store(Address to, const void* from, int bytes, bool is_atomic = false);
+void store_in_block(Address to, const void* from, int bytes, int rank);
 void copy_async(Address to, Address from, int bytes, bool exists);
 void commit_copies();
 void await_copies(int pending);
 
 void barrier(int id, int threads, bool waits);  // With 0 threads, all that are alive.
+int cluster_rank();
+void cluster_arrive(bool publishes);
+void cluster_wait();
 void cluster_barrier();
+void grid_barrier();
 void sync_warp(uint32_t mask);
 void spin();
 uint32_t shuffle(Shuffle kind, uint32_t word, int lane, int width, uint32_t mask);
@@ -63,8 +68,11 @@ void wgmma_wait(int pending);
 void fence_proxy_async();
 void mbarrier_init(Address barrier, int arrivals);
 void mbarrier_arrive(Address barrier, int rank, int expected_bytes);  // Rank -1 is this block.
+void mbarrier_arrive_after_copies(Address barrier);
+void mbarrier_expect(Address barrier, int bytes);
 void mbarrier_wait(Address barrier, int parity);
 void tma_load(Address to, const TensorMap& map, Address barrier, const int* at, int rank, int blocks);
+void tma_multicast(Address to, const TensorMap& map, Address barrier, const int* at, int rank, uint32_t mask);
 void tma_store(const TensorMap& map, Address from, const int* at, int rank, bool is_summed);
 void tma_store_commit();
 void tma_store_wait(int pending);

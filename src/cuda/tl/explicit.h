@@ -1,0 +1,75 @@
+// Instructions that only programs of the explicit tier use.
+#pragma once
+
+namespace tl {
+
+// mbarriers
+
+TL_DEVICE void mbarrier_expect(uint64_t* barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+TL_DEVICE void mbarrier_arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+// `mbarrier_wait` for GPUs that cannot sleep on one.
+TL_DEVICE void mbarrier_poll(uint64_t* barrier, int parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// Clusters
+
+TL_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+TL_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+TL_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+TL_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Publishes this thread's stores to other blocks, for their threads and their engines.
+TL_DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster; fence.proxy.async;" ::: "memory"); }
+
+template <int Bytes> TL_DEVICE void move_to_block(void* to, const void* from, int rank) {
+  using W = typename Word<Bytes>::type;
+  W* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(to), "r"(rank));
+  *remote = *(const W*)from;
+}
+
+// TMA
+
+TL_DEVICE void fence_global_proxy_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// The box lands at the same place in each block of `Mask`, and counts on that block's barrier.
+template <int Mask, int Eviction, class... Index>
+TL_DEVICE void tma_multicast(void* to, const TensorMap& map, uint64_t* barrier, Index... index) {
+  const int at[5] = {index...};
+  uint64_t policy;
+  if constexpr (Eviction == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else if constexpr (Eviction == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+#define TL_MASKED_LOAD(rank, point)                                                                                         \
+  TL_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint" \
+         " [%6], [%5, " point "], [%7], %8, %9;", "r"(shared_address(to)), "r"(shared_address(barrier)), "h"(uint16_t(Mask)), "l"(policy))
+  TL_FOR_RANK(TL_MASKED_LOAD);
+}
+
+// The grid
+
+// A cooperative launch gets a counter from the driver. Each barrier adds 2^31 to it in all, which flips its top bit.
+TL_DEVICE void sync_grid() {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    uint32_t high, low, old, seen;
+    asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+    const uint64_t counter = (uint64_t(high) << 32 | low) + 4;
+    const uint32_t share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000001u - gridDim.x * gridDim.y * gridDim.z;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(share) : "memory");
+    do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    while (!((old ^ seen) >> 31));
+  }
+  __syncthreads();
+}
+
+}  // namespace tl

@@ -1,0 +1,179 @@
+"""Work out which accesses each of the program's waits brings to an end.
+
+Barriers, the reuse of shared memory and the pinning of accumulators all follow from that.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.cuda.arch import WARP_GROUP
+from tilelang.cuda.lowering import Lowering, device
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.effects import effects_of
+from tilelang.ir.explicit import BulkCopy
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import is_parallel
+from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.region import Access, Region
+
+_WAITS = {"wait_gemms": "gemm", "wait_copies": "copy", "wait_stores": "store"}
+_COMMITS = {"commit_gemms": "gemm", "commit_copy_group": "copy", "commit_stores": "store"}
+Flying = frozenset[tuple[str, Stmt, int]]
+"""(kind of work, the statement that started it, groups closed since) for all that may be unfinished."""
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitStores(ops.TileOp):
+    names = ("await_stores",)
+    starts_accesses = False
+    pending: int
+    only_reads: bool
+    finished: tuple[Access, ...] = ()
+
+    @property
+    def is_collective(self) -> bool:
+        return False
+
+    def accesses(self) -> list[Access]:
+        return list(self.finished)
+
+    def lower(self, at: Lowering) -> list[Stmt]:
+        name = "tma_store_wait_read" if self.only_reads else "tma_store_wait"
+        return [device(name, template=(self.pending,), span=self.span)]
+
+
+ir.op("await_stores", ir.Effect.OPAQUE)
+
+
+def gemm_operands(op: ops.Gemm) -> tuple[Buffer, ...]:
+    return op.a.buffer, op.b.buffer, op.c.buffer
+
+
+def settle_gemms(items: list[Stmt]) -> list[Stmt]:
+    """A gemm runs in the background only on the program's own buffers; otherwise its group is empty."""
+    result: list[Stmt] = []
+    for stmt in items:
+        op = ops.tile_op(result[-1]) if result else None
+        if ir.call_name(stmt) != "gemm_started":
+            result.append(stmt)
+        elif not (isinstance(op, ops.Gemm) and op.unawaited and op.plan.asynchronous):
+            result.append(device("commit_gemms", span=stmt.span))
+        elif set(gemm_operands(op)) != set(ir.call_attrs(stmt.value)["operands"]):
+            result[-1] = op.replace(unawaited=False).to_stmt()
+    return result
+
+
+def _started(stmt: Stmt) -> tuple[str, bool] | None:
+    """The kind of work that `stmt` starts, and whether it closes a group as well."""
+    op = ops.tile_op(stmt)
+    if isinstance(op, ops.Gemm) and op.unawaited and op.plan.asynchronous:
+        return "gemm", True
+    if isinstance(op, BulkCopy) and not op.is_load:
+        return "store", True
+    return ("copy", False) if type(stmt) is ir.For and ir.notes_of(stmt).get("unawaited") else None
+
+
+def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
+    """The statements' accesses, widened to whole buffers as their indices may have changed since."""
+    found = {}
+    for stmt in started:
+        for access in ops.tile_op(stmt).accesses() if work != "copy" else effects_of(stmt).accesses:  # type: ignore[union-attr]
+            if work != "copy" or access.is_write:
+                whole = Access(access.buffer, access.is_write, Region.whole(access.buffer), asynchronous=work != "copy")
+                found[access.buffer, access.is_write] = whole
+    return tuple(found.values())
+
+
+class WaitResolver:
+    def __init__(self, kernel: Kernel, has_engines: bool) -> None:
+        self.kernel, self.has_engines = kernel, has_engines
+        self.order = {stmt: place for place, stmt in enumerate(walk.substatements(kernel.body))}
+        counts = (ir.call_attrs(stmt.value)["pending"] for stmt in self.order if ir.call_name(stmt) in _WAITS)
+        self.oldest = max(counts, default=0) + 1
+        self.finished: dict[Stmt, set[Stmt]] = defaultdict(set)
+        self.jumps: set[tuple[str, Stmt, int]] = set()
+
+    def run(self) -> None:
+        self.flow(self.kernel.body, frozenset())
+        self.kernel.body = self.rewrite(self.kernel.body, self.kernel.all_threads)
+
+    def aged(self, flying: Flying, work: str) -> Flying:
+        return frozenset((kind, stmt, min(age + (kind == work), self.oldest)) for kind, stmt, age in flying)
+
+    def flow(self, stmt: Stmt, flying: Flying) -> Flying:
+        kind, name, started = type(stmt), ir.call_name(stmt), _started(stmt)
+        if started is not None:
+            flying |= {(started[0], stmt, 0)}
+            return self.aged(flying, started[0]) if started[1] else flying
+        if name in _COMMITS:
+            return self.aged(flying, _COMMITS[name])
+        if name in _WAITS:
+            attrs = ir.call_attrs(stmt.value)
+            ended = {item for item in flying if item[0] == _WAITS[name] and item[2] > attrs["pending"]}
+            self.finished[stmt] |= {item[1] for item in ended}
+            return flying if attrs.get("only_reads") else flying - ended
+        if kind in (ir.Break, ir.Continue):
+            self.jumps |= flying
+        if kind is ir.IfThenElse:
+            otherwise = flying if stmt.else_case is None else self.flow(stmt.else_case, flying)
+            return self.flow(stmt.then_case, flying) | otherwise
+        if kind in (ir.For, ir.While):
+            return flying if is_parallel(stmt) else self.loop(stmt, flying)
+        before = flying
+        for child in walk.children(stmt):
+            flying = self.flow(child, flying)
+        return flying | before if Group.match(stmt) else flying
+
+    def loop(self, loop: Stmt, flying: Flying) -> Flying:
+        outer, self.jumps = self.jumps, set()
+        is_pipelined = type(loop) is ir.For and ir.notes_of(loop).get("num_stages")
+        nests = filter(is_parallel, walk.substatements(loop.body)) if is_pipelined else ()
+        filled = {buffer for nest in nests for buffer in effects_of(nest).writes if ir.space_of(buffer) == ir.SHARED}
+        while True:
+            after = self.flow(loop.body, flying)
+            gemms = {item for item in after if item[0] == "gemm"}
+            # The compiler refills a pipelined loop's tiles, so their readers must end within the iteration.
+            if any(effects_of(item[1]).reads & filled for item in gemms):
+                self.finished[loop] |= {item[1] for item in gemms}
+                after -= gemms
+            if after | self.jumps <= flying:
+                self.jumps = outer
+                return flying
+            flying |= after | self.jumps
+
+    def ended_by(self, stmt: Stmt, work: str) -> tuple[Access, ...]:
+        return _accesses(work, sorted(self.finished[stmt], key=self.order.__getitem__))
+
+    def rewrite(self, root: Stmt, group: Group) -> Stmt:
+        has_gemms = self.has_engines and group.start % WARP_GROUP == 0 and group.count % WARP_GROUP == 0
+
+        def visit(stmt: Stmt) -> Any:
+            name, span, inner = ir.call_name(stmt), stmt.span, Group.match(stmt)
+            if inner is not None:
+                return inner.run(self.rewrite(stmt.body, inner), span)
+            if type(stmt) is ir.For and stmt in self.finished:
+                drain = ops.Await("gemm", 0, self.ended_by(stmt, "gemm"), span=span).to_stmt()
+                return walk.rebuild(stmt, bodies=[[self.rewrite(stmt.body, group), drain]])
+            if name in ("commit_gemms", "open_gemms"):
+                return (
+                    device("wgmma_commit" if name == "commit_gemms" else "wgmma_fence", span=span) if has_gemms else []
+                )
+            if name == "commit_stores":
+                return device("tma_store_commit", span=span) if self.has_engines else []
+            if name not in _WAITS:
+                return None
+            work, attrs = _WAITS[name], ir.call_attrs(stmt.value)
+            finished = self.ended_by(stmt, work)
+            if work != "store":
+                is_needed = work == "copy" or has_gemms or self.finished[stmt]
+                return ops.Await(work, attrs["pending"], finished, span=span).to_stmt() if is_needed else []
+            finished = tuple(access for access in finished if not (access.is_write and attrs["only_reads"]))
+            wait = AwaitStores(attrs["pending"], bool(attrs["only_reads"]), finished, span=span)
+            return wait.to_stmt() if self.has_engines else []
+
+        return walk.rewrite_statements(root, visit)
