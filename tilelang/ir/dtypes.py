@@ -70,7 +70,9 @@ def limits(dtype: str) -> tuple[int, int] | tuple[float, float]:
 
 
 def round_float(value: float, dtype: str) -> float:
-    """`value` after the conversion that the device would apply."""
+    """`value` after the conversion that the device would apply: narrow floats come by way of float32."""
+    if bits(dtype) < 32:
+        value = round_float(value, "float32")
     has_infinity = bits(dtype) >= 16 or dtype == "float8_e5m2"
     if bits(dtype) <= 8 and not math.isnan(value) and not (has_infinity and math.isinf(value)):
         low, high = limits(dtype)

@@ -22,6 +22,7 @@ from tilelang.language.control import Else, If, Then
 from tilelang.language.copy_op import clear, copy, fill
 from tilelang.language.debug import device_assert
 from tilelang.language.eager import const
+from tilelang.language.expert import *  # noqa: F403
 from tilelang.language.functions import macro, prim_func
 from tilelang.language.gemm_op import GemmWarpPolicy, gemm
 from tilelang.language.hints import (

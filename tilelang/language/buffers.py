@@ -14,7 +14,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
 from tilelang.language import values
-from tilelang.language.builder import current, refuse, user_span
+from tilelang.language.builder import active, current, refuse, user_span
 from tilelang.language.types import dtype
 
 
@@ -164,8 +164,9 @@ def store(element: Expr, value: Any) -> None:
 
 def as_point(operand: Any) -> Expr | None:
     """The element load that an operand stands for, if it does."""
-    if type(operand) is ir.Var:
-        operand = current().origins.get(operand)
+    builder = active()
+    if type(operand) is ir.Var and builder is not None:
+        operand = builder.origins.get(operand)
     return operand if isinstance(operand, ir.TensorLoad) else None
 
 

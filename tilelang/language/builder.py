@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +13,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tilelang.errors import LanguageError, Location
+import tvm
+
+from tilelang.errors import LanguageError, Location, TileLangError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.facts import Facts, is_index
@@ -20,6 +24,14 @@ from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
 _LIBRARY_FILES = (str(Path(__file__).parent.parent) + "/", contextlib.__file__)
 _INLINE_LIMIT = 32  # Nodes. Larger index expressions get a name, so that chains cannot grow exponentially.
+_EXPRESSION_CLASSES = "|".join(kind.__name__ for kind in (*walk.BINARY, ir.Var, ir.TensorLoad, ir.Cast, ir.Call))
+_NEEDS_PYTHON_VALUE = re.compile(rf"operator to Expr|(not |'|not ')({_EXPRESSION_CLASSES}|Variable)('|$)")
+
+
+def _raised_at(error: Exception) -> Location | None:
+    foreign = (*_LIBRARY_FILES, str(Path(tvm.__file__).parent) + "/")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(foreign)]
+    return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
 def user_location() -> Location | None:
@@ -80,6 +92,14 @@ class Builder:
         token = _current.set(self)
         try:
             yield self
+        except (TypeError, ValueError) as error:
+            if isinstance(error, TileLangError) or not _NEEDS_PYTHON_VALUE.search(str(error)):
+                raise
+            raise LanguageError(
+                "Python needs a value that is known while the kernel is built, but got a run-time value",
+                _raised_at(error),
+                "Use T.max, T.min, T.abs, T.cast or T.if_then_else, and index a buffer, not a list.",
+            ) from error
         finally:
             _current.reset(token)
 

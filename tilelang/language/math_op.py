@@ -12,6 +12,7 @@ from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import values
+from tilelang.language.buffers import as_point
 from tilelang.language.builder import refuse
 from tilelang.language.types import ir_dtype
 
@@ -83,14 +84,10 @@ def popcount(x: Any) -> Expr:
 def ceildiv(lhs: Any, rhs: Any) -> Expr:
     """The quotient rounded up."""
     a, b = values.unify(lhs, rhs)
+    # Sizes get the form that the analyser knows best. A number from memory may be too large to add to.
+    is_size = ir.static(a) is None and ir.dtype_of(a) == "int32" and as_point(a) is None
     divisor = ir.static(b)
-    if (
-        divisor is not None
-        and divisor > 0
-        and ir.static(a) is None
-        and ir.dtype_of(a) == "int32"
-        and type(a) is not ir.TensorLoad
-    ):
+    if is_size and divisor is not None and divisor > 0:
         return values.binary("floordiv", values.binary("add", a, divisor - 1), b)
     inexact = values.binary("ne", values.binary("mod", a, b), 0)
     return values.binary("add", values.binary("floordiv", a, b), ir.cast(inexact, ir.dtype_of(a)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import inspect
 import linecache
 from functools import lru_cache
 from types import FunctionType
@@ -22,11 +23,21 @@ def definition_of(function: FunctionType) -> ast.FunctionDef:
             location,
             "Define it in a file or a notebook cell, not in exec(), `python -c` or standard input.",
         )
-    found = _definitions("".join(lines).removeprefix("\ufeff")).get((code.co_name, code.co_firstlineno))
+    try:
+        definitions = _definitions("".join(lines).removeprefix("\ufeff"))
+    except SyntaxError:  # A notebook cell may hold magics, so parse the function alone.
+        definitions = _definitions(_in_place(inspect.getblock(lines[location.line - 1 :]), location.line))
+    found = definitions.get((code.co_name, code.co_firstlineno))
     if found is None:
         message = f"`{function.__name__}` is not a `def` at this line of its file"
         raise LanguageError(message, location, "A kernel cannot be a lambda. If the file was edited, import it again.")
     return copy.deepcopy(found)
+
+
+def _in_place(block: list[str], line: int) -> str:
+    """A module that holds only `block`, at its own line and indentation."""
+    head = ["if True:\n"] if block[0][0].isspace() else []
+    return "\n" * (line - 1 - len(head)) + "".join(head + block)
 
 
 @lru_cache(maxsize=64)

@@ -143,6 +143,8 @@ template <int Count> void pin_registers(void*) {}
 
 using sim::fence_proxy_async, sim::mbarrier_init, sim::mbarrier_wait, sim::tma_store_commit;
 inline void cluster_sync(TL_LINE) { sim::now->line = line, sim::cluster_barrier(); }
+inline void cluster_meet(TL_LINE) { cluster_sync(line); }
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
 inline void await_previous_grid() {}
 inline void allow_next_grid() {}
 template <int Count> void release_registers() { sim::change_registers(Count, false); }

@@ -1,0 +1,138 @@
+"""Each operator has one definition, which constants, scalars and vectors all follow."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def same(a, b):
+    torch.testing.assert_close(a.cpu().double(), b.cpu().double(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_dtype_objects():
+    assert T.float16 == "float16" and {"float16": 1}[T.float16] and T.float16 != torch.float16
+    assert T.dtype(torch.bfloat16) == T.bfloat16 and T.dtype("float") == T.dtype(float) == T.float32
+    assert (T.int4.bits, T.float64.bytes, T.float8_e4m3.as_torch()) == (4, 8, torch.float8_e4m3fn)
+
+
+def test_promotion():
+    @T.prim_func
+    def main(half: T.float16, brain: T.bfloat16, u8: T.uint8, i32: T.int32, u32: T.uint32, i64: T.int64):
+        cases = [
+            (half * 0.5, "float32"), (T.max(half, 0.0), "float32"), (half * 2, "float16"), (half * i64, "float16"),
+            (half + brain, "float16"), (i32 + u32, "uint32"), (u32 + i64, "int64"), (u8 + 1, "int32"),
+            (u8 & 15, "uint8"), (u8 >> 4, "uint8"), (i32 + 2**40, "int64"), (i32 < half, "bool"),
+            (T.if_then_else(i32 > 0, half, 0.5), "float32"), (half.astype("int8"), "int8"),
+        ]  # fmt: skip
+        assert [value.dtype for value, _ in cases] == [name for _, name in cases]
+
+
+def test_integer_division_at_run_time_and_folded(on):
+    pairs = [*itertools.product((7, -7, 0, -1, 2**31 - 1, 1 - 2**31), (3, -3, 512, 1))]
+
+    def results(a, b):
+        divisions = [T.floordiv(a, b), T.floormod(a, b), T.ceildiv(a, b), T.truncdiv(a, b), T.truncmod(a, b)]
+        return [*divisions, T.max(a, b)]
+
+    @T.prim_func
+    def main(X: T.Tensor((len(pairs), 2), T.int32), Y: T.Tensor((3, len(pairs), 6), T.int32)):
+        with T.Kernel(1, threads=1):
+            for row, (a, b) in enumerate(pairs):
+                loaded = X[row, 0]
+                for form, operands in enumerate([(loaded, X[row, 1]), (loaded, b), (a, b)]):
+                    for column, value in enumerate(results(*operands)):
+                        Y[form, row, column] = value
+
+    expected = [[a // b, a % b, -(-a // b), int(a / b), a - int(a / b) * b, max(a, b)] for a, b in pairs]
+    assert on.compile(main, -1)(on.tensor(pairs, torch.int32)).tolist() == [expected] * 3
+
+
+def test_narrow_integers_wrap(on):
+    @T.prim_func
+    def main(X: T.Tensor(1, T.uint8), S: T.Tensor(1, T.int8), Y: T.Tensor(7, T.int32)):
+        with T.Kernel(1, threads=1):
+            Y[0] = (X[0] << 4) >> 4
+            Y[1] = (T.uint8(48) << 4) >> 4
+            Y[2] = ~X[0]
+            Y[3] = X[0] * X[0]
+            Y[4] = X[0] + 255
+            Y[5] = S[0] >> 1
+            Y[6] = T.int8(X[0] * 5)
+
+    result = on.compile(main, -1)(on.tensor([48], torch.uint8), on.tensor([-7], torch.int8))
+    assert result.tolist() == [0, 0, 207, 0, 303, -4, -16]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_constants_scalars_and_vectors_round_alike(on, dtype):
+    special = [259.0, math.nan, 65510.0, -0.0, 1e-7, 0.3, 2.0**-9, 17.0, 1e9, math.inf, -math.inf, -447.0]
+
+    @T.prim_func
+    def main(X: T.Tensor(1024), Y: T.Tensor((3, 1024), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(1024):
+                Y[0, i] = X[i]
+            if T.get_thread_binding() == 0:
+                for i in T.serial(1024):
+                    Y[1, i] = X[i]
+                for i, value in enumerate(special):
+                    Y[2, i] = value
+
+    x = torch.cat([on.tensor(special), on.randn(1012) * 2.0 ** on.randint(-20, 12, 1012)])
+    target = T.dtype(dtype).as_torch()
+    limit = torch.finfo(target).max if "8" in dtype else math.inf  # 8-bit floats saturate.
+    expected = torch.where(x.isinf() & (dtype == "float8_e5m2"), x, x.clamp(-limit, limit)).to(target)
+    vector, scalar, constant = on.compile(main, -1)(x)
+    same(vector, expected), same(scalar, expected), same(constant[:12], expected[:12])
+
+
+def test_wide_values_narrow_by_way_of_float32_as_in_torch(on):
+    tie = 2**24 + 2**16 + 1  # In float32 it becomes a tie, which rounds down.
+
+    @T.prim_func
+    def main(I: T.Tensor(2, T.int32), D: T.Tensor(1, T.float64), Y: T.Tensor(6, T.bfloat16)):
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1], Y[2] = I[0], I[1], D[0]
+            Y[3], Y[4], Y[5] = 259, tie, T.float64(tie)
+
+    result = on.compile(main, -1)(on.tensor([259, tie], torch.int32), on.tensor([tie], torch.float64))
+    assert result.tolist() == torch.tensor([259, tie, tie]).bfloat16().tolist() * 2
+
+
+def test_fills_and_negations_reach_every_lane(on):
+    @T.prim_func
+    def main(
+        X: T.Tensor(1024, T.int8), B: T.Tensor(1024, T.bool), Y: T.Tensor((2, 1024), T.int8), C: T.Tensor(1024, T.bool)
+    ):
+        with T.Kernel(1):
+            T.fill(Y[0, :], -7)
+            for i in T.Parallel(1024):
+                Y[1, i] = ~X[i]
+                C[i] = not B[i]
+
+    x, b = on.randint(-128, 128, 1024, dtype=torch.int8), on.randn(1024) > 0
+    y, c = on.compile(main, [2, 3])(x, b)
+    assert y[0].eq(-7).all() and torch.equal(y[1], ~x) and torch.equal(c, ~b)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_functions_of_floats(on, dtype):
+    names = "exp exp2 log log2 log1p sqrt rsqrt sigmoid tanh erf sin cos floor ceil trunc round abs isnan isinf".split()
+
+    @T.prim_func
+    def main(X: T.Tensor(64, dtype), Y: T.Tensor((len(names), 64), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(64):
+                for row, name in enumerate(names):
+                    Y[row, i] = getattr(T, name)(X[i])
+
+    x = torch.cat([on.tensor([0.5, 1.5, 2.5, -0.5, 0, math.nan, math.inf, -math.inf]), on.randn(56) * 3])
+    x = x.to(T.dtype(dtype).as_torch())
+    expected = torch.stack([getattr(torch, name)(x.double()).to(x.dtype) for name in names])
+    torch.testing.assert_close(on.compile(main, -1)(x), expected, equal_nan=True)

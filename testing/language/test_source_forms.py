@@ -1,0 +1,88 @@
+"""Source as people keep it compiles the same, and any name stays a name in the emitted code."""
+
+import linecache
+import runpy
+
+import pytest
+
+import tilelang
+import tilelang.language as T
+from tilelang.errors import LanguageError
+
+PROGRAM = """\
+import tilelang.language as T
+
+def make(n):
+    @T.prim_func
+    def main(X: T.Tensor(n), Y: T.Tensor(n)):
+        '''A docstring
+that is not indented.'''
+        with T.Kernel(1) as b:
+            for i in T.Parallel(n):
+                Y[i] = X[i] * \\
+  2
+    return main
+"""
+IN_A_CLASS = "class Factory:\n" + "".join(f"    {line}\n" for line in PROGRAM.split("\n")[2:]) + "make = Factory.make\n"
+FORMS = {
+    "crlf": PROGRAM.replace("\n", "\r\n").encode(),
+    "tabs": PROGRAM.replace("    ", "\t").encode(),
+    "bom": PROGRAM.encode("utf-8-sig"),
+    "latin-1": ("# coding: latin-1\n# é\n" + PROGRAM).encode("latin-1"),
+    "form feed": ("\f\n# \u2028\n" + PROGRAM).encode(),
+    "in a class": ("import tilelang.language as T\n" + IN_A_CLASS).encode(),
+    "postponed annotations": ("from __future__ import annotations\n" + PROGRAM.replace("l(n)", "l(8)")).encode(),
+}
+
+
+def code_of(make):
+    source = tilelang.lower(make(8), "sim").kernel_source
+    return [line for line in source.split("\n") if not line.lstrip().startswith("//")]
+
+
+def run_cell(text, name):
+    """Run text as a notebook does: from no file, but registered with linecache."""
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope = {}
+    exec(compile(text, name, "exec"), scope)
+    return scope
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_files_and_notebook_cells_compile_alike(form, tmp_path):
+    path = tmp_path / "my kernels é.py"
+    path.write_bytes(FORMS[form])
+    assert code_of(runpy.run_path(str(path))["make"]) == code_of(run_cell(PROGRAM, "<cell-1>")["make"])
+
+
+def test_a_cell_may_hold_notebook_syntax_elsewhere():
+    scope = run_cell(PROGRAM, "<cell-2>")
+    linecache.cache["<cell-2>"][2].append("%timeit make(8)\n")
+    assert code_of(scope["make"]) == code_of(run_cell(PROGRAM, "<cell-1>")["make"])
+
+
+def test_missing_source_is_said():
+    scope = {}
+    exec(PROGRAM, scope)
+    with pytest.raises(LanguageError, match="source of `main` is not available"):
+        scope["make"](8)
+
+
+def test_keywords_and_other_alphabets_as_names(on):
+    template = T.dynamic("template")
+
+    @T.prim_func
+    def switch(double: T.Tensor(template), 权重: T.Tensor(template), int32_t: T.int32, new: T.Tensor(template)):
+        with T.Kernel(template, threads=1, name="if-then") as blockIdx:
+            register = T.alloc_shared(1, T.float32)
+            tl = T.alloc_var(T.float32, 权重[blockIdx])
+            größe = double[blockIdx]  # A comment that ends in a backslash \
+            for auto in T.serial(int32_t):
+                __device__ = größe * auto
+                tl += __device__
+            register[0] = tl
+            new[blockIdx] = register[0]
+
+    result = on.compile(switch, -1)(on.tensor([1.0, 2.0]), on.tensor([10.0, 20.0]), 3)
+    assert result.tolist() == [13, 26]
+    assert tilelang.compile(switch, -1, target={"kind": "cuda", "arch": "sm_90a"}).get_kernel_source()
