@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilelang.config import Config, PassConfigKey
-from tilelang.cuda.arch import WARP, WARP_GROUP, Arch
+from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP, Arch
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
@@ -23,6 +23,8 @@ PTX_TYPES = {
 }  # fmt: skip
 # (operand types that may be mixed, first architecture)
 _FAMILIES = ((("float16",), 80), (("bfloat16",), 80), (("float32",), 80), (("int8", "uint8"), 80), (dtypes.FLOAT8, 89))
+WGMMA_SPARE_REGISTERS = 32
+"""What ptxas needs beside a wgmma's accumulators."""
 _FULL_ROW, _FULL_COLUMN = 1, 2
 
 
@@ -133,9 +135,11 @@ def _wgmma_width(gemm: Gemm, kernel: Kernel, warps_m: int, warps_n: int) -> int:
     columns = n // warps_n
     unit = 8 if gemm.transpose_b else kernel.layouts[gemm.b.buffer].pitch
     is_integer = dtypes.is_integer(gemm.a.dtype)
+    # Leave room for a producer warp group.
+    registers = REGISTERS_PER_SM // min(1024, kernel.threads + WARP_GROUP) // 8 * 8
     widths = (
         width
-        for width in range(unit, 257, unit)
+        for width in range(unit, min(256, 2 * (registers - WGMMA_SPARE_REGISTERS)) + 1, unit)
         if columns % width == 0 and not (is_integer and width > 32 and width % 16)
     )
     return max(widths, default=0)

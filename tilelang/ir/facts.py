@@ -30,6 +30,11 @@ def is_index(expr: Expr) -> bool:
     return True
 
 
+def _plain(expr: Expr) -> Expr:
+    """A Python int or bool for a constant of that kind."""
+    return bool(expr.value) if type(expr) is ir.IntImm and ir.dtype_of(expr) == "bool" else ir.folded(expr)
+
+
 class Facts:
     """TVM's analyser, shielded from memory reads and from arithmetic that wraps."""
 
@@ -67,9 +72,9 @@ class Facts:
 
     def simplify(self, expr: Expr) -> Expr:
         if isinstance(expr, int) or type(expr) in (ir.IntImm, ir.Var):
-            return ir.folded(expr)
+            return _plain(expr)
         hidden, unknowns = self._hide_unknowns(expr)
-        return ir.folded(walk.substitute(self._analyzer.simplify(hidden), unknowns))
+        return _plain(walk.substitute(self._analyzer.simplify(hidden), unknowns))
 
     def proves(self, condition: Expr) -> bool:
         if isinstance(condition, bool):

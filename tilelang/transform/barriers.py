@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,8 +18,11 @@ from tilelang.transform.hazards import Hazards, Touch
 
 BARRIER = "group_barrier"
 """A barrier for the threads of the innermost group around it."""
-_FULL_SYNCS = ("sync_threads", BARRIER)
-_SIGNALS = ("named_barrier_sync", "named_barrier_arrive", "mbarrier_arrive", "sync_warp")
+_FULL_SYNCS = ("sync_threads", "cluster_sync", "sync_grid", BARRIER)
+_SIGNALS = (
+    "named_barrier_sync", "named_barrier_arrive", "mbarrier_arrive", "mbarrier_arrive_expecting",
+    "mbarrier_arrive_in_block", "cluster_arrive", "sync_warp",
+)  # fmt: skip
 
 
 def insert_barriers(kernel: Kernel, context: Context) -> None:
@@ -32,6 +36,14 @@ def group_barrier(span: ir.Span = None) -> Stmt:
 
 def _holds(stmt: Stmt, names: Iterable[str]) -> bool:
     return effects_of(stmt).opaque and any(ir.call_name(inner) in names for inner in walk.substatements(stmt))
+
+
+def _peers(items: list[Stmt], place: int) -> list[Stmt]:
+    """The later groups that a self-managed group may wait for. A barrier between it and them would hang."""
+    if Group.match(items[place]) is None or not effects_of(items[place]).opaque:
+        return []
+    later = itertools.takewhile(lambda stmt: ir.call_name(stmt) not in _FULL_SYNCS, items[place + 1 :])
+    return [stmt for stmt in later if Group.match(stmt) is not None]
 
 
 class _Placer:
@@ -53,7 +65,8 @@ class _Placer:
     def block(self, body: Any, pending: list[Touch], group: Group) -> tuple[list[Stmt], list[Touch]]:
         """`body` with barriers, and the accesses that no barrier has followed at its end."""
         result: list[Stmt] = []
-        for stmt in ir.statements(body):
+        items = ir.statements(body)
+        for place, stmt in enumerate(items):
             name = ir.call_name(stmt)
             if name in _FULL_SYNCS or name in _SIGNALS:
                 is_fenced = bool(result) and ir.call_name(result[-1]) == "fence_proxy_async"
@@ -65,8 +78,9 @@ class _Placer:
                 continue
             is_scope = type(stmt) is ir.AttrStmt and Group.match(stmt) is None
             touches = [] if is_scope else list(self.hazards.touches(stmt, group))
+            beside = [touch for peer in _peers(items, place) for touch in self.hazards.touches(peer, group)]
             if self.automatic and any(
-                self.hazards.conflict(earlier, later) for earlier in pending for later in touches
+                self.hazards.conflict(earlier, later) for earlier in pending for later in touches + beside
             ):
                 result += [*self.fence(pending, stmt.span), group_barrier(stmt.span)]
                 pending = []

@@ -66,7 +66,9 @@ class _Inference:
         self.fix_roots()
         plans = {stmt: self.plan(op, group) for stmt, op, group in self.operations if isinstance(op, ops.Gemm)}
         self.propagate()
-        for loop in sorted(self.loops.values(), key=lambda loop: -math.prod(loop.nest.extents) if loop.uses else 0):
+        by_size = sorted(self.loops.values(), key=lambda loop: -math.prod(loop.nest.extents) if loop.uses else 0)
+        # A loop that reads sub-tiles leads, so that their sources are laid out to suit it.
+        for loop in sorted(by_size, key=lambda loop: not loop.nest.notes.get("leads")):
             if loop.uses and loop.layout is None:
                 self.seed(loop)
                 self.propagate()
