@@ -37,7 +37,7 @@ struct Event {
 struct History {
   Event write, reads[4];
   uint64_t written_at = 0;  // When a thread stored it; 0 if the copy engine did.
-  bool is_atomic = false;
+  bool is_atomic = false, is_in_flight = false;
 };
 // Sixteen bytes of shared memory share a history until an access splits them.
 struct Chunk {
@@ -50,12 +50,24 @@ struct Actor {
   const Clock* clock;
   const Thread* issuer;
   bool is_engine;  // The copy engine or the tensor cores.
+  uint64_t issued_at = 0;
 };
 
 struct Copy {
   Address to;
   char bytes[16];
   int size, line;
+};
+
+struct Fence {
+  uint64_t time;
+  uint32_t step;
+};
+// Registers that belong to the tensor cores until the warp has awaited its `group`.
+struct Accumulator {
+  const char *low, *high;
+  uint64_t group;
+  int line;
 };
 
 struct Thread : Registers {
@@ -66,8 +78,10 @@ struct Thread : Registers {
   bool is_alive = true;
   const char* waits_for = nullptr;
   Clock clock;
-  uint64_t fenced_at = 0;
+  std::vector<Fence> fences;
+  std::vector<Accumulator> accumulators;
   uint32_t spins = 0;
+  const char *last_read = nullptr, *polled = nullptr;  // Now, and when its previous turn in a loop ended.
   uint32_t cluster_arrivals = 0, cluster_waits = 0;
   void* offer = nullptr;  // Its operands in a warp-wide operation.
   uint32_t offer_mask = 0;
@@ -83,6 +97,7 @@ struct Warp {
   Thread* lanes[32] = {};
   uint32_t alive = 0, arrived = 0;
   bool is_fenced = false;
+  uint64_t commits = 0;
   std::deque<std::vector<std::function<void()>>> gemms{1};
 };
 
@@ -109,6 +124,7 @@ struct Block {
   char* shared;
   std::vector<Chunk> shadow;
   std::map<int, const char*> names;  // Of the buffers seen so far, by offset.
+  const char *last_named = nullptr, *last_name = nullptr;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   Barrier barriers[16];
@@ -123,13 +139,28 @@ struct Cluster {
   Clock completed;
 };
 
+struct Transfer {
+  const Block* block;
+  int start, bytes, line;
+  std::function<void()> land;
+};
+
+// The first read of memory that nothing has written. The block runs on, in case the write was only late.
+struct EarlyRead {
+  const Block* block = nullptr;
+  int offset = 0;
+  Event event;
+  std::string report;
+};
+
 struct Machine {
   bool checks_races = true;
+  EarlyRead early_read;
   std::deque<Thread*> ready;
   std::vector<Thread*> spinning;
   std::vector<Thread*> at_grid_barrier;  // One for each block.
-  std::deque<std::function<void()>> transfers;  // They land only when no thread can run.
-  uint64_t time = 1, changes = 0;
+  std::deque<Transfer> transfers;  // They land only when no thread can run.
+  uint64_t time = 1, changes = 0, spins = 0;
 };
 extern Machine* machine;
 

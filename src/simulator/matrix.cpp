@@ -76,7 +76,31 @@ void read_operand(float* to, int row_stride, int k_stride, uint64_t descriptor, 
   }
 }
 
+void bound_accumulators(Thread& thread) {
+  thread.busy_low = (const char*)-1, thread.busy_high = nullptr;
+  for (const Accumulator& busy : thread.accumulators) thread.busy_low = std::min(thread.busy_low, busy.low), thread.busy_high = std::max(thread.busy_high, busy.high);
+}
+
+void lend(Thread& thread, const Accumulator& registers) {
+  for (Accumulator& busy : thread.accumulators)
+    if (busy.low == registers.low && busy.high == registers.high) return void(busy = registers);
+  thread.accumulators.push_back(registers);
+  bound_accumulators(thread);
+}
+
+void take_back(Thread& thread, int pending) {
+  auto& all = thread.accumulators;
+  all.erase(std::remove_if(all.begin(), all.end(), [&](const Accumulator& busy) { return busy.group + pending < thread.warp->commits; }), all.end());
+  bound_accumulators(thread);
+}
+
 }  // namespace
+
+void check_busy_registers(const void* element) {
+  for (const Accumulator& busy : self().accumulators)
+    if (machine->checks_races && busy.low <= element && element < busy.high)
+      fail("Race on an accumulator of thread %d: a wait is missing between\nthe gemm @%d@\nand a use @%d@", self().index, busy.line, now->line);
+}
 
 void load_matrices(void* to, Address row, int count, bool transposed) {
   struct Offer {
@@ -94,6 +118,7 @@ void load_matrices(void* to, Address row, int count, bool transposed) {
 }
 
 void store_matrices(Address row, const void* from) {
+  use_register(from);
   struct Offer {
     const uint32_t* from;
     uint32_t row[4];
@@ -135,22 +160,24 @@ void wgmma(const Wgmma& instruction, void* d, const void* a_registers) {
     std::array<const void*, 32> a;
     for (int lane = 0; lane < 32; ++lane) sums[lane] = offer_of<Offer>(lane).d, a[lane] = offer_of<Offer>(lane).a;
     Thread* const issuer = warp.lanes[0];
-    warp.gemms.back().push_back([=, line = now->line, at_issue = issuer->clock] {
+    warp.gemms.back().push_back([=, line = now->line, at_issue = issuer->clock, time = ++machine->time] {
       Actor actor = issuer->actor();
-      actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true;
+      actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true, actor.issued_at = time;
       const Wgmma& op = instruction;
       for (int lane = 0; a[0] && lane < 32; ++lane) product.take_a(lane, a[lane], op.a_type);
       if (!a[0]) read_operand(product.a[0], 32, 1, op.a, issuer->index / 32 % 4 * 16, 16, op.a_type, op.transpose_a, *issuer->block, actor);
       read_operand(product.b[0], 1, 256, op.b, 0, op.n, op.b_type, op.transpose_b, *issuer->block, actor);
       product.add_to(sums.data(), op.n, op.a_type, op.accumulate);
     });
+    ++issuer->clock[issuer->agent];
+    for (int lane = 0; lane < 32; ++lane) lend(*warp.lanes[lane], {(char*)sums[lane], (char*)sums[lane] + 2 * instruction.n, warp.commits, now->line});
   });
 }
 
 void wgmma_fence() { self().warp->is_fenced = true; }
 
 void wgmma_commit() {
-  whole_warp(nullptr, "wgmma.commit_group", [] { self().warp->gemms.emplace_back(); });
+  whole_warp(nullptr, "wgmma.commit_group", [] { self().warp->gemms.emplace_back(), ++self().warp->commits; });
 }
 
 void wgmma_wait(int pending) {
@@ -158,6 +185,7 @@ void wgmma_wait(int pending) {
     Warp& warp = *self().warp;
     for (; int(warp.gemms.size()) > pending + 1; warp.gemms.pop_front())
       for (const auto& multiply : warp.gemms.front()) multiply();
+    for (Thread* lane : warp.lanes) take_back(*lane, pending);
     order_lanes(warp, ~0u);
   });
 }

@@ -9,9 +9,19 @@ const char* name_at(const Block& block, int offset) {
   return after == block.names.begin() ? "shared memory" : std::prev(after)->second;
 }
 
+// The buffer used last gives its name to the memory that it shares with others.
+void remember_name(Block& block, const Address& address) {
+  if (block.last_named == address.low && block.last_name == address.name) return;
+  block.last_named = address.low, block.last_name = address.name;
+  const auto entry = block.names.insert_or_assign(address.low - now->shared, address.name).first;
+  block.names.erase(std::next(entry), block.names.lower_bound(address.high - now->shared));
+}
+
 std::string agent_name(const Block& block, int agent) {
   const int threads = block.threads.size();
-  return agent >= threads * int(block.cluster->blocks.size()) ? "the copy engine" : "thread " + std::to_string(agent % threads);
+  const int blocks = block.cluster->blocks.size();
+  if (agent >= threads * blocks) return "the copy engine";
+  return "thread " + std::to_string(agent % threads) + (blocks > 1 ? " of the cluster's block " + std::to_string(agent / threads) : "");
 }
 
 bool is_ordered(const Event& earlier, const Actor& actor) {
@@ -40,7 +50,33 @@ template <class Visit> void for_histories(Block& block, int offset, int bytes, b
   }
 }
 
+// The writer's first fence after its store must be ordered before the issue, or the issuer must fence in between.
+bool is_fenced(const Block& block, const History& history, const Actor& actor) {
+  const auto first_fence = [&](const Thread& thread) {
+    const auto found = std::partition_point(thread.fences.begin(), thread.fences.end(), [&](const Fence& fence) { return fence.time < history.written_at; });
+    return found != thread.fences.end() && found->time < actor.issued_at ? &*found : nullptr;
+  };
+  const int threads = block.threads.size(), agent = history.write.agent;
+  const Fence* const fence = first_fence(block.cluster->blocks[agent / threads]->threads[agent % threads]);
+  return (fence && is_ordered({agent, fence->step}, actor)) || first_fence(*actor.issuer);
+}
+
+void read_of_nothing(const Block& block, int offset, const Actor& actor) {
+  if (machine->early_read.block) return;
+  for (const Transfer& load : machine->transfers)
+    if (load.block == &block && load.start <= offset && offset < load.start + load.bytes)
+      race(block, offset, {INT32_MAX, 0, load.line}, "a write", actor, "a read", "a wait");
+  machine->early_read = {&block, offset, actor.event,
+                         "Read of `" + std::string(name_at(block, offset)) + "`, at byte " + std::to_string(offset) + " of shared memory, before anything was written there, by " +
+                             agent_name(block, actor.event.agent) + " @" + std::to_string(actor.event.line) + "@"};
+}
+
+void mark_in_flight(const Address& to, int bytes, bool is_in_flight) {
+  for_histories(*self().block, to.at - now->shared, bytes, false, [&](History& history, int) { history.is_in_flight = is_in_flight; });
+}
+
 void land(const Copy& copy) {
+  mark_in_flight(copy.to, copy.size, false);
   Actor actor = self().actor();
   actor.event.line = copy.line;
   note_write(*self().block, copy.to.at - now->shared, copy.size, actor);
@@ -55,25 +91,17 @@ void check_bounds(const Address& address, int bytes, const char* verb) {
     fail("Out-of-bounds %s of %s: byte %ld of %ld", verb, name.c_str(), address.at - address.low, address.high - address.low);
   }
   if (bytes <= 16 && uint64_t(address.at) % bytes) fail("Misaligned %s of %d bytes", verb, bytes);
-  if (!address.name) return;
-  static const Block* last_block;
-  static const char* last_low;
-  Block& block = *self().block;
-  if (last_block != &block || last_low != address.low || block.names.empty()) block.names[address.low - block.shared] = address.name;
-  last_block = &block, last_low = address.low;
+  if (address.name) remember_name(*self().block, address);
 }
 
 void note_read(Block& block, int offset, int bytes, const Actor& actor) {
   for_histories(block, offset, bytes, false, [&](History& history, int at) {
-    if (history.write.agent < 0)
-      fail("Read of `%s`, at byte %d of shared memory, before anything was written there, by %s @%d@", name_at(block, at), at,
-           agent_name(block, actor.event.agent).c_str(), actor.event.line);
-    if (!is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a read", "a barrier or a wait");
-    if (actor.is_engine && history.written_at) {
-      const Thread& writer = block.cluster->blocks[history.write.agent / block.threads.size()]->threads[history.write.agent % block.threads.size()];
-      if (std::max(writer.fenced_at, actor.issuer->fenced_at) < history.written_at)
-        race(block, at, history.write, "a write", actor, "an asynchronous read issued", "a proxy fence");
-    }
+    const char* const does = actor.is_engine ? "an asynchronous read issued" : "a read";
+    if (history.write.agent < 0) read_of_nothing(block, at, actor);
+    if (history.is_in_flight) race(block, at, history.write, "an asynchronous write", actor, does, "a wait");
+    if (!is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, does, "a barrier or a wait");
+    if (actor.is_engine && history.written_at && !is_fenced(block, history, actor))
+      race(block, at, history.write, "a write", actor, does, "a proxy fence");
     // Only a few readers are remembered, so a race can be missed but never invented.
     history.reads[(actor.event.agent + actor.event.agent / 32 + actor.event.agent / 128) % 4] = actor.event;
   });
@@ -81,12 +109,17 @@ void note_read(Block& block, int offset, int bytes, const Actor& actor) {
 
 void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic, bool is_unchanged) {
   const uint64_t time = actor.is_engine ? 0 : ++machine->time;
+  if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor)) {
+    early.report.clear();
+    race(block, early.offset, early.event, "a read", actor, "a write", "a barrier or a wait");
+  }
   for_histories(block, offset, bytes, true, [&](History& history, int at) {
     if (is_atomic && history.write.agent < 0) note_read(block, at, 1, actor);
     const bool commutes = is_atomic ? history.is_atomic : is_unchanged;
+    if (history.is_in_flight) race(block, at, history.write, "an asynchronous write", actor, "a write", "a wait");
     if (!commutes && !is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a write", "a barrier or a wait");
     for (Event& read : history.reads) {
-      if (!is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
+      if (!machine->early_read.block && !is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
       read = {};
     }
     history.write = actor.event, history.written_at = time, history.is_atomic = is_atomic;
@@ -95,6 +128,7 @@ void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is
 
 void load(void* to, Address from, int bytes) {
   check_bounds(from, bytes, "read");
+  self().last_read = from.at;
   if (from.name) note_read(*self().block, from.at - now->shared, bytes, self().actor());
   memcpy(to, from.at, bytes);
 }
@@ -104,6 +138,7 @@ void store(Address to, const void* from, int bytes, bool is_atomic) {
   const bool is_unchanged = !memcmp(to.at, from, bytes);
   if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), is_atomic, is_unchanged);
   machine->changes += !is_unchanged;
+  if (is_atomic) self().last_read = to.at;
   memcpy(to.at, from, bytes);
 }
 
@@ -111,7 +146,7 @@ void store_in_block(Address to, const void* from, int bytes, int rank) {
   check_bounds(to, bytes, "write");
   Block& block = block_of_cluster(rank);
   if (!block.alive) fail("`%s` is written in a block that has already ended", to.name);
-  block.names[to.low - now->shared] = to.name;
+  remember_name(block, to);
   note_write(block, to.at - now->shared, bytes, self().actor());
   memcpy(block.shared + (to.at - now->shared), from, bytes);
 }
@@ -122,6 +157,7 @@ void copy_async(Address to, Address from, int bytes, bool exists) {
   if (exists) load(copy.bytes, from, bytes);
   const uint64_t poison[2] = {~0ul, ~0ul};
   store(to, poison, bytes);
+  mark_in_flight(to, bytes, true);
   self().copies.back().push_back(copy);
 }
 
@@ -140,6 +176,6 @@ void mbarrier_arrive_after_copies(Address barrier) {
   mbarrier_arrive(barrier, -1, 0);
 }
 
-void fence_proxy_async() { self().fenced_at = ++machine->time; }
+void fence_proxy_async() { self().fences.push_back({++machine->time, self().actor().event.step}); }
 
 }  // namespace tl::sim

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <list>
 #include <set>
+#include <utility>
 
 #include "machine.h"
 
@@ -17,7 +18,8 @@ Machine* machine;
 namespace {
 
 constexpr uint32_t SPINS_PER_TURN = 256;
-constexpr uint64_t MAX_IDLE_SPINS = 1ul << 27;
+// Loops that change no memory for this long count as stuck; sooner if they keep reading one address.
+constexpr uint64_t MAX_IDLE_SPINS = 1ul << 28, POLLING_WEIGHT = 64;
 constexpr int ROUNDS_BEFORE_ADMITTING = 4, MAX_RESIDENT_THREADS = 24000;
 
 // The leading fields of the driver's CUlaunchConfig.
@@ -37,6 +39,7 @@ const Function* function;
 void** arguments;
 std::string report;
 sigjmp_buf crash;
+volatile sig_atomic_t is_interrupted;
 
 std::string describe(const Thread& thread) {
   char text[128];
@@ -97,8 +100,9 @@ using Residents = std::list<std::unique_ptr<Cluster>>;
 void run_grid(const LaunchConfig& config, Residents& residents) {
   const int per_cluster = function->cluster.x * function->cluster.y * function->cluster.z;
   const uint64_t clusters = uint64_t(config.grid.x) * config.grid.y * config.grid.z / per_cluster;
-  uint64_t started = 0, idle_spins = 0, idle_rounds = 0, changes = 0;
+  uint64_t started = 0, idle_rounds = 0, changes = 0;
   while (report.empty()) {
+    if (is_interrupted) return void(report = "Interrupted");
     if (!machine->ready.empty()) {
       now = machine->ready.front();
       machine->ready.pop_front();
@@ -106,13 +110,14 @@ void run_grid(const LaunchConfig& config, Residents& residents) {
       continue;
     }
     if (!machine->transfers.empty()) {
-      const auto land = std::move(machine->transfers.front());
+      const auto land = std::move(machine->transfers.front().land);
       machine->transfers.pop_front();
       land();
       continue;
     }
+    if (machine->early_read.block) return;
     residents.remove_if([](const auto& cluster) { return cluster->alive == 0; });
-    if (changes != machine->changes) changes = machine->changes, idle_spins = idle_rounds = 0;
+    if (changes != machine->changes) changes = machine->changes, machine->spins = idle_rounds = 0;
     const bool has_room = (residents.size() + 1) * per_cluster * config.block.x <= MAX_RESIDENT_THREADS;
     const bool is_stalled = !machine->spinning.empty() && ++idle_rounds % ROUNDS_BEFORE_ADMITTING == 0;
     const bool is_awaited = !machine->at_grid_barrier.empty();
@@ -120,9 +125,10 @@ void run_grid(const LaunchConfig& config, Residents& residents) {
       report = "The simulator holds " + std::to_string(MAX_RESIDENT_THREADS) + " threads at once, but the grid's barrier needs them all. Use a smaller grid.";
     } else if (started < clusters && (residents.empty() || ((is_stalled || is_awaited) && has_room))) {
       residents.push_back(start_cluster(config, started++));
+      machine->spins = 0;
     } else if (residents.empty()) {
       return;
-    } else if (machine->spinning.empty() || (idle_spins += machine->spinning.size() * SPINS_PER_TURN) > MAX_IDLE_SPINS) {
+    } else if (machine->spinning.empty() || (machine->spins > MAX_IDLE_SPINS && !(started < clusters && has_room))) {
       report = describe_deadlock(*residents.front());
     } else {
       wake(machine->spinning);
@@ -130,12 +136,16 @@ void run_grid(const LaunchConfig& config, Residents& residents) {
   }
 }
 
-void on_signal(int number) { siglongjmp(crash, number); }
+void on_signal(int number) {
+  if (number != SIGINT) siglongjmp(crash, number);
+  is_interrupted = true;
+}
 
 // While a kernel runs, a stray pointer or a division by zero ends the launch, not the process.
+// So does Ctrl-C, which is then passed on.
 struct SignalTrap {
-  static constexpr int NUMBERS[] = {SIGSEGV, SIGBUS, SIGFPE};
-  struct sigaction previous[3];
+  static constexpr int NUMBERS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGINT};
+  struct sigaction previous[4];
   stack_t previous_stack;
   std::vector<char> stack = std::vector<char>(1 << 16);
 
@@ -144,11 +154,12 @@ struct SignalTrap {
     sigaltstack(&own, &previous_stack);
     struct sigaction action = {};
     action.sa_handler = on_signal, action.sa_flags = SA_ONSTACK;
-    for (int i = 0; i < 3; ++i) sigaction(NUMBERS[i], &action, &previous[i]);
+    for (int i = 0; i < 4; ++i) sigaction(NUMBERS[i], &action, &previous[i]);
   }
   ~SignalTrap() {
-    for (int i = 0; i < 3; ++i) sigaction(NUMBERS[i], &previous[i], nullptr);
+    for (int i = 0; i < 4; ++i) sigaction(NUMBERS[i], &previous[i], nullptr);
     sigaltstack(&previous_stack, nullptr);
+    if (is_interrupted) is_interrupted = false, raise(SIGINT);
   }
 };
 
@@ -177,7 +188,10 @@ void wake(std::vector<Thread*>& threads) {
 }
 
 void spin() {
-  if (++self().spins % SPINS_PER_TURN) return;
+  Thread& thread = self();
+  if (++thread.spins % SPINS_PER_TURN) return;
+  machine->spins += SPINS_PER_TURN * (thread.last_read && thread.last_read == thread.polled ? POLLING_WEIGHT : 1);
+  thread.polled = std::exchange(thread.last_read, nullptr);
   machine->spinning.push_back(&self());
   block_until_woken("a loop to end");
 }
@@ -188,6 +202,7 @@ void change_registers(int count, bool grows) {
     fail("setmaxnreg cannot go from %d to %d registers this way", function->entry_registers, count);
   while (block.spare_registers < count - function->entry_registers) {
     machine->spinning.push_back(&self());
+    machine->spins += SPINS_PER_TURN * POLLING_WEIGHT;
     block_until_woken("registers that no warp has released");
   }
   block.spare_registers -= count - function->entry_registers;
@@ -205,6 +220,7 @@ extern "C" int tl_sim_launch(const LaunchConfig* config, const Function* launche
   if (caught == 0) run_grid(*config, *residents);
   if (caught > 0)
     report = std::string(caught == SIGFPE ? "Integer division by zero" : "Invalid memory access") + ", in " + describe(self()) + " @" + std::to_string(now->line) + "@";
+  if (!machine->early_read.report.empty()) report = machine->early_read.report;
   fflush(stdout);
   return report.empty() ? 0 : 1;
 }

@@ -119,7 +119,7 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
   for (int i = 0; mask >> i; ++i) {
     if (!(mask >> i & 1)) continue;
     Block* const block = &block_of_cluster(i);
-    machine->transfers.push_back([=, line = now->line, at_issue = issuer->clock] {
+    machine->transfers.push_back({block, start, map.bytes(), now->line, [=, line = now->line, at_issue = issuer->clock] {
       now = issuer;
       if (!block->alive) fail("A block ends while a TMA load into `%s` is under way, which started @%d@", to.name, line);
       Mbarrier& done = mbarrier_at(*block, barrier_offset);
@@ -131,7 +131,7 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
       });
       done.bytes -= map.bytes();
       flip_if_complete(done);
-    });
+    }});
   }
 }
 
@@ -139,9 +139,9 @@ void tma_store(const TensorMap& opaque, Address from, const int* at, int rank, b
   const Map map = *(const Map*)&opaque;
   const Point point = check_transfer(map, from, at, rank);
   if (*std::min_element(at, at + rank) < 0) fail("A TMA store cannot start at a negative index");
-  self().stores.back().push_back([=, line = now->line, at_issue = self().clock] {
+  self().stores.back().push_back([=, line = now->line, at_issue = self().clock, time = ++machine->time] {
     Actor actor = self().actor();
-    actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true;
+    actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true, actor.issued_at = time;
     for_chunks(map, point, from.at - now->shared, [&](int offset, char* address, int inside) {
       if (!inside) return;
       note_read(*self().block, offset, 16, actor);
@@ -149,6 +149,7 @@ void tma_store(const TensorMap& opaque, Address from, const int* at, int rank, b
       else memcpy(address, now->shared + offset, inside);
     });
   });
+  ++self().clock[self().agent];  // What the thread does next is not ordered before the store.
 }
 
 void tma_store_commit() { self().stores.emplace_back(); }

@@ -14,6 +14,7 @@ struct Registers {
   Dim3 thread_index, block_index, block_size, grid_size;
   char* shared;
   int line;  // Of the generated source.
+  const char *busy_low, *busy_high;  // Around the registers that a wgmma may still be writing.
 };
 extern Registers* now;
 
@@ -61,6 +62,10 @@ struct Wgmma {
   uint64_t a, b;
 };
 void wgmma(const Wgmma& instruction, void* d, const void* a_registers);
+void check_busy_registers(const void* element);
+inline void use_register(const void* element) {
+  if (element < now->busy_high && element >= now->busy_low) check_busy_registers(element);
+}
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);
