@@ -6,29 +6,71 @@ The compiler, and TVM with it, is imported on first use.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from tilelang.cache import clear_cache, disable_cache, enable_cache, is_cache_enabled
 from tilelang.config import PassConfigKey
 from tilelang.math import cdiv, next_power_of_2
 
 if TYPE_CHECKING:
-    import tvm
+    import tvm as tvm
 
-    from tilelang.jit import JITKernel, compile, jit, lower
+    from tilelang.autotuner import autotune
+    from tilelang.jit.export import load
+    from tilelang.jit.function import jit
+    from tilelang.jit.kernel import JITKernel, compile, lower
+    from tilelang.profiler import Profiler, TensorSupplyType
 
 __version__ = "0.1.16+independent.1"
-__all__ = ["JITKernel", "PassConfigKey", "cdiv", "compile", "jit", "lower", "next_power_of_2", "tvm"]
+__all__ = [
+    "JITKernel",
+    "PassConfigKey",
+    "Profiler",
+    "TensorSupplyType",
+    "autotune",
+    "cdiv",
+    "clear_cache",
+    "compile",
+    "disable_cache",
+    "enable_cache",
+    "is_cache_enabled",
+    "jit",
+    "load",
+    "lower",
+    "next_power_of_2",
+]
 
-_HOMES = {"JITKernel": "tilelang.jit", "compile": "tilelang.jit", "lower": "tilelang.jit"}
+_HOMES = {
+    **dict.fromkeys(("JITKernel", "compile", "load", "lower"), "jit"),
+    **dict.fromkeys(("Profiler", "TensorSupplyType"), "profiler"),
+    **dict.fromkeys(("Fragment", "Layout"), "language"),
+    "autotune": "autotuner",
+}
+
+
+def _import_tvm() -> Any:
+    """TVM, without the exception hook that it installs, which kills the program's child processes."""
+    hook = sys.excepthook
+    try:
+        return importlib.import_module("tvm")
+    except (ImportError, OSError) as error:
+        hint = "Reinstall them with `pip install --force-reinstall 'apache-tvm==0.27.*' 'apache-tvm-ffi>=0.1.16,<0.2'`."
+        raise ImportError(
+            f"Compiling needs apache-tvm and apache-tvm-ffi, which did not load: {error}. {hint}"
+        ) from error
+    finally:
+        sys.excepthook = hook
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tvm":
+        return _import_tvm()
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    module = "tvm" if name == "tvm" else f"tilelang.{name}"
+        return getattr(importlib.import_module(f"tilelang.{_HOMES[name]}"), name)
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(f"tilelang.{name}")
     except ModuleNotFoundError as error:
-        if error.name != module:
+        if error.name != f"tilelang.{name}":
             raise
         raise AttributeError(f"tilelang has no `{name}`") from None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -73,11 +76,35 @@ class SimulationError(TileLangError, RuntimeError):
     """The simulator found a fault: a bad address, a race or a deadlock."""
 
 
+class FormatError(TileLangError, ValueError):
+    """A file is damaged, or has a newer format than this release reads."""
+
+
+class TuningError(TileLangError, RuntimeError):
+    """No configuration compiled, ran and gave the right result."""
+
+
 class TileLangWarning(UserWarning):
     """The program is valid but may not mean what its author expects."""
 
 
+_record: ContextVar[list[tuple[Location | None, str]] | None] = ContextVar("tilelang_warnings", default=None)
+
+
+@contextlib.contextmanager
+def recorded_warnings() -> Iterator[list[tuple[Location | None, str]]]:
+    """Also list the warnings that this thread gives, so that a cache hit can repeat them."""
+    record: list[tuple[Location | None, str]] = []
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)
+
+
 def warn(message: str, location: Location | None) -> None:
+    if (record := _record.get()) is not None:
+        record.append((location, message))
     if location is None:
         warnings.warn(message, TileLangWarning, stacklevel=2)
     else:

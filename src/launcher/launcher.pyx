@@ -16,6 +16,7 @@ import numbers
 import torch
 
 from tilelang.errors import ArgumentError
+from tilelang.runtime.signature import needed_sizes, storage_of
 
 
 cdef extern from "alloca.h":
@@ -60,7 +61,13 @@ cdef DLPackExchangeAPI* torch_api = <DLPackExchangeAPI*>PyCapsule_GetPointer(
     torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api"
 )
 cdef object Tensor = torch.Tensor
-cdef object new_tensor = torch.empty
+cdef object TorchDType = torch.dtype
+cdef object new_tensor = torch.empty_strided
+# What torch.compile's own code allocates with. They skip the dispatcher, and use the current device.
+cdef object allocators = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+cdef object new_cpu_tensor = getattr(allocators, "_empty_strided_cpu", None)
+cdef object new_cuda_tensor = getattr(allocators, "_empty_strided_cuda", None)
+cdef frozenset NONE_UNALIGNED = frozenset()
 
 cdef enum:
     CONSTANT, SLOT, NOT, CHOOSE, ADD, SUB, MUL, FLOOR_DIV, FLOOR_MOD, DIV, REM, MIN, MAX, SHL, SHR, AND, OR, XOR
@@ -73,7 +80,6 @@ OPCODES = {
     "min": MIN, "max": MAX, "<<": SHL, ">>": SHR, "&": AND, "|": OR, "^": XOR, "<": LT, "<=": LE, ">": GT, ">=": GE,
     "==": EQ, "!=": NE,
 }
-TORCH_NAMES = {"float8_e4m3": "float8_e4m3fn", "float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8"}
 TENSOR_MAP_TYPES = {"uint8": 0, "uint16": 1, "uint32": 2, "uint64": 4, "float16": 6, "float32": 7, "bfloat16": 9}
 
 
@@ -99,8 +105,11 @@ cdef class Formula:
     def __dealloc__(self):
         PyMem_Free(self.program)
 
+    cdef inline bint is_constant(self) noexcept:
+        return self.length == 1 and self.program[0] == CONSTANT
+
     cdef inline int64_t value(self, const int64_t* slots) except? -1:
-        return self.program[1] if self.length == 1 and self.program[0] == CONSTANT else self.run(slots)
+        return self.program[1] if self.is_constant() else self.run(slots)
 
     cdef int64_t run(self, const int64_t* slots) except? -1:
         cdef int64_t stack[STACK_DEPTH]
@@ -170,30 +179,33 @@ cdef class Size:
 cdef class Parameter:
     cdef str name, kind, dtype
     cdef object torch_dtype, least, most
-    cdef int slot, position, rank, packing
-    cdef bint is_tensor, is_used, is_written, is_float
+    cdef int slot, position, rank, packing, lanes
+    cdef bint is_tensor, is_pointer, is_used, is_written, is_float, is_float32, is_packed, is_static
+    cdef tuple fixed_layout
     cdef uint8_t code, bits
-    cdef int64_t alignment
+    cdef int64_t alignment, element_bytes
     cdef list shape, strides, multiples
 
     def __init__(self, int position, dict entry):
         cdef DLTensor sample
         self.name, self.kind, self.dtype, self.slot = entry["name"], entry["kind"], entry["dtype"], entry["slot"]
         self.position, self.is_tensor = position, self.kind == "tensor"
-        base, _, lanes = self.dtype.partition("x")
-        self.torch_dtype = getattr(torch, TORCH_NAMES.get(base, base))
+        self.is_pointer, self.is_float32 = self.kind == "pointer", self.dtype == "float32"
+        self.torch_dtype, self.packing, self.lanes = storage_of(self.dtype)
+        self.is_packed = self.dtype.startswith(("int4", "uint4", "float4"))
+        self.element_bytes = self.torch_dtype.itemsize * self.lanes
         self.is_float = self.torch_dtype.is_floating_point
         if not self.is_tensor:
-            limits = None if self.is_float or base == "bool" else torch.iinfo(self.torch_dtype)
+            limits = None if self.is_float or self.dtype == "bool" else torch.iinfo(self.torch_dtype)
             self.least, self.most = (0, 1) if limits is None else (limits.min, limits.max)
             return
-        empty = new_tensor(0, dtype=self.torch_dtype, device="cpu")
+        empty = torch.empty(0, dtype=self.torch_dtype, device="cpu")
         torch_api.describe(<void*>empty, &sample)
         self.code, self.bits = sample.code, sample.bits
-        self.packing = 2 if base in ("int4", "uint4", "float4_e2m1fn") else 1
         self.shape = [Size(size) for size in entry["shape"]]
         self.strides = None if entry["strides"] is None else [Size(size) for size in entry["strides"]]
         self.rank, self.is_used, self.is_written = len(self.shape), entry["is_used"], entry["is_written"]
+        self.is_static = all([(<Size>size).formula.is_constant() for size in self.shape + (self.strides or [])])
         self.alignment = entry["alignment"]
         self.multiples = [(Formula(formula), factor) for formula, factor in entry["multiples"]]
 
@@ -201,12 +213,12 @@ cdef class Parameter:
         return ArgumentError(f"`{self.name}` must {expected}, but {actual}")
 
     cdef int take_scalar(self, object value, int64_t* slot) except -1:
-        if self.kind == "pointer" and (value is None or isinstance(value, Tensor)):
+        if self.is_pointer and (value is None or isinstance(value, Tensor)):
             slot[0] = 0 if value is None else value.data_ptr()
         elif self.is_float:
             if type(value) is not float and not isinstance(value, numbers.Real):
                 raise self.refusal("be a number", f"is a {type(value).__name__}")
-            if self.dtype == "float32":
+            if self.is_float32:
                 (<float*>slot)[0] = <double>value
             elif self.dtype == "float64":
                 (<double*>slot)[0] = value
@@ -223,6 +235,14 @@ cdef class Parameter:
             slot[0] = <int64_t><uint64_t>value if value > 0 else <int64_t>value
         return 0
 
+    cdef int require_device(self, object value, DLTensor* tensor, int device_type) except -1:
+        if tensor.device_type != device_type:
+            where = "on a CUDA device" if device_type == CUDA_DEVICE else "on the CPU, as the kernel runs on the simulator"
+            raise self.refusal(f"be {where}", f"is on {value.device}")
+        if tensor.data == NULL and value.numel():
+            raise self.refusal("be a dense tensor with memory", f"is a {type(value).__name__} that has none")
+        return 0
+
     cdef int describe(self, object value, DLTensor* tensor, int device_type) except -1:
         if not isinstance(value, Tensor):
             raise self.refusal("be a torch.Tensor", "is None" if value is None else f"is a {type(value).__name__}")
@@ -230,23 +250,41 @@ cdef class Parameter:
             torch_api.describe(<void*>value, tensor)
         except Exception:
             raise self.refusal("be a dense tensor with memory", f"is {value.layout} on {value.device}") from None
-        if tensor.device_type != device_type:
-            where = "on a CUDA device" if device_type == CUDA_DEVICE else "on the CPU, as the kernel runs on the simulator"
-            raise self.refusal(f"be {where}", f"is on {value.device}")
-        if (tensor.code != self.code or tensor.bits != self.bits) and not (self.packing == 2 and value.element_size() == 1):
+        self.require_device(value, tensor, device_type)
+        if self.is_pointer:
+            return 0
+        if (tensor.code != self.code or tensor.bits != self.bits) and not (self.is_packed and value.element_size() == 1):
             raise self.refusal(f"have dtype {self.torch_dtype}", f"has {value.dtype}")
         if tensor.ndim != self.rank:
             raise self.refusal(f"have {self.rank} dims ({self.written_shape()})", f"has shape {tuple(value.shape)}")
+        if self.lanes > 1 and not self.holds_whole_vectors(tensor):
+            raise self.refusal(
+                f"hold whole, aligned {self.dtype} values along its last dim",
+                f"has shape {tuple(value.shape)}, strides {value.stride()} and storage offset {value.storage_offset()}",
+            )
         return 0
+
+    cdef bint holds_whole_vectors(self, DLTensor* tensor) noexcept:
+        cdef int dim, last = self.rank - 1
+        if last < 0 or tensor.shape[last] % self.lanes or (tensor.strides[last] != 1 and tensor.shape[last]):
+            return False
+        for dim in range(last):
+            if tensor.shape[dim] > 1 and tensor.strides[dim] % self.lanes:
+                return False
+        return (<int64_t>tensor.data + <int64_t>tensor.byte_offset) % self.element_bytes == 0
 
     cdef str written_shape(self):
         return ", ".join([(<Size>size).text for size in self.shape])
 
     cdef inline int64_t extent(self, DLTensor* tensor, int dim) noexcept:
-        return tensor.shape[dim] * (self.packing if dim == self.rank - 1 else 1)
+        return self.in_elements(tensor.shape[dim]) if dim == self.rank - 1 else tensor.shape[dim]
 
     cdef inline int64_t stride(self, DLTensor* tensor, int dim) noexcept:
-        return tensor.strides[dim] * (1 if dim == self.rank - 1 else self.packing)
+        return tensor.strides[dim] if dim == self.rank - 1 else self.in_elements(tensor.strides[dim])
+
+    cdef inline int64_t in_elements(self, int64_t count) noexcept:
+        """A count of torch's items as a count of the kernel's elements."""
+        return count * self.packing if self.lanes == 1 else cython.cdiv(count, self.lanes)
 
     cdef void bind(self, DLTensor* tensor, int64_t* slots, char* strengths) noexcept:
         cdef int dim
@@ -274,6 +312,11 @@ cdef class Parameter:
                 raise self.refusal(f"have a size `{size.text}` that fits its type", f"has shape {tuple(value.shape)}")
         if slots[self.slot + 1] == slots[self.slot + 2]:
             return 0
+        # Such a view is the imaginary part of a conjugate, so it is contiguous only with one element.
+        if (self.strides is not None or slots[self.slot + 2] - slots[self.slot + 1] <= 8) and value.is_neg():
+            raise self.refusal("hold its values in memory", "is negated lazily; call .resolve_neg()")
+        if self.packing > 1 and self.rank and tensor.shape[self.rank - 1] > 1 and tensor.strides[self.rank - 1] != 1:
+            raise self.refusal("be contiguous along its packed last dim", f"has strides {value.stride()}")
         for dim in range(self.rank - 1, -1, -1):
             if tensor.shape[dim] > 1 and self.strides is None and self.stride(tensor, dim) != dense:
                 raise self.refusal("be contiguous", f"has strides {value.stride()}; call .contiguous() or use T.StridedTensor")
@@ -285,16 +328,33 @@ cdef class Parameter:
             dense *= self.extent(tensor, dim)
         return 0
 
-    cdef object allocate(self, int64_t* slots, object device):
+    cdef tuple layout(self, int64_t* slots):
+        """The shape and strides to allocate, in torch's items."""
         shape = [(<Size>size).formula.value(slots) for size in self.shape]
         if shape and min(shape) < 0:
             raise self.refusal("have a shape with no negative extent", f"these arguments give it {tuple(shape)}")
-        if self.packing > 1:
-            shape[self.rank - 1] //= self.packing
+        cdef int dim, last = self.rank - 1
         if self.strides is None:
-            return new_tensor(shape, dtype=self.torch_dtype, device=device)
-        strides = [(<Size>size).formula.value(slots) for size in self.strides]
-        return torch.empty_strided(shape, strides, dtype=self.torch_dtype, device=device)
+            strides = [1] * self.rank
+            for dim in range(last, 0, -1):
+                strides[dim - 1] = strides[dim] * max(shape[dim], self.packing if dim == last else 1)
+        else:
+            strides = [(<Size>size).formula.value(slots) for size in self.strides]
+        if self.packing != self.lanes:
+            if last < 0 or strides[last] != 1 or any([count % self.packing for count in [shape[last], *strides[:last]]]):
+                raise self.refusal(f"pack whole rows of {self.dtype}", f"would have shape {tuple(shape)}")
+            shape[last] = shape[last] * self.lanes // self.packing
+            strides[:last] = [count * self.lanes // self.packing for count in strides[:last]]
+        layout = tuple(shape), tuple(strides), self.torch_dtype
+        if self.is_static:
+            self.fixed_layout = layout
+        return layout
+
+    cdef object allocate(self, int64_t* slots, object allocator, object device):
+        cdef tuple layout = self.fixed_layout if self.fixed_layout is not None else self.layout(slots)
+        if allocator is not None:
+            return allocator(*layout)
+        return new_tensor(layout[0], layout[1], dtype=self.torch_dtype, device=device)
 
     cdef bint is_aligned(self, int64_t* slots) except -1:
         if slots[self.slot] & (self.alignment - 1):
@@ -407,8 +467,10 @@ cdef class Launcher:
     """
 
     cdef str name
-    cdef list parameters, inputs, outputs, allocated, launches, checks, tensors
+    cdef list parameters, inputs, allocated, launches, checks, tensors, needed, returned
     cdef dict loaded
+    cdef Loaded latest
+    cdef int latest_device
     cdef object module, other_variant
     cdef int slot_count, device_type
     cdef bint allows_overlap
@@ -420,10 +482,11 @@ cdef class Launcher:
     def __init__(self, dict plan, list outputs, module, other_variant):
         self.name, self.slot_count, self.allows_overlap = plan["name"], len(plan["slots"]), plan["allows_overlap"]
         self.parameters = [Parameter(position, entry) for position, entry in enumerate(plan["parameters"])]
-        self.outputs = outputs
         self.allocated = [self.parameters[position] for position in sorted({*outputs, *plan["workspaces"]})]
         self.inputs = [parameter for parameter in self.parameters if parameter not in self.allocated]
         self.tensors = [item for item in self.parameters if (<Parameter>item).is_tensor and (<Parameter>item).is_used]
+        self.returned = [self.allocated.index(self.parameters[position]) for position in outputs]
+        self.needed = list(needed_sizes(plan, outputs).items())
         self.launches = [Launch(entry, self.parameters) for entry in plan["launches"]]
         self.checks = [(Formula(entry["holds"]), entry["message"]) for entry in plan["checks"]]
         self.module, self.other_variant, self.device_type, self.loaded = module, other_variant, module.device_type, {}
@@ -432,10 +495,11 @@ cdef class Launcher:
         self.get_context, self.set_context = <GetContextFunction><uint64_t>get_context, <SetContextFunction><uint64_t>set_context
 
     cpdef Loaded load(self, int device):
-        loaded = self.loaded.get(device)
-        if loaded is None:
-            loaded = self.loaded[device] = Loaded(*self.module.load(device))
-        return <Loaded>loaded
+        if self.latest is None or self.latest_device != device:
+            if device not in self.loaded:
+                self.loaded[device] = Loaded(*self.module.load(device))
+            self.latest, self.latest_device = self.loaded[device], device
+        return self.latest
 
     def __call__(self, *args):
         return self.call(args)
@@ -454,47 +518,57 @@ cdef class Launcher:
             parameter, value = <Parameter>self.inputs[i], args[i]
             if not parameter.is_tensor:
                 parameter.take_scalar(value, slots + parameter.slot)
-                if device < 0 and parameter.kind == "pointer" and isinstance(value, Tensor):
-                    device, first = value.device.index or 0, parameter
-            elif value is not None or parameter.is_used:
-                parameter.describe(value, tensors + i, self.device_type)
-                if device < 0:
-                    device, first = tensors[i].device_id, parameter
-                elif tensors[i].device_id != device and self.device_type == CUDA_DEVICE:
-                    raise parameter.refusal(f"be on cuda:{device}, like `{first.name}`", f"is on {value.device}")
+                if not parameter.is_pointer or not isinstance(value, Tensor):
+                    continue
+            elif value is None and not parameter.is_used:
+                continue
+            parameter.describe(value, tensors + i, self.device_type)
+            if device < 0:
+                device, first = tensors[i].device_id, parameter
+            elif tensors[i].device_id != device and self.device_type == CUDA_DEVICE:
+                raise parameter.refusal(f"be on cuda:{device}, like `{first.name}`", f"is on {value.device}")
+            if parameter.is_tensor:
                 parameter.bind(tensors + i, slots, strengths)
+        for slot, message in self.needed:
+            if not strengths[<int>slot]:
+                raise ArgumentError(message)
         for i in range(count):
             if (<Parameter>self.inputs[i]).is_tensor and args[i] is not None:
                 (<Parameter>self.inputs[i]).check(args[i], tensors + i, slots)
-        self.require_sizes(strengths, args)
         for formula, message in self.checks:
             if not (<Formula>formula).value(slots):
                 raise ArgumentError(f"The arguments of `{self.name}` fail its assertion: {message}")
-        if device < 0 or self.device_type != CUDA_DEVICE:
+        if self.device_type != CUDA_DEVICE:
+            device = 0
+        elif device < 0:
             device = self.module.current_device()
-        made = {} if self.allocated else None
-        for item in self.allocated:
-            parameter = <Parameter>item
-            made[parameter.position] = value = parameter.allocate(slots, self.load(device).device)
-            torch_api.describe(<void*>value, tensors + count)
-            parameter.bind(tensors + count, slots, strengths)
-        self.run(slots, device, frozenset())
-        if len(self.outputs) == 1:
-            return made[self.outputs[0]]
-        return [made[position] for position in self.outputs] if self.outputs else None
+        if not self.allocated:
+            self.run(slots, device, NONE_UNALIGNED)
+            return None
+        cdef list made = self.allocate(slots, strengths, device)
+        self.run(slots, device, NONE_UNALIGNED)
+        if len(self.returned) == 1:
+            return made[<int>self.returned[0]]
+        return [made[<int>place] for place in self.returned] if self.returned else None
 
-    cdef int require_sizes(self, char* strengths, tuple args) except -1:
-        """Every run-time size that is needed must have come from some tensor."""
-        cdef Parameter parameter
-        cdef bint has_gaps = len(self.allocated)
-        for value in args:
-            has_gaps |= value is None
-        for item in self.tensors + self.allocated if has_gaps else ():
-            parameter = <Parameter>item
-            for size in parameter.shape + (parameter.strides or []):
-                if (<Size>size).symbol >= 0 and not strengths[(<Size>size).symbol]:
-                    raise ArgumentError(f"No argument gives the size `{(<Size>size).text}` of `{parameter.name}` a value")
-        return 0
+    cdef list allocate(self, int64_t* slots, char* strengths, int device):
+        cdef Loaded loaded = self.load(device)
+        cdef DLTensor tensor
+        cdef void* context = NULL
+        cdef list made = []
+        allocator = new_cpu_tensor
+        if self.device_type == CUDA_DEVICE:
+            self.get_context(&context)
+            allocator = new_cuda_tensor if context == loaded.context else None
+        for item in self.allocated:
+            value = (<Parameter>item).allocate(slots, allocator, loaded.device)
+            torch_api.describe(<void*>value, &tensor)
+            if self.device_type == CUDA_DEVICE and tensor.device_id != device:
+                value = (<Parameter>item).allocate(slots, None, loaded.device)
+                torch_api.describe(<void*>value, &tensor)
+            (<Parameter>item).bind(&tensor, slots, strengths)
+            made.append(value)
+        return made
 
     cdef bint overlaps(self, int64_t* slots) noexcept:
         cdef int64_t* written
@@ -535,6 +609,9 @@ cdef class Launcher:
                     unfit = (unfit or unaligned) | {(<TensorMap>item).parameter.position}
         if unfit is not None or overlapping:
             unfit = unfit or unaligned
+            if unfit == unaligned and not overlapping:
+                names = ", ".join([f"`{(<Parameter>self.parameters[i]).name}`" for i in sorted(unfit)])
+                raise ArgumentError(f"The instructions of `{self.name}` cannot take the address or strides of {names}")
             return (<Launcher>self.other_variant(unfit, overlapping or self.allows_overlap)).run(slots, device, unfit)
         cdef LaunchConfig* configs = <LaunchConfig*>alloca(sizeof(LaunchConfig) * (len(self.launches) + 1))
         cdef void** arguments = <void**>alloca(8 * (self.slot_count + 256))
@@ -566,3 +643,46 @@ cdef class Callable:
         if type(self._launcher) is Launcher:
             return (<Launcher>self._launcher).call(args)
         return self._launcher(*args)
+
+
+def call_key(tuple args, dict kwargs, tuple names, frozenset run_time, bint takes_tensors):
+    """A key that is equal for calls that need the same kernel, or None if an argument is of no simple type.
+
+    `names` are the function's parameters. The numbers passed for those in `run_time` do not count.
+    """
+    cdef list key = [len(args)]
+    cdef int i
+    if len(args) > len(names):
+        return None
+    for i in range(len(args)):
+        if not add_to_key(key, args[i], names[i] in run_time, takes_tensors):
+            return None
+    for name, value in kwargs.items():
+        key.append(name)
+        if not add_to_key(key, value, name in run_time, takes_tensors):
+            return None
+    return tuple(key)
+
+
+cdef bint add_to_key(list key, object value, bint is_run_time, bint takes_tensors) except -1:
+    cdef DLTensor tensor
+    cdef int64_t words[34]
+    cdef type kind = type(value)
+    if kind is int or kind is float or kind is bool:
+        key.append(kind if is_run_time else (kind, value.hex() if kind is float else value))
+    elif value is None or isinstance(value, str) or kind is TorchDType:
+        key.append((kind, value))
+    elif takes_tensors and isinstance(value, Tensor):
+        try:
+            torch_api.describe(<void*>value, &tensor)
+        except Exception:
+            return False
+        if tensor.ndim > 16:
+            return False
+        words[0], words[1] = tensor.code << 24 | tensor.bits << 16 | tensor.lanes, tensor.device_type
+        memcpy(words + 2, tensor.shape, 8 * tensor.ndim)
+        memcpy(words + 2 + tensor.ndim, tensor.strides, 8 * tensor.ndim)
+        key.append((<char*>words)[:16 + 16 * tensor.ndim])
+    else:
+        return False
+    return True

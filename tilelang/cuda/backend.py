@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilelang.config import Config
 from tilelang.cuda.arch import Arch
@@ -23,7 +25,12 @@ class Lowered:
     origins: tuple[Location | None, ...]
     """The user's line for each line of the source."""
     decisions: tuple[tuple[Location | None, str], ...]
-    device_func: ir.PrimFunc
+    get_device_func: Callable[[], ir.PrimFunc]
+
+    @cached_property
+    def device_func(self) -> ir.PrimFunc:
+        """The program after the last pass. The cache does not hold it, so after a hit the passes run again."""
+        return self.get_device_func()
 
 
 def lower(
@@ -33,4 +40,4 @@ def lower(
     lowered = run_passes(func, PASSES, context, observer)
     module = print_module(list(kernels_of(lowered)), lowered)
     plan = plan_launches(lowered, module.kernels, context)
-    return Lowered(module.source, plan, module.origins, tuple(context.decisions), lowered)
+    return Lowered(module.source, plan, module.origins, tuple(context.decisions), lambda: lowered)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
+import functools
 import os
 import platform
 import re
@@ -11,19 +11,18 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tilelang import cache
 from tilelang.cuda.nvrtc import rejection
 from tilelang.errors import Location, SimulationError, ToolchainError
-from tilelang.runtime.paths import NATIVE_SOURCES, cache_directory
+from tilelang.runtime.paths import NATIVE_SOURCES
 
 RESIDENT_BLOCKS = 6
 """So few that small problems still make persistent blocks take several tiles."""
-_SOURCES = NATIVE_SOURCES / "simulator"
 _FLAGS = (
     "-std=c++17",
     "-shared",
@@ -33,8 +32,6 @@ _FLAGS = (
     "-fwrapv",
     "-ffp-contract=off",
     "-U_FORTIFY_SOURCE",
-    f"-I{_SOURCES}",
-    f"-I{NATIVE_SOURCES / 'include'}",
 )
 
 
@@ -48,81 +45,90 @@ class _Function(ctypes.Structure):
     )
 
 
-def _build(source: str, output: Path, *options: str) -> str:
-    """Compile a shared library, and return the compiler's complaint if it fails."""
-    compiler = os.environ.get("CXX") or shutil.which("g++") or shutil.which("clang++")
-    if compiler is None:
+@functools.cache
+def _compiler() -> tuple[str, str]:
+    """The host compiler's path, and a key for all about this machine that shapes what it builds."""
+    path = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
+    if path is None:
         raise ToolchainError("The simulator needs a C++17 compiler. Install g++, or set CXX.")
+    identity = os.path.realpath(path), os.stat(path).st_size, platform.machine(), platform.libc_ver()
+    return path, cache.digest(identity, _FLAGS, cache.native_digest("simulator", "include"))
+
+
+def _build(source: str, *options: str, library: bytes = b"") -> tuple[bytes, str]:
+    """A shared library linked against `library`, or else the compiler's complaint."""
+    includes = [f"-I{NATIVE_SOURCES / name}" for name in ("simulator", "include")]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "kernel.cpp").write_text(source, encoding="utf-8")
+        (folder / "library.so").write_bytes(library)
+        inputs = [folder / "kernel.cpp", *([folder / "library.so"] if library else [])]
+        command = [_compiler()[0], *_FLAGS, *includes, *inputs, *options, "-o", folder / "built.so"]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+        return (b"", done.stderr or "no message") if done.returncode else ((folder / "built.so").read_bytes(), "")
+
+
+def _open(image: bytes) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "kernel.cpp").write_text(source, encoding="utf-8")
-        done = subprocess.run(
-            [compiler, *_FLAGS, "kernel.cpp", *options, "-o", str(output)],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-    return done.stderr or "no message" if done.returncode else ""
+        path = Path(folder) / "kernel.so"
+        path.write_bytes(image)
+        return ctypes.CDLL(str(path))
 
 
-@cache
-def _runtime() -> tuple[ctypes.CDLL, Path]:
-    """The runtime library, which is built once and kept in the cache."""
-    files = sorted([*_SOURCES.rglob("*.h"), *_SOURCES.glob("*.cpp"), NATIVE_SOURCES / "include/tl/types.h"])
-    digest = hashlib.sha256(
-        b"".join(file.read_bytes() for file in files) + repr((platform.machine(), platform.libc_ver())).encode()
-    )
-    path = cache_directory().resolve() / f"simulator-{digest.hexdigest()[:16]}.so"
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            folder = tempfile.mkdtemp(dir=path.parent)
-        except OSError:
-            folder = tempfile.mkdtemp()
-            path = Path(tempfile.mkdtemp()) / path.name
-        complaint = _build(
-            "".join(f'#include "{file.name}"\n' for file in files if file.suffix == ".cpp"),
-            Path(folder) / path.name,
-            "-O2",
-            "-ftree-vectorize",
-            "-fvect-cost-model=dynamic" if "clang" not in os.environ.get("CXX", "") else "-O2",
-        )
+@functools.cache
+def runtime_image() -> bytes:
+    """The simulator's own library. It is no kernel and takes seconds to build, so it is always cached."""
+    compiler, machine = _compiler()
+    options = ["-O2", "-ftree-vectorize", *([] if "clang" in compiler else ["-fvect-cost-model=dynamic"])]
+    key = cache.digest(machine, options)
+    parts = cache.fetch(key, even_if_disabled=True)
+    if parts is None:
+        source = "".join(f'#include "{file.name}"\n' for file in sorted((NATIVE_SOURCES / "simulator").glob("*.cpp")))
+        # Kernels find the loaded library by this name, wherever its file was.
+        image, complaint = _build(source, *options, f"-Wl,-soname,tilelang-simulator-{key[:16]}.so")
         if complaint:
             raise ToolchainError(f"The simulator's runtime did not compile:\n{complaint[:4000]}")
-        os.replace(Path(folder) / path.name, path)
-        os.rmdir(folder)
-    library = ctypes.CDLL(str(path))
+        parts = {"library": image}
+        cache.store(key, parts, even_if_disabled=True)
+    return parts["library"]
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    library = _open(runtime_image())
     library.tl_sim_report.restype = ctypes.c_char_p
-    return library, path
+    return library
+
+
+def compile_source(
+    source: str, plan: dict[str, Any], origins: Sequence[Location | None] = (), flags: Sequence[str] = ()
+) -> bytes:
+    """A shared library that has an entry for each launch of the plan."""
+    source += "".join(
+        f'extern "C" void tl_enter_{name}(void** arguments) {{ tl::sim::invoke({name}, arguments); }}\n'
+        for name in dict.fromkeys(launch["name"] for launch in plan["launches"])
+    )
+    # -Bsymbolic, as kernels of different modules may have the same name, or that of a C function.
+    options = ["-O1", "-Wl,-Bsymbolic", *(flag for flag in flags if flag[:2] in ("-D", "-U", "-I"))]
+    key = cache.digest(_compiler()[1], cache.without_quotations(source), options)
+    is_cacheable = not cache.includes_outside_files(source, flags)
+    parts = cache.fetch(key) if is_cacheable else None
+    if parts is None:
+        image, complaint = _build(source, *options, library=runtime_image())
+        if complaint:
+            raise rejection("The host C++ compiler", complaint, origins)
+        parts = {"library": image}
+        if is_cacheable:
+            cache.store(key, parts)
+    return parts["library"]
 
 
 class SimulatedModule:
     device_type = 1
 
-    def __init__(
-        self, source: str, plan: dict[str, Any], origins: Sequence[Location | None], flags: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, image: bytes, plan: dict[str, Any], origins: Sequence[Location | None]) -> None:
         self.plan, self.origins = plan, origins
-        self.runtime, runtime_path = _runtime()
-        names = dict.fromkeys(launch["name"] for launch in plan["launches"])
-        entries = "".join(
-            f'extern "C" void tl_enter_{name}(void** arguments) {{ tl::sim::invoke({name}, arguments); }}\n'
-            for name in names
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "kernel.so"
-            # Kernels of different modules may have the same name, or that of a C function.
-            complaint = _build(
-                source + entries,
-                path,
-                "-O1",
-                "-Wl,-Bsymbolic",
-                str(runtime_path),
-                *(flag for flag in flags if flag[:2] in ("-D", "-U", "-I")),
-            )
-            if complaint:
-                raise rejection("The host C++ compiler", complaint, origins)
-            self.library = ctypes.CDLL(str(path))
+        self.runtime, self.library = _runtime(), _open(image)
         checks_races = os.environ.get("TILELANG_SIM_CHECK_RACES", "1") != "0"
         self.functions = [
             _Function(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import FrameType, MethodType
 from typing import Any
 
@@ -15,24 +17,34 @@ from tilelang.errors import ArgumentError, CompileError
 from tilelang.ir import nodes as ir
 from tilelang.jit.kernel import JITKernel, compile
 from tilelang.language.eager import EagerFunction, Interface
+from tilelang.runtime._launcher import call_key
+
+_REMEMBERED_CALLS = 4096
 
 
 def _key(value: Any) -> Any:
     """A hashable stand-in under which 1, 1.0 and True differ."""
     if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+        return type(value), *map(_key, value)
     if isinstance(value, dict):
-        return tuple((name, _key(item)) for name, item in value.items())
+        return dict, *((_key(name), _key(item)) for name, item in value.items())
     return type(value), repr(value) if isinstance(value, float) else value
 
 
 class JITFunction:
     """In the lazy style a call returns a kernel. In the eager style it also runs it."""
 
-    def __init__(self, function: Any, options: dict[str, Any], defining_frame: FrameType | None) -> None:
+    def __init__(
+        self,
+        function: Any,
+        options: dict[str, Any],
+        defining_frame: FrameType | None,
+        debug_root_path: str | None = None,
+    ) -> None:
         functools.update_wrapper(self, function)
         self.func = function
         self.options = options
+        self.debug_root_path = debug_root_path
         self.signature = inspect.signature(function)
         self._eager = _eager_form(function, defining_frame)
         if self._eager is not None and options["out_idx"] is not None:
@@ -41,25 +53,66 @@ class JITFunction:
                 hint="Make outputs with T.empty, and return them.",
             )
         parameters = self.signature.parameters.values()
-        self._is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         self._defaults = {
             parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
         }
         self._interfaces: dict[Any, Interface] = {}
         self._kernels: dict[Any, JITKernel] = {}
+        self.run_time_parameters = frozenset(self._eager.in_signature if self._eager else ())
+        self._names = tuple(self.signature.parameters)
+        self._calls: dict[Any, Any] = {}
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether the function is the kernel itself, and a call runs it."""
+        return self._eager is not None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A call that looks like an earlier one skips the binding of arguments, which takes longer than a launch.
+        key = call_key(args, kwargs, self._names, self.run_time_parameters, self._eager is not None)
+        known = self._calls.get(key)
+        if known is None:
+            known = self._prepare(args, kwargs)
+            if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls.clear()
+            if key is not None:
+                self._calls[key] = known
+        kernel, places, defaults = known
+        if places is None:
+            return kernel
+        values = (*args, *kwargs.values(), *defaults)
+        return kernel(*[values[place] for place in places])
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, Any, tuple[Any, ...]]:
+        """The kernel, where its arguments are among the call's and the defaults, and those defaults."""
         if self._eager is None:
-            return self.compile(*args, **kwargs)
-        if self._is_plain and not kwargs and len(args) == len(self._eager.parameters):
-            arguments = dict(zip(self._eager.parameters, args, strict=True))
-        else:
-            arguments = self._defaults | self.signature.bind(*args, **kwargs).arguments
-        kernel, interface = self._specialisation(arguments, {})
-        return kernel(*[arguments[name] for name in interface.arguments])
+            return self.compile(*args, **kwargs), None, ()
+        kernel, interface = self._specialisation(self._defaults | self.signature.bind(*args, **kwargs).arguments, {})
+        given = [*self._names[: len(args)], *kwargs]
+        omitted = [name for name in interface.arguments if name not in given]
+        places = [(given + omitted).index(name) for name in interface.arguments]
+        return kernel, places, tuple(self._defaults[name] for name in omitted)
+
+    def run_time_arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """What an eager function's kernel would be called with."""
+        assert self._eager is not None
+        arguments = self._split(args, kwargs)[0]
+        return [arguments.get(name) for name in self._eager.interface(arguments).arguments]
+
+    def with_options(self, options: dict[str, Any]) -> JITFunction:
+        """The same function, compiled with other options."""
+        other = copy.copy(self)
+        other.options, other._kernels, other._calls = options, {}, {}
+        return other
+
+    def _compile(self, func: ir.PrimFunc) -> JITKernel:
+        kernel = compile(func, **self.options)
+        if self.debug_root_path is not None:
+            kernel.dump(Path(self.debug_root_path) / f"{self.func.__name__}_{len(self._kernels)}")
+        return kernel
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, not run. An eager function takes `T.const` sizes in place of tensors."""
@@ -67,16 +120,18 @@ class JITFunction:
             return self._specialisation(*self._split(args, kwargs))[0]
         key = _key((args, dict(sorted(kwargs.items()))))
         if self._lookup(self._kernels, key) is None:
-            self._kernels[key] = compile(self.get_tir(*args, **kwargs), **self.options)
+            self._kernels[key] = self._compile(self.get_tir(*args, **kwargs))
         return self._kernels[key]
 
     def get_tir(self, *args: Any, **kwargs: Any) -> ir.PrimFunc:
+        """The program for these arguments, not compiled."""
         if self._eager is None:
             return self.func(*args, **kwargs)
         arguments, sizes = self._split(args, kwargs)
         return self._eager.build(arguments, _constants(self._eager.interface(arguments), arguments) | sizes)
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        """The generated source for these arguments."""
         return self.compile(*args, **kwargs).get_kernel_source()
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
@@ -111,10 +166,15 @@ class JITFunction:
             interface = self._interfaces[outline] = eager.interface(arguments)
         constants = _constants(interface, arguments) | sizes
         looked_at = tuple((arguments[name].shape, arguments[name].stride()) for name in interface.inspected)
-        unannotated = tuple(_key(arguments.get(name)) for name in eager.in_body if name not in interface.arguments)
+        unannotated = tuple(
+            (value.shape, value.stride()) if isinstance(value, torch.Tensor) else _key(value)
+            for name in eager.parameters
+            for value in [arguments.get(name)]
+            if name not in interface.arguments
+        )
         key = outline, tuple(constants.items()), looked_at, unannotated
-        if key not in self._kernels:
-            self._kernels[key] = compile(eager.build(arguments, constants), **self.options)
+        if self._lookup(self._kernels, key) is None:
+            self._kernels[key] = self._compile(eager.build(arguments, constants))
         return self._kernels[key], interface
 
 
@@ -158,7 +218,7 @@ def jit(
 ) -> Any:
     """Decorate a function that returns a `prim_func` (lazy), or that is the kernel itself (eager).
 
-    The options are those of `tilelang.compile`.
+    The options are those of `tilelang.compile`. With `debug_root_path`, each kernel is dumped to a folder there.
     """
     options = {
         "out_idx": out_idx,
@@ -171,6 +231,6 @@ def jit(
     def decorate(function: Any) -> Any:
         if isinstance(function, ir.PrimFunc):
             return compile(function, **options)
-        return JITFunction(function, options, sys._getframe(1))
+        return JITFunction(function, options, sys._getframe(1), debug_root_path)
 
     return decorate if func is None else decorate(func)

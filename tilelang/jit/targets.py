@@ -12,6 +12,7 @@ import torch
 
 from tilelang.cuda.arch import HOPPER, Arch, arch_named
 from tilelang.errors import UnsupportedError
+from tilelang.runtime.gpu import runs_on
 
 _KINDS = {"cuda": "cuda", "sim": "sim", "cpu": "sim", "c": "sim", "llvm": "sim", "pto": "pto"}
 
@@ -21,6 +22,12 @@ class Target:
     kind: str
     """"cuda", "sim" or "pto"."""
     arch: Arch = HOPPER
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "pto" else f"{self.kind} -arch={self.arch.name}"
+
+    def fits(self, capability: tuple[int, int]) -> bool:
+        return runs_on(self.arch.name, capability)
 
 
 def resolve_target(target: Any) -> Target:
@@ -36,8 +43,10 @@ def resolve_target(target: Any) -> Target:
         arch = next((option.partition("=")[2] for option in options if option.startswith("-arch=")), None)
     elif isinstance(target, Mapping):
         name, arch = target.get("kind", ""), target.get("arch")
-    else:
+    elif hasattr(target, "attrs"):
         name, arch = str(target.kind.name), target.attrs.get("arch")
+    else:
+        name, arch = target, None
     if name not in _KINDS:
         raise UnsupportedError(f"The target {name!r} is not supported", hint='Use "auto", "cuda", "sim" or "pto".')
     if arch is None and name == "cuda" and torch.cuda.is_available():

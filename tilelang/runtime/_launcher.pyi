@@ -8,3 +8,7 @@ class Launcher:
 class Callable:
     _launcher: Any
     def __call__(self, *args: Any) -> Any: ...
+
+def call_key(
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...], run_time: frozenset[str], takes_tensors: bool
+) -> tuple[Any, ...] | None: ...

@@ -24,6 +24,11 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def runs_on(arch: str, capability: tuple[int, int]) -> bool:
+    major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
+    return major == capability[0] and minor <= capability[1]
+
+
 class GpuModule:
     device_type = 2
 
@@ -47,9 +52,11 @@ class GpuModule:
     def load(self, index: int) -> tuple[Any, int, list[int], list[int]]:
         """(torch device, context, each launch's function, how many of its blocks can be resident)."""
         major, minor = torch.cuda.get_device_capability(index)
-        wanted = int(self.arch.removeprefix("sm_").rstrip("a"))
-        if wanted // 10 != major or wanted % 10 > minor:
-            raise ToolchainError(f"This kernel was compiled for {self.arch}, but cuda:{index} is sm_{major}{minor}")
+        if not runs_on(self.arch, (major, minor)):
+            raise ToolchainError(
+                f"`{self.plan['name']}` was compiled for {self.arch}, but cuda:{index} is sm_{major}{minor}. "
+                "Compile or export it for that architecture."
+            )
         driver = _driver()
         _checked(driver.cuInit(0))
         context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))

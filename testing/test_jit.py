@@ -1,0 +1,105 @@
+"""The two styles of `tilelang.jit`, and targets."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang.errors import ArgumentError, CompileError, ToolchainError, UnsupportedError
+from tilelang.jit import targets
+
+
+def fill(n, value=1):
+    @T.prim_func
+    def main(Y: T.Tensor(n)):
+        with T.Kernel(n, threads=1) as b:
+            Y[b] = value
+
+    return main
+
+
+def test_a_lazy_function_compiles_once_for_each_set_of_arguments(on):
+    factory = tilelang.jit(out_idx=[0], target=on.target)(fill)
+    assert factory(3) is factory(3) is factory.compile(3)
+    assert factory(3, value=0.0) is not factory(3, value=-0.0)
+    assert factory(3, 1) is not factory(3, 1.0)
+    assert factory(3, value=-0.0)().signbit().all()
+    assert factory(3)().tolist() == [1, 1, 1]
+    assert "__global__" in factory.get_kernel_source(3)
+    with pytest.raises(ArgumentError, match="must be hashable"):
+        factory(3, {1})
+
+
+def test_an_eager_function_rebuilds_for_constants_only(on):
+    @tilelang.jit(target=on.target)
+    def affine(X, factor: T.float32 = 2.0, shift=0):
+        rows, columns = T.dynamic("rows"), T.const("columns")
+        X: T.Tensor((rows, columns), T.float32)
+        Y = T.empty((rows, columns), T.float32)
+        with T.Kernel(rows, threads=32) as b:
+            for j in T.Parallel(columns):
+                Y[b, j] = X[b, j] * factor + shift
+        return Y
+
+    for _ in range(2):  # The second round takes the remembered calls.
+        for rows, factor in ((2, 0.5), (2, 3), (5, -1.0)):
+            x = on.randn(rows, 8)
+            torch.testing.assert_close(affine(x, factor), x * factor)
+            torch.testing.assert_close(affine(factor=factor, X=x), x * factor)
+            torch.testing.assert_close(affine(x), x * 2)
+        assert len(affine._kernels) == 1
+    torch.testing.assert_close(affine(x, shift=1), x * 2 + 1)
+    torch.testing.assert_close(affine(x.view(4, 10)), x.view(4, 10) * 2)
+    assert len(affine._kernels) == 3
+    torch.testing.assert_close(affine.compile(columns=8)(x, 4.0), x * 4)
+    for wrong, message in ((x.half(), "`X` must have dtype"), (x[0], "`X` must be a tensor with at least 2 dims")):
+        with pytest.raises(ArgumentError, match=message):
+            affine(wrong)
+
+
+def test_an_eager_function_rebuilds_for_a_shape_that_it_reads_late(on):
+    @tilelang.jit(target=on.target)
+    def length_of(Y, sample):
+        Y: T.Tensor((1,), T.int32)
+        with T.Kernel(1, threads=1):
+            Y[0] = sample.shape[0]
+
+    y = on.zeros(1, dtype=torch.int32)
+    for length in (3, 4):
+        length_of(y, on.zeros(length))
+        assert y.item() == length
+
+
+def test_an_eager_function_has_no_out_idx():
+    def kernel(X: T.Tensor(1)):
+        with T.Kernel(1):
+            X[0] = 0
+
+    with pytest.raises(CompileError, match="no out_idx"):
+        tilelang.jit(out_idx=[0])(kernel)
+
+
+def test_auto_says_once_that_it_chose_the_simulator(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    targets._announce_simulator.cache_clear()
+    assert targets.resolve_target("auto").kind == targets.resolve_target(None).kind == "sim"
+    assert capsys.readouterr().err == "tilelang: no GPU found, so kernels run on the CPU simulator.\n"
+
+
+def test_cuda_compiles_without_a_gpu_and_says_so_when_called(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    kernel = tilelang.compile(fill(2), [0], target={"kind": "cuda", "arch": "sm_80"})
+    assert ".target sm_80" in kernel.get_ptx()
+    with pytest.raises(ToolchainError, match="compiled for a GPU, and there is none"):
+        kernel()
+
+
+@pytest.mark.parametrize("target", ["hip", "cuda -arch=sm_70", 7])
+def test_an_unknown_target_is_refused(target):
+    with pytest.raises(UnsupportedError):
+        tilelang.compile(fill(2), target=target)
+
+
+def test_compile_wants_a_prim_func():
+    with pytest.raises(CompileError, match="call it first"):
+        tilelang.compile(fill)

@@ -1,0 +1,160 @@
+"""One search: compile every candidate, try each, time the leaders again, and choose."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilelang.autotuner import report
+from tilelang.autotuner.compiling import describe, run_forked
+from tilelang.autotuner.judge import Judge
+from tilelang.autotuner.options import ProfileOptions
+from tilelang.autotuner.ranks import Ranks
+from tilelang.config import parse_config
+from tilelang.cuda import simulator
+from tilelang.errors import TuningError
+from tilelang.ir import nodes as ir
+from tilelang.jit import builds
+from tilelang.jit.kernel import native_flags, output_positions, require_prim_func
+from tilelang.jit.program import Program
+from tilelang.jit.targets import Target
+from tilelang.jit.trial import Trial, TrialProcess
+from tilelang.runtime.signature import Signature
+from tilelang.transform.context import Variant
+
+_LEADERS = 4
+Outcomes = dict[int, float | str]
+"""For each candidate's number, its milliseconds or why it is out."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    configs: list[dict[str, Any]]
+    build: Callable[[dict[str, Any]], tuple[ir.PrimFunc, dict[str, Any]]]
+    """Gives a configuration's program, and the options of `tilelang.compile` for it."""
+    target: Target
+    inputs: Sequence[Any] | None
+
+    @property
+    def device(self) -> torch.device:
+        if self.target.kind == "sim":
+            return torch.device("cpu")
+        given = (item.device for item in self.inputs or () if isinstance(item, torch.Tensor) and item.is_cuda)
+        return next(given, torch.device("cuda", torch.cuda.current_device()))
+
+
+def search(problem: Problem, options: ProfileOptions, ranks: Ranks) -> tuple[int, Outcomes, float | None]:
+    """The winner's number, every candidate's outcome, and the reference's milliseconds."""
+    with tempfile.TemporaryDirectory(prefix="tilelang-tuning-") as folder:
+        session = _Session(problem, options, Path(folder), options.quiet or ranks.rank > 0)
+        try:
+            share = range(ranks.rank, len(problem.configs), ranks.count)
+            outcomes = {
+                n: outcome for part in ranks.gather(lambda: session.screen(share)) for n, outcome in part.items()
+            }
+            waiting = sorted(
+                (number for number in outcomes if isinstance(outcomes[number], float)), key=outcomes.__getitem__
+            )
+            finishers: list[int] = []
+            while waiting and not finishers:
+                leaders, waiting = waiting[:_LEADERS], waiting[_LEADERS:]
+                parts = ranks.gather(functools.partial(session.time_again, leaders))
+                outcomes |= {number: _combined([part[number] for part in parts]) for number in leaders}
+                finishers = [number for number in leaders if isinstance(outcomes[number], float)]
+        finally:
+            session.process.stop()
+        if not finishers:
+            raise TuningError(report.failures(problem.name, problem.configs, outcomes))
+        winner = min(finishers, key=outcomes.__getitem__)
+        reference = ranks.gather(session.judge.reference_latency)[0]
+    if not session.is_quiet:
+        print(report.table(problem.name, problem.configs, outcomes, winner, reference, problem.device), file=sys.stderr)
+    return winner, outcomes, reference
+
+
+def _combined(outcomes: Sequence[Any]) -> float | str:
+    return next((outcome for outcome in outcomes if isinstance(outcome, str)), None) or sum(outcomes) / len(outcomes)
+
+
+class _Session:
+    """This rank's part of a search."""
+
+    def __init__(self, problem: Problem, options: ProfileOptions, folder: Path, is_quiet: bool) -> None:
+        self.problem, self.options, self.folder, self.is_quiet = problem, options, folder, is_quiet
+        self.judge = Judge(options, problem.inputs, problem.device, folder)
+        self.process = TrialProcess(problem.device)
+        self.compiled: dict[int, tuple[Program, list[int]] | str] = {}
+        self.checked: set[int] = set()
+
+    def screen(self, numbers: Sequence[int]) -> Outcomes:
+        self._compile(numbers)
+        outcomes: Outcomes = {}
+        for number in report.progress(numbers, len(numbers), f"Timing {self.problem.name}", self.is_quiet):
+            times = [outcome for outcome in outcomes.values() if isinstance(outcome, float)]
+            best = min(times) if times and self.options.early_stop else float("inf")
+            outcomes[number] = self._try(number, best * self.options.early_stop_factor)
+        return self._without_dissenters(outcomes)
+
+    def time_again(self, leaders: Sequence[int]) -> Outcomes:
+        """The leaders take turns, so that a drifting clock favours none."""
+        self._compile([number for number in leaders if number not in self.compiled])
+        rounds = [{number: self._try(number) for number in leaders[::step]} for step in (1, -1)]
+        return self._without_dissenters({number: _combined([times[number] for times in rounds]) for number in leaders})
+
+    def _without_dissenters(self, outcomes: Outcomes) -> Outcomes:
+        dissenters = self.judge.dissenters() & set(outcomes)
+        return outcomes | dict.fromkeys(dissenters, "Its results differ from those of the other configurations")
+
+    def _job(self, number: int, variant: Variant = Variant()) -> Callable[[], tuple[Program, list[int]]]:
+        """Runs the user's function now, as that may ask about the GPU. The rest is for a forked process."""
+        func, options = self.problem.build(self.problem.configs[number])
+        require_prim_func(func)
+        target, config = self.problem.target, parse_config(options.get("pass_configs"))
+        flags, outputs = (
+            native_flags(options.get("compile_flags"), config),
+            output_positions(func, options.get("out_idx")),
+        )
+        return lambda: (builds.program_of(builds.lower(func, target.arch, config, variant), target, flags)[0], outputs)
+
+    def _compile(self, numbers: Sequence[int]) -> None:
+        def jobs() -> Iterable[tuple[int, Any]]:
+            for number in numbers:
+                try:
+                    job: Any = self._job(number)
+                except Exception as error:
+                    job = describe(error)
+                yield number, job
+
+        if numbers:
+            if self.problem.target.kind == "sim":
+                simulator.runtime_image()
+            self.process.start()
+            results = run_forked(jobs(), self.options.timeout)
+            self.compiled.update(
+                report.progress(results, len(numbers), f"Compiling {self.problem.name}", self.is_quiet)
+            )
+
+    def _try(self, number: int, too_slow: float = float("inf")) -> float | str:
+        compiled, options = self.compiled[number], self.options
+        if isinstance(compiled, str):
+            return compiled
+        program, outputs = compiled
+        workload = self.judge.workload(Signature(program.plan, outputs))
+        results = None if options.skip_check or number in self.checked else self.folder / "results.pt"
+        timing = {"warmup": options.warmup, "rep": options.rep, "backend": options.backend}
+        trial = Trial(program, outputs, workload.file, results, timing, too_slow)
+        outcome = self.process.run(trial, options.timeout, lambda *needs: self._job(number, Variant(*needs))()[0])
+        if isinstance(outcome, float) and results is not None:
+            outcome = self.judge.objection(number, workload, results) or outcome
+        self.checked.add(number)
+        if isinstance(outcome, str):
+            self.compiled[number] = outcome
+        return outcome

@@ -1,0 +1,112 @@
+"""The two steps of a CUDA build, each through the disk cache: the passes, then the C++ compiler."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tilelang import cache
+from tilelang.config import Config
+from tilelang.cuda import backend, nvrtc, simulator
+from tilelang.cuda.arch import Arch
+from tilelang.errors import Location, recorded_warnings, warn
+from tilelang.ir import nodes as ir
+from tilelang.jit.fingerprint import fingerprint
+from tilelang.jit.program import Program
+from tilelang.jit.targets import Target
+from tilelang.runtime.paths import PACKAGE
+from tilelang.transform.context import Variant
+
+# Taken at import, so that it describes the code that runs even if the files are edited meanwhile.
+_COMPILER = cache.digest_of_files(PACKAGE, PACKAGE.rglob("*.py")), importlib.metadata.version("apache-tvm")
+_NVRTC_DRIVER = cache.digest_of_files(PACKAGE, [PACKAGE / "cuda" / "nvrtc.py"])
+_LINE_INFO_FLAGS = ("-lineinfo", "--generate-line-info")
+
+
+def lower(func: ir.PrimFunc, arch: Arch, config: Config, variant: Variant) -> backend.Lowered:
+    identity = fingerprint(func)
+    if identity is None or not cache.is_cache_enabled():
+        return backend.lower(func, arch, config, variant)
+    switches = sorted((key.value, value) for key, value in config.items())
+    switches += sorted(item for item in os.environ.items() if item[0].startswith("TLX_"))
+    key = cache.digest(_COMPILER, identity, arch, switches, sorted(variant.unaligned), variant.overlapping)
+    if parts := cache.fetch(key):
+        entry = json.loads(parts["lowered.json"], object_hook=_location_or_dict)
+        for location, message in entry["warnings"]:
+            warn(message, location)
+        return backend.Lowered(
+            entry["source"],
+            entry["plan"],
+            tuple(entry["origins"]),
+            tuple(map(tuple, entry["decisions"])),
+            lambda: backend.lower(func, arch, config, variant).device_func,
+        )
+    with recorded_warnings() as warnings:
+        lowered = backend.lower(func, arch, config, variant)
+    entry = {
+        "source": lowered.kernel_source,
+        "plan": lowered.plan,
+        "origins": lowered.origins,
+        "decisions": lowered.decisions,
+        "warnings": warnings,
+    }
+    cache.store(key, {"lowered.json": json.dumps(entry, default=vars).encode()})
+    return lowered
+
+
+def _location_or_dict(fields: dict[str, Any]) -> Any:
+    return Location(**fields) if fields.keys() == {"file", "line"} else fields
+
+
+def compile_for_gpu(lowered: backend.Lowered, arch: Arch, flags: Sequence[str]) -> nvrtc.Binary:
+    source = lowered.kernel_source
+    key = cache.digest(
+        cache.without_quotations(source),
+        arch.name,
+        list(flags),
+        _NVRTC_DRIVER,
+        cache.native_digest("cuda", "include"),
+        _nvrtc_version(),
+    )
+    has_line_info = any(flag in _LINE_INFO_FLAGS for flag in flags)
+    if has_line_info:
+        key = cache.digest(key, lowered.origins)
+    is_cacheable = not cache.includes_outside_files(source, flags)
+    parts = cache.fetch(key) if is_cacheable else None
+    if parts:
+        return nvrtc.Binary(parts["cubin"], parts["ptx"].decode(), parts["log"].decode())
+    source = _with_line_directives(source, lowered.origins) if has_line_info else source
+    binary = nvrtc.compile_source(source, arch.name, flags, lowered.origins)
+    if is_cacheable:
+        cache.store(key, {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "log": binary.log.encode()})
+    return binary
+
+
+def _nvrtc_version() -> str:
+    return str(nvrtc._nvrtc().nvrtcVersion()[1:])
+
+
+def _with_line_directives(source: str, origins: Sequence[Location | None]) -> str:
+    """The source, telling the compiler which Python line each of its lines came from."""
+    lines, previous = [], None
+    for number, (text, origin) in enumerate(zip(source.split("\n"), origins, strict=False), 1):
+        if origin is not None:
+            lines.append(f"#line {origin.line} {json.dumps(origin.file, ensure_ascii=False)}")
+        elif previous is not None:
+            lines.append(f'#line {number} "kernel.cu"')
+        lines.append(text)
+        previous = origin
+    return "\n".join(lines) + "\n"
+
+
+def program_of(lowered: backend.Lowered, target: Target, flags: Sequence[str]) -> tuple[Program, nvrtc.Binary | None]:
+    """What the launcher needs, and for a GPU all that NVRTC gave."""
+    if target.kind == "sim":
+        image, binary = simulator.compile_source(lowered.kernel_source, lowered.plan, lowered.origins, flags), None
+    else:
+        binary = compile_for_gpu(lowered, target.arch, flags)
+        image = binary.cubin
+    return Program(target.kind, target.arch.name, lowered.plan, image, lowered.origins), binary

@@ -1,0 +1,102 @@
+"""A digest of a tile program that is the same in every process, whatever was built before it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import struct
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from tilelang.errors import Location
+from tilelang.ir import nodes as ir
+from tilelang.ir.ops import tile_op
+
+
+class _Opaque(Exception):
+    """The program holds something whose behaviour its data does not determine."""
+
+
+def fingerprint(func: ir.PrimFunc) -> str | None:
+    """None if the program cannot be identified, as when it uses a tile operation defined outside tilelang."""
+    writer = _Writer()
+    try:
+        writer.write(func)
+    except (_Opaque, RecursionError):
+        return None
+    text = "\0".join(writer.words).encode(errors="backslashreplace")
+    return hashlib.sha256(text).hexdigest()
+
+
+@cache
+def _fields(kind: type) -> tuple[str, ...]:
+    names: list[str] = []
+    info = kind.__tvm_ffi_type_info__  # type: ignore[attr-defined]
+    while info is not None:
+        names += [field.name for field in info.fields]
+        info = info.parent_type_info
+    return tuple(names)
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("tilelang.")
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.words: list[str] = []
+        self.variables: dict[Any, int] = {}
+
+    def write(self, value: Any) -> None:
+        if value is None or isinstance(value, str | bytes | int | enum.Enum | tvm_ffi.dtype | np.integer):
+            self.words.append(repr(value))
+        elif isinstance(value, float):
+            self.words.append(f"float {struct.pack('<d', value).hex()}")
+        elif isinstance(value, tvm.ir.Span | Location):
+            location: Any = value if isinstance(value, Location) else ir.location_of(value)
+            self.words.append(repr(str(location)))  # The generated source quotes the user's lines.
+        elif isinstance(value, tuple | list | tvm_ffi.Array):
+            self.record("list", list(value))
+        elif isinstance(value, tvm_ffi.Map) and all(isinstance(key, str) for key in value):
+            self.record("map", sorted(value.items(), key=lambda item: str(item[0])))
+        elif isinstance(value, Mapping):
+            self.record("map", list(value.items()))
+        elif isinstance(value, set | frozenset) and all(isinstance(item, str | int) for item in value):
+            self.record("set", sorted(value, key=repr))
+        elif isinstance(value, set | frozenset) and all(item in self.variables for item in value):
+            self.record("variables", sorted(self.variables[item] for item in value))
+        elif isinstance(value, np.ndarray) and value.dtype != object:
+            self.record("array", [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()])
+        elif isinstance(value, tvm_ffi.Object):
+            self.node(value)
+        elif _is_ours(value) and dataclasses.is_dataclass(value):
+            self.record(type(value).__name__, [getattr(value, field.name) for field in dataclasses.fields(value)])
+        else:
+            raise _Opaque
+
+    def record(self, name: str, items: list[Any]) -> None:
+        self.words.append(f"{name} {len(items)}")
+        for item in items:
+            self.write(item)
+
+    def node(self, node: Any) -> None:
+        kind: Any = type(node)
+        if isinstance(node, ir.Var):
+            is_new = node not in self.variables
+            self.words.append(f"variable {self.variables.setdefault(node, len(self.variables))}")
+            if not is_new:
+                return
+        if kind is tvm.ir.Op:
+            self.record("op", [node.name])
+        elif kind is tvm.ir.DictAttrs:
+            self.record("attributes", sorted(node.items(), key=lambda item: str(item[0])))
+        elif not _fields(kind) or (kind is ir.Evaluate and (op := tile_op(node)) is not None and not _is_ours(op)):
+            raise _Opaque
+        else:
+            self.record(kind.__name__, [getattr(node, name) for name in _fields(kind)])

@@ -1,0 +1,37 @@
+"""One build of a kernel as plain data, which can cross processes and be launched without the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.cuda.simulator import SimulatedModule
+from tilelang.errors import Location
+from tilelang.runtime._launcher import Launcher
+from tilelang.runtime.gpu import GpuModule
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    kind: str
+    """"cuda" or "sim"."""
+    arch: str
+    plan: dict[str, Any]
+    image: bytes
+    """A cubin, or the simulator's shared library."""
+    origins: Sequence[Location | None] = ()
+
+    def launcher(self, outputs: list[int], other_variant: Callable[[frozenset[int], bool], Launcher]) -> Launcher:
+        is_simulated = self.kind == "sim"
+        module = (
+            SimulatedModule(self.image, self.plan, self.origins)
+            if is_simulated
+            else GpuModule(self.image, self.plan, self.arch)
+        )
+        return Launcher(self.plan, outputs, module, other_variant)
+
+    @property
+    def device(self) -> str:
+        """Where its tensors are."""
+        return "cpu" if self.kind == "sim" else "cuda"

@@ -1,0 +1,161 @@
+"""Running a build in a process of its own, which can hang or fault the GPU at no cost to the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilelang.errors import ToolchainError
+from tilelang.jit.program import Program
+from tilelang.profiler import do_bench
+from tilelang.profiler.compare import written_inputs
+from tilelang.profiler.inputs import copy_inputs
+from tilelang.runtime._launcher import Launcher
+from tilelang.runtime.paths import PACKAGE
+from tilelang.runtime.signature import Signature
+
+_STARTUP_SECONDS = 300
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    program: Program
+    outputs: list[int]
+    inputs_file: Path
+    results_file: Path | None
+    """Where to save the outputs and then the written inputs, if they are wanted."""
+    timing: dict[str, Any]
+    """Arguments of `do_bench`."""
+    too_slow: float = float("inf")
+    """Milliseconds above which a rough time will do."""
+
+
+class TrialProcess:
+    """Runs one trial at a time. A failed trial ends the process, and the next one gets a new process."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.process: subprocess.Popen[bytes] | None = None
+        self.is_ready = False
+
+    def start(self) -> None:
+        if self.process is None:
+            self.connection, theirs = Pipe()
+            search = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
+            command = [sys.executable, "-m", __name__, str(theirs.fileno()), str(self.device)]
+            self.process = subprocess.Popen(
+                command,
+                env=os.environ | {"PYTHONPATH": search},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            theirs.close()
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+            self.connection.close()
+        self.process, self.is_ready = None, False
+
+    def run(
+        self, trial: Trial, timeout: float, build_variant: Callable[[frozenset[int], bool], Program]
+    ) -> float | str:
+        """The trial's milliseconds, or what went wrong."""
+        self.start()
+        if not self.is_ready:
+            reply = self._receive(_STARTUP_SECONDS)
+            if reply is not True:
+                raise ToolchainError(f"The process that runs the autotuner's trials did not start. {reply}")
+            self.is_ready = True
+        self.connection.send(trial)
+        while isinstance(reply := self._receive(timeout), tuple):
+            try:
+                self.connection.send(build_variant(*reply))
+            except Exception as error:
+                reply = f"{type(error).__name__}: {error}"
+                break
+        if isinstance(reply, str) and not (self.device.type == "cpu" and reply.startswith("SimulationError")):
+            self.stop()
+        return reply
+
+    def _receive(self, timeout: float) -> Any:
+        try:
+            return self.connection.recv() if self.connection.poll(timeout) else f"It ran for more than {timeout:g} s"
+        except (EOFError, OSError):
+            return "Its process died"
+
+
+def _launcher(program: Program, outputs: list[int], connection: Connection) -> Launcher:
+    variants: dict[Any, Launcher] = {}
+
+    def other_variant(unaligned: frozenset[int], overlapping: bool) -> Launcher:
+        if (unaligned, overlapping) not in variants:
+            connection.send((unaligned, overlapping))
+            variants[unaligned, overlapping] = _launcher(connection.recv(), outputs, connection)
+        return variants[unaligned, overlapping]
+
+    return program.launcher(outputs, other_variant)
+
+
+def _run(trial: Trial, device: torch.device, connection: Connection) -> float:
+    signature = Signature(trial.program.plan, trial.outputs)
+    inputs = torch.load(trial.inputs_file, map_location=device, weights_only=True)
+    # The outputs are poisoned, or what an earlier candidate left in that memory could pass for a result.
+    outputs = [param.empty(signature.slots_for(inputs), device) for param in signature.outputs]
+    for output in outputs:
+        output.untyped_storage().fill_(255)
+    copies = copy_inputs(inputs)
+    given = dict(zip([*signature.inputs, *signature.outputs], [*copies, *outputs], strict=True))
+    arguments = [given[param] for param in signature.params]
+    launcher = _launcher(trial.program, [], connection)
+    launcher(*arguments)
+    if trial.results_file is not None:
+        torch.save([outputs, written_inputs(signature, copies)], trial.results_file)
+
+    def measure(**options: Any) -> float:
+        return do_bench(lambda: launcher(*arguments), return_mode="median", device=device, **trial.timing | options)
+
+    if trial.too_slow < float("inf") and (rough := measure(_n_warmup=1, _n_repeat=3)) > trial.too_slow:
+        return rough
+    return measure()
+
+
+def _serve(connection: Connection, device: torch.device) -> None:
+    with contextlib.suppress(AttributeError):  # So that a hung kernel does not outlive a killed caller.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.synchronize()
+    except Exception as error:
+        return connection.send(str(error))
+    connection.send(True)
+    with contextlib.suppress(EOFError):
+        while True:
+            trial = connection.recv()
+            try:
+                connection.send(_run(trial, device, connection))
+            except Exception as error:
+                connection.send(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), torch.device(sys.argv[2]))

@@ -1,0 +1,84 @@
+"""Drawing inputs for a kernel."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tilelang.errors import ArgumentError
+from tilelang.runtime.signature import KernelParam, Signature
+
+
+class TensorSupplyType(enum.Enum):
+    """How test inputs are drawn. Integer tensors get small integers from every random kind."""
+
+    Integer = 1
+    """Whole numbers from -2 to 2, or from 0 to 2 if unsigned."""
+    Uniform = 2
+    """Uniform between -1 and 1."""
+    Normal = 3
+    """Standard normal."""
+    Randn = 4
+    """Standard normal."""
+    Zero = 5
+    One = 6
+    Auto = 7
+    """`Uniform` for floats, and `Integer` for the rest."""
+
+
+def _fill(tensor: torch.Tensor, supply_type: TensorSupplyType) -> torch.Tensor:
+    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
+    if dtype == torch.float4_e2m1fn_x2:
+        fixed = {TensorSupplyType.Zero: 0, TensorSupplyType.One: 0x22}.get(supply_type)
+        codes = tensor.view(torch.uint8)
+        return (codes.random_(0, 256) if fixed is None else codes.fill_(fixed)).view(dtype)
+    if supply_type in (TensorSupplyType.Zero, TensorSupplyType.One):
+        values = torch.full(shape, float(supply_type is TensorSupplyType.One), device=device)
+    elif supply_type is TensorSupplyType.Integer or not dtype.is_floating_point:
+        values = torch.randint(
+            -2 if dtype.is_signed else 0, 2 if dtype == torch.bool else 3, shape, device=device
+        ).float()
+    elif supply_type in (TensorSupplyType.Normal, TensorSupplyType.Randn):
+        values = torch.randn(shape, device=device)
+    else:
+        values = torch.rand(shape, device=device) * 2 - 1
+    return tensor.copy_(values)
+
+
+def get_tensor_supply(
+    supply_type: TensorSupplyType = TensorSupplyType.Integer,
+) -> Callable[[KernelParam], torch.Tensor]:
+    """A function that draws a tensor for one of `kernel.params`, on the GPU if there is one."""
+    return lambda param: _fill(param.empty({}, "cuda" if torch.cuda.is_available() else "cpu"), supply_type)
+
+
+def draw_inputs(
+    signature: Signature, supply_type: TensorSupplyType, device: str, sizes: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """A value for each input. `sizes` gives those of run-time sizes and scalar parameters, by name."""
+    slots = signature.slots_named(sizes or {})
+    try:
+        return [
+            _scalar(param, slots) if param.is_scalar() else _fill(param.empty(slots, device), supply_type)
+            for param in signature.inputs
+        ]
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"Inputs cannot be drawn. {error}. Give the inputs (input_tensors, supply_prog or set_autotune_inputs), "
+            "or to do_bench the values by name (dynamic_symbolic_constraints)."
+        ) from None
+
+
+def _scalar(param: KernelParam, slots: Mapping[int, Any]) -> Any:
+    if param.entry["slot"] not in slots:
+        raise ArgumentError(f"The parameter `{param.name}` has no value")
+    return slots[param.entry["slot"]]
+
+
+def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """Copies that keep the strides and offsets of the tensors, and the memory that they share."""
+    return copy.deepcopy([value.detach() if isinstance(value, torch.Tensor) else value for value in inputs])
