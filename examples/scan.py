@@ -20,7 +20,7 @@ def row_scan(M, N, scan=T.cumsum, reverse=False, rows=1, threads=128, dtype="flo
 
 
 @tilelang.jit(out_idx=[-1])
-def column_cumsum(M, N, block_M=256, block_N=32, stages=4, threads=256):
+def column_cumsum(M, N, block_M=128, block_N=32, stages=8, threads=128):
     @T.prim_func
     def column_cumsum(X: T.Tensor((M, N), T.float32), Y: T.Tensor((M, N), T.float32)):
         with T.Kernel(T.ceildiv(N, block_N), threads=threads) as bx:

@@ -1,4 +1,4 @@
-"""A matrix transpose. Each thread turns a small square in its registers, so both sides use wide accesses."""
+"""A matrix transpose through shared memory, so that both sides are read and written along rows."""
 
 import torch
 
@@ -7,12 +7,15 @@ import tilelang.language as T
 
 
 @tilelang.jit(out_idx=[-1])
-def transpose(M, N, block_M=64, block_N=64, threads=128, dtype="float32"):
+def transpose(M, N, block_M=64, block_N=64, threads=256, dtype="float32"):
     @T.prim_func
     def transpose(X: T.Tensor((M, N), dtype), Y: T.Tensor((N, M), dtype)):
         with T.Kernel(T.ceildiv(M, block_M), T.ceildiv(N, block_N), threads=threads) as (bx, by):
-            for i, j in T.Parallel(block_M, block_N):
-                Y[by * block_N + j, bx * block_M + i] = X[bx * block_M + i, by * block_N + j]
+            tile = T.alloc_shared((block_M, block_N), dtype)
+            T.copy(X[bx * block_M, by * block_N], tile)
+            # One element per thread keeps a warp on consecutive rows, which the swizzle spreads over the banks.
+            for i, j in T.Parallel(block_M, block_N, coalesced_width=1):
+                Y[by * block_N + j, bx * block_M + i] = tile[i, j]
 
     return transpose
 

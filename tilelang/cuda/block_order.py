@@ -7,10 +7,10 @@ kernel each resident block walks through many tiles, so that the next one loads 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 
 from tilelang.config import PassConfigKey
+from tilelang.cuda.occupancy import pipelined_loops
 from tilelang.cuda.rings import Fetch
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -34,11 +34,13 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
         roles is not None or not effects_of(kernel.body).opaque
     )
     axis = roles and roles.cluster_axis
-    cluster = 1 if axis is None else 2
+    cluster = 1 if roles is None or axis is None else roles.cluster_size
     extents = [extent // cluster if dim == axis else extent for dim, extent in enumerate(kernel.grid)]
     uneven = _uneven_axis(kernel) if may_reorder else None
     panel = _panel(kernel, context, axis) if may_reorder and uneven is None and len(extents) > 1 else None
     persistent = roles is not None and _can_persist(kernel, context)
+    if persistent:
+        kernel.notes["held"] = _held_to_the_end(kernel)
     facts = kernel.facts()
     too_tall = any(facts.bounds(extent)[1] > _MAX_GRID_YZ for extent in kernel.grid[1:])
     if "cluster" in kernel.notes or not (uneven or panel or persistent or too_tall or cluster > 1):
@@ -48,7 +50,7 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
 
     def coordinates(tile: Expr) -> list[Stmt]:
         if uneven is not None:
-            found = _longest_first(tile, extents, *uneven, _section(kernel, uneven[0]), persistent)
+            found = _longest_first(tile, extents, *uneven, _section(kernel, uneven[0]))
         else:
             found = ir.unflatten(tile, extents[::-1])[::-1] if panel is None else _in_panels(tile, extents, *panel)
         if axis is not None:
@@ -60,10 +62,8 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
             return ir.seq(coordinates(block // cluster), body)
         wave, tile = ir.variable("wave"), ir.variable("tile")
         worker, workers = block // cluster, launched // cluster
-        # Uneven tiles are dealt back and forth, which evens out the workers' sums.
-        place = worker if uneven is None else ir.Select(ir.equals(wave % 2, 0), worker, workers - 1 - worker)
-        inner = [ir.Bind(tile, wave * workers + place), ir.when(tile < total, [*coordinates(tile), body])]
-        return ir.loop(wave, ir.ceildiv(total, workers), inner, separate_blocks=True)
+        inner = [ir.Bind(tile, wave * workers + worker), *coordinates(tile), body]
+        return ir.loop(wave, ir.ceildiv(total - worker, workers), inner, separate_blocks=True)
 
     launched = ir.variable("launched_blocks")
     ranges = dict(zip(kernel.block_vars, kernel.grid, strict=True))
@@ -85,36 +85,27 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
     context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if persistent else ""))
 
 
+def _held_to_the_end(kernel: Kernel) -> dict[ir.Buffer, tuple[bool, bool]]:
+    """The next tile's loads start early, so nothing may share the rings' memory."""
+    rings = kernel.notes["roles"].rings
+    return kernel.notes["held"] | {buffer: (True, True) for ring in rings for buffer in ring.buffers}
+
+
 def _can_persist(kernel: Kernel, context: Context) -> bool:
-    """The next tile's loads start early, so nothing may then share the rings' memory."""
-    held = kernel.notes["held"] | {
-        buffer: (True, True) for ring in kernel.notes["roles"].rings for buffer in ring.buffers
-    }
     trial = kernel.copy()
-    trial.notes["held"] = held
+    trial.notes["held"] = _held_to_the_end(kernel)
     if context.on(PassConfigKey.TL_DISABLE_PERSISTENT) or place_buffers(trial, True)[1] > context.machine.shared_bytes:
         return False
-    tiles = ir.static(math.prod(kernel.grid))
-    trip_counts = [
-        stmt.extent
-        for stmt in walk.substatements(kernel.body)
-        if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
-    ]
-    # The hardware's scheduler balances work that depends on data; a fixed deal would not.
-    is_predictable = not walk.variables(*trip_counts) & walk.defined_variables(kernel.body) and all(
-        map(walk.is_pure, trip_counts)
-    )
-    if not is_predictable or (tiles is not None and tiles <= context.machine.multiprocessors):
-        return False
-    kernel.notes["held"] = held
-    return True
+    tiles, trips = ir.static(math.prod(kernel.grid)), [loop.extent for loop in pipelined_loops(kernel)]
+    # The hardware's scheduler balances uneven tiles; a fixed deal would not.
+    changing = walk.defined_variables(kernel.body) | set(kernel.block_vars)
+    is_even = not walk.variables(*trips) & changing and all(map(walk.is_pure, trips))
+    return is_even and (tiles is None or tiles > context.machine.multiprocessors)
 
 
 def _uneven_axis(kernel: Kernel) -> tuple[int, bool] | None:
     """(axis, whether later blocks work longer) if a pipelined loop's length follows a block index."""
-    for stmt in walk.substatements(kernel.body):
-        if type(stmt) is not ir.For or not ir.notes_of(stmt).get("num_stages"):
-            continue
+    for stmt in pipelined_loops(kernel):
         for axis, var in enumerate(kernel.block_vars):
             values = dict.fromkeys(walk.variables(stmt.extent, *kernel.grid), _TYPICAL_SIZE) | dict.fromkeys(
                 kernel.block_vars, 0
@@ -130,9 +121,7 @@ def _uneven_axis(kernel: Kernel) -> tuple[int, bool] | None:
 
 def _looped_loads(kernel: Kernel) -> list[tuple[set[Expr], int, ir.Buffer]]:
     """(variables used, bytes, tensor) for each tile that a pipelined loop reads."""
-    loops = [
-        stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
-    ]
+    loops = pipelined_loops(kernel)
     loads = []
     for stmt in (inner for loop in loops for inner in walk.substatements(loop.body)):
         op = ops.tile_op(stmt)
@@ -156,8 +145,7 @@ def _panel(kernel: Kernel, context: Context, cluster_axis: int | None) -> tuple[
     if asked == 0 or not (by_x and by_y):
         return (asked, spans_y) if asked else None
     rows = 2 ** round(math.log2(context.machine.multiprocessors * by_x / by_y) / 2)
-    rows = int(os.environ.get("TLX_PANEL", rows))
-    return max(1, int(rows) // (2 if cluster_axis == 1 else 1)), True
+    return max(1, int(rows) // (kernel.notes["roles"].cluster_size if cluster_axis == 1 else 1)), True
 
 
 def _in_panels(tile: Expr, extents: Sequence[Expr], size: int, spans_y: bool) -> list[Expr]:
@@ -189,21 +177,11 @@ def _section(kernel: Kernel, axis: int) -> int:
     ]
     if rows is None or None in sizes or not sizes:
         return 8
-    budget = int(os.environ.get("TLX_L2", _L2_BUDGET))
-    return 1 << max(1, budget * rows // max(1, sum(size or 0 for size in sizes))).bit_length() - 1
+    return min(rows, max(1, round(_L2_BUDGET * rows / max(1, sum(size or 0 for size in sizes)))))
 
 
-def _longest_first(
-    tile: Expr, extents: Sequence[Expr], axis: int, grows: bool, section: int, alternates: bool
-) -> list[Expr]:
+def _longest_first(tile: Expr, extents: Sequence[Expr], axis: int, grows: bool, section: int) -> list[Expr]:
     others = [extent for dim, extent in enumerate(extents) if dim != axis]
-    rows = math.prod(others)
-    row, rank, panel = _panel_position(tile, extents[axis], rows, section)
-    rank = ir.as_expr(rank)
-    is_flipped = ir.as_expr(grows)
-    if alternates:
-        # Sections run long to short and short to long in turn, ending on the short tiles.
-        last = ir.ceildiv(rows, min(section, rows) if isinstance(rows, int) else section) - 1
-        is_flipped = ir.equals((last - panel) % 2, int(not grows))
+    row, rank, _ = _panel_position(tile, extents[axis], math.prod(others), section)
     found = ir.unflatten(row, others[::-1])[::-1]
-    return [*found[:axis], ir.Select(is_flipped, extents[axis] - 1 - rank, rank), *found[axis:]]
+    return [*found[:axis], extents[axis] - 1 - rank if grows else rank, *found[axis:]]

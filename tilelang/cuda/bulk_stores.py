@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +30,7 @@ from tilelang.transform.shared_memory import place_buffers, stage_bytes
 from tilelang.transform.vectorize import move
 
 _SUMMABLE = ("float32", "float16", "bfloat16")
+_MAX_SLOTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +244,7 @@ class _Stores:
             slots = max(
                 (
                     count
-                    for count in range(1, min(chunks, int(os.environ.get("TLX_SLOTS", 4))) + 1)
+                    for count in range(1, min(chunks, _MAX_SLOTS) + 1)
                     if chunks % count == 0 and count * slot_bytes <= self.room
                 ),
                 default=0,

@@ -78,20 +78,20 @@ class _Lowerer:
         in_cluster = "cluster" in kernel.notes
         kernel.notes["dependent_launch"] = is_dependent = not self.context.on(PassConfigKey.TL_DISABLE_DEPENDENT_LAUNCH)
         _, fewer, more = kernel.notes.get("registers", (0, 0, 0))
-        # A block must outlive its neighbour's writes to its shared memory and barriers.
-        last = [device("cluster_sync")] if in_cluster else []
+        is_elected = ir.And(ir.equals(self.warp, roles.producer.start // WARP), ir.call("elect_one", [], "bool"))
         producing = [
-            *([device("release_registers", template=(fewer,))] if fewer else []),
-            ir.when(is_producer, producer),
-            *([device("sync_warp")] if last else []),
-            *last,
+            device("release_registers", template=(fewer,)) if fewer else None,
+            ir.when(is_elected, [producer, [ring.outlive_neighbours(kernel) for ring in roles.rings]]),
         ]
-        drain = [device("tma_store_wait_read", template=(0,))] if self.stores_in_bulk else []
-        consuming = [*([device("claim_registers", template=(more,))] if more else []), consumers, *drain, *last]
+        consuming = [
+            device("claim_registers", template=(more,)) if more else None,
+            consumers,
+            device("tma_store_wait_read", template=(0,)) if self.stores_in_bulk else None,
+        ]
         return ir.seq(
             ir.when(is_producer, first),
             [cursors for _, cursors in setups],
-            device("cluster_sync" if in_cluster else "sync_threads"),
+            device("cluster_meet" if in_cluster else "sync_threads"),
             [device("await_previous_grid"), device("allow_next_grid")] if is_dependent else None,
             ir.when(
                 self.warp >= roles.consumers.count // WARP,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP
-from tilelang.ir import dtypes, walk
+from tilelang.cuda.gemm_plan import WGMMA_SPARE_REGISTERS
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Kernel
@@ -43,10 +42,19 @@ def most_registers(consumers: int, blocks: int = 1) -> int:
     )
 
 
+def pipelined_loops(kernel: Kernel) -> list[Stmt]:
+    stmts = walk.substatements(kernel.body)
+    return [stmt for stmt in stmts if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")]
+
+
+def _widest_instruction(kernel: Kernel) -> int:
+    """ptxas wants one instruction's registers to fit at entry, before any are traded."""
+    gemms = [op for op in map(ops.tile_op, walk.substatements(kernel.body)) if isinstance(op, ops.Gemm)]
+    return max((op.plan.wgmma_n // 2 for op in gemms), default=0) + WGMMA_SPARE_REGISTERS
+
+
 def needed_registers(kernel: Kernel) -> int:
-    loops = [
-        stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
-    ]
+    loops = pipelined_loops(kernel)
     return max((fragment_registers(kernel, loop) for loop in loops or [kernel.body]), default=0) + OVERHEAD_REGISTERS
 
 
@@ -54,10 +62,10 @@ def resident_blocks(kernel: Kernel, context: Context, shared_bytes: int) -> int:
     """How many blocks of a specialised kernel fit on a multiprocessor without spilling."""
     consumers = kernel.notes["roles"].consumers.count
     limit = min(_MAX_BLOCKS, context.machine.blocks_by_shared_memory(shared_bytes), 2048 // (consumers + WARP_GROUP))
-    needed = needed_registers(kernel)
-    return kernel.notes.get("min_blocks") or max(
-        (blocks for blocks in range(2, limit + 1) if most_registers(consumers, blocks) >= needed), default=1
-    )
+    needed, widest = needed_registers(kernel), _widest_instruction(kernel)
+    asked = kernel.notes.get("min_blocks")
+    possible = [blocks for blocks in range(2, min(limit, asked or limit) + 1) if _at_entry(consumers, blocks) >= widest]
+    return max((blocks for blocks in possible if asked or most_registers(consumers, blocks) >= needed), default=1)
 
 
 def divide_registers(kernel: Kernel, context: Context) -> None:
@@ -71,9 +79,7 @@ def divide_registers(kernel: Kernel, context: Context) -> None:
     if consumers % WARP_GROUP or kernel.notes.get("keep_registers") or at_entry >= min(needed, _MAX_REGISTERS):
         return
     most = most_registers(consumers, blocks)
-    producer = next(
-        count for count in _PRODUCER_REGISTERS if _rebalanced(consumers, blocks, count) >= min(needed, most)
-    )
-    producer = int(os.environ.get("TLX_PRODUCER", producer))
+    wanted = min(needed + OVERHEAD_REGISTERS, most)
+    producer = next(count for count in _PRODUCER_REGISTERS if _rebalanced(consumers, blocks, count) >= wanted)
     kernel.threads = consumers + WARP_GROUP
     kernel.notes["registers"] = at_entry, producer, _rebalanced(consumers, blocks, producer)

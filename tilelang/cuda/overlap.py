@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +19,7 @@ from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Stmt
 from tilelang.ir.region import Access
 from tilelang.transform.context import Context
+from tilelang.transform.masks import split_where_unmasked
 
 _FIRST_TURN_BARRIER = 1
 
@@ -228,33 +228,27 @@ class _Scheduler:
             head_end += 1
         while _is(items[tail_start - 1], Acquire):
             tail_start -= 1
-        head, middle, tail = items[:head_end], items[head_end:tail_start], items[tail_start:]
-        is_issue_only = all(_gemm(stmt) or _is(stmt, (Acquire, Release)) for stmt in items[places[0] : head_end] + tail)
+        tail_end = places[-1] + 1
+        while tail_end < len(items) and _is(items[tail_end], Release):
+            tail_end += 1
+        head, tail, trailing = items[:head_end], items[tail_start:tail_end], items[tail_end:]
+        middle = items[head_end:tail_start] + trailing
+        is_issue_only = all(_gemm(stmt) or _is(stmt, (Acquire, Release)) for stmt in head[places[0] :])
         if not middle or not is_issue_only or walk.variables(*tail) & walk.defined_variables(loop.body):
             return None
-        fits = fragment_registers(self.kernel, loop) + OVERHEAD_REGISTERS // 2 <= most_registers(
-            self.roles.consumers.count
-        )
-        if (
-            not fits
-            or any(_holds(stmt, (Acquire, Release)) for stmt in middle)
-            or not all(self.kernel.commute(a, b) for a in tail for b in head)
-        ):
+        registers = fragment_registers(self.kernel, loop) + OVERHEAD_REGISTERS // 2
+        if registers > most_registers(self.roles.consumers.count):
+            return None
+        if not all(self.kernel.commute(a, b) for a in tail for b in head + trailing):
+            return None
+        # The late gemm must find its tiles in the stages that were current in its own iteration.
+        if not all(self.kernel.commute(a, b) for a in tail for b in middle if _is(b, (Acquire, Release))):
             return None
         early: list[Stmt] = []
         late: list[Stmt] = []
         for stmt in middle:
             (early if all(self.kernel.commute(other, stmt) for other in [*tail, *late]) else late).append(stmt)
         self.context.decide(loop.span, "the last gemm runs during the next iteration's arithmetic")
-        carried: list[Stmt] = []
-        if os.environ.get("TLX_RESCALE"):
-            for stmt in reversed(late):
-                if all(
-                    self.kernel.commute(stmt, other) for other in head + late[late.index(stmt) + 1 :]
-                ) and not walk.variables(stmt) & walk.defined_variables(loop) - walk.defined_variables(stmt):
-                    carried.insert(0, stmt)
-            late = [stmt for stmt in late if stmt not in set(carried)]
-            tail = carried + tail
 
         def at(iteration: ir.Expr, stmts: list[Stmt]) -> list[Stmt]:
             return ir.statements(walk.substitute(ir.seq(stmts), {loop.loop_var: iteration}))
@@ -265,10 +259,17 @@ class _Scheduler:
         first = fresh(at(0, [*self.in_turn(head, middle), *early, *late]))
         steady = at(loop.loop_var + 1, self.in_turn([*head, *at(loop.loop_var - 1, tail)], middle) + early + late)
         rest = (
-            walk.rebuild(loop, [loop.extent - 1], [self.awaited(steady)]) if ir.static(loop.extent) != 1 else ir.seq()
+            self.split(walk.rebuild(loop, [loop.extent - 1], [self.awaited(steady)]))
+            if ir.static(loop.extent) != 1
+            else ir.seq()
         )
         body = [*self.awaited(first), rest, *self.awaited(fresh(at(loop.extent - 1, tail)))]
         return [ir.scoped("tl.scheduled", 0, ir.when(self.runs(loop), body, span=loop.span))]
+
+    def split(self, loop: Stmt) -> Stmt:
+        if self.context.on(PassConfigKey.TL_DISABLE_MASK_SPECIALIZATION):
+            return loop
+        return split_where_unmasked(loop, self.facts)
 
     def in_turn(self, issue: list[Stmt], arithmetic: list[Stmt]) -> list[Stmt]:
         assert self.roles is not None

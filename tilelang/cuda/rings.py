@@ -57,6 +57,12 @@ class Ring:
     def advance(self, cursor: Buffer, kernel: Kernel, span: ir.Span) -> Stmt:
         return device("next_stage", ir.address(ir.load(cursor, [0]), "rw"), template=(self.stages(kernel),), span=span)
 
+    def outlive_neighbours(self, kernel: Kernel) -> Stmt:
+        """A block may not end while its neighbours can still release its stages."""
+        wait = device("mbarrier_wait", _pointer(self.empty), ir.load(self.filling, [1]))
+        body = [self.advance(self.filling, kernel, None), self.in_stage(self.filling, wait)]
+        return ir.loop(ir.variable("stage"), self.stages(kernel), body) if self.blocks > 1 else ir.seq()
+
     def initialise(self, kernel: Kernel, consumer_warps: int) -> tuple[Stmt, list[Stmt]]:
         """What one thread does to the barriers, and what every thread does to its cursors."""
         stages = self.stages(kernel)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +23,9 @@ from tilelang.transform.lookahead import Lifetime, Lookahead, lifetimes
 from tilelang.transform.shared_memory import place_buffers
 
 _HARMLESS_CALLS = ("sync_threads", "sync_warp", "check", "print")
-_CLUSTER = 2
+_CLUSTER = 2  # Clusters of 4 leave multiprocessors of an H100 idle.
 _MIN_SHARED_TILE_BYTES = 8192
+_STREAMED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Roles:
     rings: tuple[Ring, ...]
     cluster_axis: int | None
     """The grid axis along which neighbouring blocks share tiles."""
+    cluster_size: int
 
 
 def specialize_warps(kernel: Kernel, context: Context) -> None:
@@ -104,9 +108,29 @@ class _Splitter:
             elif any(ir.space_of(read) == ir.GLOBAL for read in effects_of(lives[0].fill).reads):
                 context.decide(lives[0].fill.span, f"copy: no TMA, as {next(filter(None, obstacles))}")
         self.rank = ir.variable("cluster_rank")
-        self.axis = (
-            None if context.on(PassConfigKey.TL_DISABLE_MULTICAST) or not self.loads else self.cluster_axis(facts)
+        self.loads = {fill: self.with_eviction(load) for fill, load in self.loads.items()}
+        self.used = {load: self.dependences([fill], True) for fill, load in self.loads.items()}
+        # Starting clusters costs more than multicast saves in a grid of one wave.
+        blocks = ir.static(math.prod(kernel.grid))
+        is_large = blocks is None or blocks > context.machine.multiprocessors
+        is_wanted = is_large and not context.on(PassConfigKey.TL_DISABLE_MULTICAST)
+        self.axis = self.cluster_axis(facts) if is_wanted else None
+
+    def with_eviction(self, load: tma.TileLoad) -> tma.TileLoad:
+        """A large tensor of which every block reads its own part should not push other data out of L2.
+
+        Other loads get no hint at all: any hint stops neighbouring blocks' requests from being merged.
+        """
+        window, grid = load.window, zip(self.kernel.block_vars, self.kernel.grid, strict=True)
+        bounds = list(zip(window.starts, window.extents, strict=True))
+        is_private = all(
+            ir.static(count) == 1 or any(ir.same(start, var * extent) for start, extent in bounds)
+            for var, count in grid
         )
+        size = ir.static(math.prod(ir.shape_of(window.buffer)) * load.layout.element_bits // 8) or 0
+        if load.eviction_policy or not is_private or size <= _STREAMED_BYTES:
+            return load
+        return dataclasses.replace(load, eviction_policy="evict_first")
 
     def dependences(self, fills: list[Stmt], with_addresses: bool) -> set[Expr]:
         return walk.variables(
@@ -116,7 +140,6 @@ class _Splitter:
     def cluster_axis(self, facts: Any) -> int | None:
         """The axis along which a pair of blocks would fetch the most bytes twice."""
         control = self.dependences(list(self.loads), False)
-        self.used = {load: self.dependences([fill], True) for fill, load in self.loads.items()}
         looped = [self.loads[life.fill] for lives in self.lives.values() for life in lives if life.stages]
         saved = {
             axis: sum(load.bytes for load in looped if var not in self.used[load] and load.boxes(_CLUSTER))
@@ -192,7 +215,7 @@ class _Splitter:
         consumer = consume(kernel.body)
         for ring in rings:
             consumer = ring.in_stage(ring.reading, consumer)
-        roles = Roles(kernel.all_threads, Group(kernel.threads, 1), tuple(rings), self.axis)
+        roles = Roles(kernel.all_threads, Group(kernel.threads, 1), tuple(rings), self.axis, _CLUSTER)
         kernel.body = ir.seq(roles.producer.run(self.ahead.extract(produced)), roles.consumers.run(consumer))
         kernel.threads += WARP
         kernel.notes |= {"roles": roles, "cluster_rank": self.rank}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -53,6 +55,39 @@ def _specialized(nest: Nest, facts: Facts, kernel: Kernel, context: Context) -> 
                 return [ir.when(ir.negate(test), nest.to_stmt(), span=nest.span)]
             return [ir.when(test, trivial, nest.to_stmt(), nest.span)]
     return None
+
+
+def split_where_unmasked(loop: Stmt, facts: Facts) -> Stmt:
+    """If a mask is skipped in the first iterations, give those a loop of their own without the test."""
+    tests = (
+        stmt.condition.a
+        for stmt in ir.statements(loop.body)
+        if type(stmt) is ir.IfThenElse and type(stmt.condition) is ir.Not
+    )
+    for test in tests:
+        is_known = (
+            type(test) in (ir.LT, ir.LE)
+            and is_index(test)
+            and not walk.variables(test) & walk.defined_variables(loop.body)
+        )
+        form = facts.affine(test.b - test.a + int(type(test) is ir.LE), [loop.loop_var]) if is_known else None
+        if form is None or form[1][0] >= 0:
+            continue
+        count = facts.simplify(ir.maximum(0, ir.minimum(ir.ceildiv(form[0], -form[1][0]), loop.extent)))
+        clean = walk.map_expressions(loop.body, partial(_assuming, test=test))
+        masked = walk.substitute(loop.body, {loop.loop_var: loop.loop_var + count})
+        rest = walk.rebuild(loop, [ir.cast(facts.simplify(loop.extent - count), ir.dtype_of(loop.loop_var))], [masked])
+        return ir.seq(
+            walk.rebuild(loop, [ir.cast(count, ir.dtype_of(loop.loop_var))], [clean]), walk.with_fresh_variables(rest)
+        )
+    return loop
+
+
+def _assuming(expr: Expr, test: Expr) -> Expr:
+    if type(expr) is type(test) and ir.same(expr, test):
+        return ir.as_expr(True)
+    expr = walk.map_operands(expr, partial(_assuming, test=test))
+    return ir.negate(expr.a) if type(expr) is ir.Not else expr
 
 
 def _uncast(value: Expr) -> Expr:

@@ -5,6 +5,14 @@ namespace tl {
 
 TL_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 TL_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A barrier that orders no memory, and so avoids the device-wide fence of `cluster_sync`.
+TL_DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// True in one lane of a converged warp. The CUDA compiler then knows that only one lane issues TMA.
+TL_DEVICE bool elect_one() {
+  uint32_t is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(is_elected));
+  return is_elected;
+}
 TL_DEVICE void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 TL_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 template <int Count> TL_DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
@@ -47,8 +55,10 @@ TL_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetc
   TL_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" modifiers            \
          " [%6], [%5, " point "], [%7]" operands ";", "r"(shared_address(to)), "r"(shared_address(barrier)),      \
          "h"(uint16_t((1 << Blocks) - 1)), "l"(policy))
-#define TL_PLAIN_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".L2::cache_hint", ", %9")
-#define TL_MULTICAST_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".multicast::cluster.L2::cache_hint", ", %8, %9")
+#define TL_PLAIN_LOAD(rank, point) TL_TMA_LOAD(rank, point, "", "")
+#define TL_MULTICAST_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".multicast::cluster", ", %8")
+#define TL_HINTED_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".L2::cache_hint", ", %9")
+#define TL_HINTED_MULTICAST_LOAD(rank, point) TL_TMA_LOAD(rank, point, ".multicast::cluster.L2::cache_hint", ", %8, %9")
 #define TL_PLAIN_STORE(rank, point) \
   TL_TMA("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%5, " point "], [%6];", "r"(shared_address(from)))
 #define TL_SUMMING_STORE(rank, point) \
@@ -59,12 +69,13 @@ TL_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetc
 template <int Blocks, int Eviction, class... Index>
 TL_DEVICE void tma_load(void* to, const TensorMap& map, uint64_t* barrier, Index... index) {
   const int at[5] = {index...};
-  uint64_t policy;
+  uint64_t policy = 0;
   if constexpr (Eviction == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   else if constexpr (Eviction == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  if constexpr (Blocks == 1) { TL_FOR_RANK(TL_PLAIN_LOAD); }
-  else { TL_FOR_RANK(TL_MULTICAST_LOAD); }
+  if constexpr (Blocks == 1 && Eviction == 0) { TL_FOR_RANK(TL_PLAIN_LOAD); }
+  else if constexpr (Blocks == 1) { TL_FOR_RANK(TL_HINTED_LOAD); }
+  else if constexpr (Eviction == 0) { TL_FOR_RANK(TL_MULTICAST_LOAD); }
+  else { TL_FOR_RANK(TL_HINTED_MULTICAST_LOAD); }
 }
 template <bool Summed, class... Index> TL_DEVICE void tma_store(const TensorMap& map, const void* from, Index... index) {
   const int at[5] = {index...};

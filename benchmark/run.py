@@ -1,0 +1,64 @@
+"""Check each workload against torch, time it beside its baseline, and print Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import re
+from functools import partial
+from pathlib import Path
+
+import overheads
+import report
+import torch
+from timing import interleaved
+from workloads import WORKLOADS, Workload
+
+
+def _fill_cache(number: int) -> None:
+    WORKLOADS[number].compile()
+
+
+def measure(workload: Workload, rounds: int) -> report.Result:
+    kernel, problem = workload.compile(), workload.prepare()
+    run = partial(kernel, *problem.arguments)
+    outputs = run()
+    for ours, expected in zip(outputs if isinstance(outputs, list) else [outputs], problem.expected, strict=False):
+        error = float((ours - expected).norm() / expected.norm())
+        if not error <= problem.tolerance:
+            raise SystemExit(f"{workload.family}, {workload.name}: the relative error is {error:.2g}")
+    timings = interleaved({"ours": run, "baseline": problem.baseline}, rounds, round_ms=20)
+    return report.Result(workload, timings["ours"], timings["baseline"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run only the workloads whose family or name matches this pattern")
+    parser.add_argument("--rounds", type=int, default=8, help="turns that each contender takes")
+    parser.add_argument("--plot", type=Path, help="draw the results to this image file (needs matplotlib)")
+    options = parser.parse_args()
+    chosen = [number for number, item in enumerate(WORKLOADS) if re.search(options.only, f"{item.family} {item.name}")]
+    if not torch.cuda.device_count():
+        raise SystemExit("The benchmark needs a Hopper GPU.")
+    with multiprocessing.get_context("fork").Pool(min(8, os.cpu_count() or 1)) as pool:
+        pool.map(_fill_cache, chosen, 1)
+
+    card = torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
+    results = [measure(WORKLOADS[number], options.rounds) for number in chosen]
+    print(report.kernel_tables(results))
+    if options.plot:
+        report.plot(results, card, options.plot)
+    if options.only:
+        return
+    launches = overheads.launch_times()
+    yardstick = next(iter(launches.values()))
+    rows = [[name, f"{value:.2f}", f"{value / yardstick:.2f}"] for name, value in launches.items()]
+    print(report.table(["Launch", "Host µs", "Relative"], rows))
+    rows = [[name, f"{value:.2f}"] for name, value in overheads.compile_times().items()]
+    print(report.table(["Cold compile", "Seconds"], rows))
+
+
+if __name__ == "__main__":
+    main()

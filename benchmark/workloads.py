@@ -1,0 +1,194 @@
+"""The timed workloads: a kernel from `examples/`, its inputs, its baseline and its expected result."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tilelang.language as T
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from flash_attention import attention
+from flash_attention_backward import attention_backward
+from gemm import matmul
+from rms_norm import rms_norm
+from scan import column_cumsum, row_scan
+from softmax import softmax
+from transpose import transpose
+from vector_scan import vector_cumsum
+
+
+@dataclass(frozen=True)
+class Problem:
+    arguments: tuple[Any, ...]
+    baseline: Callable[[], Any]
+    expected: list[torch.Tensor]
+    """The kernel's leading outputs, computed by torch in float32 or better."""
+    tolerance: float
+    """On the norm of the error over the norm of the result."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: str
+    name: str
+    baseline: str
+    compile: Callable[[], Any]
+    prepare: Callable[[], Problem]
+    flops: float = 0
+
+
+BFLOAT16_TOLERANCE = 5e-3  # Rounding the result alone gives 1.7e-3.
+
+
+def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def _gemm(M: int, N: int, K: int, transposed: bool, dtype: torch.dtype) -> Problem:
+    a, stored = _random(M, K, dtype=dtype), _random(*((N, K) if transposed else (K, N)), dtype=dtype)
+    b, one = stored.T if transposed else stored, torch.ones((), device="cuda")
+    scaled = partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    baseline = partial(torch.mm, a, b) if dtype == torch.bfloat16 else scaled
+    # The tensor cores keep fp8 sums in fewer bits than float32 has, for the baseline too.
+    return Problem(
+        (a, stored), baseline, [a.float() @ b.float()], BFLOAT16_TOLERANCE if dtype == torch.bfloat16 else 1e-2
+    )
+
+
+def _gemms() -> Iterator[Workload]:
+    def workload(
+        family: str,
+        shape: tuple[int, int, int],
+        tile: tuple[int, ...],
+        transposed: bool,
+        is_dynamic: bool = False,
+        dtype: str = "bfloat16",
+    ) -> Workload:
+        M, N, K = shape
+        name = f"{M}x{N}x{K} {'NT' if transposed else 'NN'}{', dynamic M' * is_dynamic}"
+        return Workload(
+            family,
+            name,
+            "cuBLAS" if dtype == "bfloat16" else "torch._scaled_mm",
+            lambda: matmul(T.dynamic("M") if is_dynamic else M, N, K, *tile, transposed, dtype),
+            partial(_gemm, *shape, transposed, getattr(torch, dtype)),
+            2.0 * M * N * K,
+        )
+
+    large = 128, 256, 64, 4, 256
+    tiles = {
+        (8192, 8192, 8192): large,
+        (4096, 4096, 4096): large,
+        (2048, 2048, 2048): large,
+        (1024, 1024, 1024): (64, 128, 64, 8, 128),
+        (8192, 8192, 1024): large,
+        (128, 8192, 8192): (128, 64, 64, 8, 256),
+    }
+    for transposed in (True, False):
+        yield from (workload("GEMM bf16", shape, tile, transposed) for shape, tile in tiles.items())
+    yield workload("GEMM fp8", (8192, 8192, 8192), (128, 256, 128, 4, 256), True, dtype="float8_e4m3fn")
+    yield workload("GEMM, ragged or dynamic", (4000, 4104, 4040), (128, 208, 64, 5, 256), True)
+    yield workload("GEMM, ragged or dynamic", (4000, 4104, 4040), (192, 192, 64, 4, 384), False)
+    yield workload("GEMM, ragged or dynamic", (4000, 4096, 4096), large, True, is_dynamic=True)
+
+
+def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape != k.shape)
+
+
+def _exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+
+def _forward(batch: int, heads: int, kv_heads: int, length: int, dim: int, causal: bool) -> Problem:
+    q, k, v = (_random(batch, count, length, dim) for count in (heads, kv_heads, kv_heads))
+    expected = _exact_attention(q.float(), k.float(), v.float(), causal)
+    return Problem((q, k, v), partial(_cudnn, q, k, v, causal), [expected], BFLOAT16_TOLERANCE)
+
+
+def _backward(batch: int, heads: int, length: int, dim: int, causal: bool) -> Problem:
+    q, k, v, grad = (_random(batch, heads, length, dim).requires_grad_() for _ in range(4))
+    wide = [x.detach().float().requires_grad_() for x in (q, k, v)]
+    expected = torch.autograd.grad(_exact_attention(*wide, causal), wide, grad.detach().float())
+    baseline = partial(torch.autograd.grad, _cudnn(q, k, v, causal), (q, k, v), grad.detach(), retain_graph=True)
+    out, lse = attention(batch, heads, heads, length, dim, causal)(q, k, v)
+    return Problem((q, k, v, out, lse, grad), baseline, list(expected), BFLOAT16_TOLERANCE)
+
+
+def _forward_tile(length: int, dim: int, causal: bool) -> tuple[int, int, int, int]:
+    """(block_M, block_N, stages, threads). Long sequences afford wider tiles, which waste more at the diagonal."""
+    if dim == 128:
+        return 128, 176 if length >= 8192 or (length == 2048 and not causal) else 128, 2, 256
+    return (192, 96, 3, 384) if length <= 4096 else (192, 128, 3, 384)
+
+
+def _attentions() -> Iterator[Workload]:
+    shapes = [(16384 // length, 32, 32, length, dim) for dim in (128, 64) for length in (2048, 4096, 8192, 16384)]
+    for shape in [*shapes, (4, 32, 8, 4096, 128)]:
+        batch, heads, kv_heads, length, dim = shape
+        for causal in (False, True):
+            name = (
+                f"B{batch} H{heads} S{length} D{dim}"
+                + f", {kv_heads} KV heads" * (kv_heads != heads)
+                + ", causal" * causal
+            )
+            build = partial(attention, *shape, causal, *_forward_tile(length, dim, causal))
+            flops = 4.0 * batch * heads * length**2 * dim / (1 + causal)
+            yield Workload("Attention forward", name, "cuDNN", build, partial(_forward, *shape, causal), flops)
+    for causal in (False, True):
+        build, prepare = (partial(make, 4, 32, 4096, 128, causal) for make in (attention_backward, _backward))
+        flops = 10.0 * 4 * 32 * 4096**2 * 128 / (1 + causal)
+        yield Workload("Attention backward", "B4 H32 S4096 D128" + ", causal" * causal, "cuDNN", build, prepare, flops)
+
+
+def _streamed(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    reference: Callable[..., torch.Tensor],
+    extra: Callable[[], tuple[Any, ...]] = tuple,
+) -> Problem:
+    x, others = _random(*shape, dtype=dtype), extra()
+    tolerance = BFLOAT16_TOLERANCE if dtype == torch.bfloat16 else 1e-5
+    return Problem((x, *others), x.clone, [reference(x.double(), *others)], tolerance)
+
+
+def _memory_bound() -> Iterator[Workload]:
+    M, N = shape = 16384, 4096
+
+    def workload(name: str, build: Callable[[], Any], *problem: Any, family: str = "Memory-bound") -> Workload:
+        return Workload(family, name, "clone", build, partial(_streamed, *problem))
+
+    yield workload("softmax bf16 16384x4096", partial(softmax, M, N), shape, torch.bfloat16, lambda x: x.softmax(1))
+    yield workload(
+        "RMSNorm bf16 16384x4096",
+        partial(rms_norm.compile, N=N),
+        shape,
+        torch.bfloat16,
+        lambda x, weight, eps: F.rms_norm(x, (N,), weight.double(), eps),
+        lambda: (_random(N), 1e-6),
+    )
+    for scan, exact in ((T.cumsum, lambda x: x.cumsum(1)), (T.cummax, lambda x: x.cummax(1).values)):
+        for reverse in (False, True):
+            name = f"row {scan.__name__} fp32 16384x4096" + ", reversed" * reverse
+            reference = (lambda x, exact=exact: exact(x.flip(1)).flip(1)) if reverse else exact
+            yield workload(name, partial(row_scan, M, N, scan, reverse), shape, torch.float32, reference)
+    yield workload("transpose fp32 8192x8192", partial(transpose, 8192, 8192), (8192, 8192), torch.float32, torch.t)
+    long_scan = partial(workload, family="Long scans")
+    down = partial(torch.cumsum, dim=0)
+    yield long_scan("column cumsum fp32 16384x4096", partial(column_cumsum, M, N), shape, torch.float32, down)
+    yield long_scan("cumsum fp32 of 2^28 elements", partial(vector_cumsum, 2**28), (2**28,), torch.float32, down)
+
+
+WORKLOADS = [*_gemms(), *_attentions(), *_memory_bound()]
