@@ -52,10 +52,15 @@ def cache_usage() -> tuple[int, int]:
     return len(files), sum(status.st_size for _, status in files)
 
 
-def clear_cache() -> None:
-    """Remove every cached kernel. Tuning results, and files that tilelang did not write, stay."""
-    for path, _ in _files():
+def clear_cache(tuning: bool = False) -> None:
+    """Remove every cached kernel, and with `tuning` the tuning results. Files that tilelang did not write stay."""
+    results = tuning_folder().glob("[0-9a-f]" * 64 + ".json") if tuning else ()
+    for path in (*(path for path, _ in _files()), *results):
         path.unlink(missing_ok=True)
+
+
+def tuning_folder() -> Path:
+    return cache_directory() / "tuning"
 
 
 def size_limit() -> int:

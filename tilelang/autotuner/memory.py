@@ -74,7 +74,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _path(key: str) -> Path:
-    return cache.cache_directory() / "tuning" / f"{key}.json"
+    return cache.tuning_folder() / f"{key}.json"
 
 
 def recall(key: str, count: int) -> dict[str, Any] | None:

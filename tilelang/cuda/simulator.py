@@ -45,14 +45,18 @@ class _Function(ctypes.Structure):
     )
 
 
-@functools.cache
-def _compiler() -> tuple[str, str]:
-    """The host compiler's path, and a key for all about this machine that shapes what it builds."""
+def host_compiler() -> str:
     path = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
     if path is None:
         raise ToolchainError("The simulator needs a C++17 compiler. Install g++, or set CXX.")
-    identity = os.path.realpath(path), os.stat(path).st_size, platform.machine(), platform.libc_ver()
-    return path, cache.digest(identity, _FLAGS, cache.native_digest("simulator", "include"))
+    return path
+
+
+def _toolchain_digest() -> str:
+    """A key for all about this machine that shapes what it builds."""
+    compiler = Path(host_compiler()).resolve()
+    identity = str(compiler), compiler.stat().st_size, platform.machine(), platform.libc_ver()
+    return cache.digest(identity, _FLAGS, cache.native_digest("simulator", "include"))
 
 
 def _build(source: str, *options: str, library: bytes = b"") -> tuple[bytes, str]:
@@ -63,7 +67,7 @@ def _build(source: str, *options: str, library: bytes = b"") -> tuple[bytes, str
         (folder / "kernel.cpp").write_text(source, encoding="utf-8")
         (folder / "library.so").write_bytes(library)
         inputs = [folder / "kernel.cpp", *([folder / "library.so"] if library else [])]
-        command = [_compiler()[0], *_FLAGS, *includes, *inputs, *options, "-o", folder / "built.so"]
+        command = [host_compiler(), *_FLAGS, *includes, *inputs, *options, "-o", folder / "built.so"]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         return (b"", done.stderr or "no message") if done.returncode else ((folder / "built.so").read_bytes(), "")
 
@@ -78,9 +82,8 @@ def _open(image: bytes) -> ctypes.CDLL:
 @functools.cache
 def runtime_image() -> bytes:
     """The simulator's own library. It is no kernel and takes seconds to build, so it is always cached."""
-    compiler, machine = _compiler()
-    options = ["-O2", "-ftree-vectorize", *([] if "clang" in compiler else ["-fvect-cost-model=dynamic"])]
-    key = cache.digest(machine, options)
+    options = ["-O2", "-ftree-vectorize", *([] if "clang" in host_compiler() else ["-fvect-cost-model=dynamic"])]
+    key = cache.digest(_toolchain_digest(), options)
     parts = cache.fetch(key, even_if_disabled=True)
     if parts is None:
         source = "".join(f'#include "{file.name}"\n' for file in sorted((NATIVE_SOURCES / "simulator").glob("*.cpp")))
@@ -110,7 +113,7 @@ def compile_source(
     )
     # -Bsymbolic, as kernels of different modules may have the same name, or that of a C function.
     options = ["-O1", "-Wl,-Bsymbolic", *(flag for flag in flags if flag[:2] in ("-D", "-U", "-I"))]
-    key = cache.digest(_compiler()[1], cache.without_quotations(source), options)
+    key = cache.digest(_toolchain_digest(), cache.without_quotations(source), options)
     is_cacheable = not cache.includes_outside_files(source, flags)
     parts = cache.fetch(key) if is_cacheable else None
     if parts is None:

@@ -11,9 +11,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import tvm
 import tvm_ffi
 
+from tilelang import tvm
 from tilelang.errors import Location
 from tilelang.ir import nodes as ir
 from tilelang.ir.ops import tile_op

@@ -89,7 +89,9 @@ def disassemble(cubin: bytes) -> str:
         raise ToolchainError("SASS needs nvdisasm. Install it with `pip install nvidia-cuda-nvdisasm`.")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        done = subprocess.run([tool, "--print-code", "--print-line-info", file.name], capture_output=True, text=True)
+        done = subprocess.run(
+            [tool, "--print-code", "--print-line-info-inline", file.name], capture_output=True, text=True
+        )
     if done.returncode:
         raise ToolchainError(f"{tool} failed: {done.stderr}")
     return done.stdout

@@ -15,6 +15,7 @@ from tilelang.config import Config, PassConfigKey, parse_config
 from tilelang.cuda import backend, nvrtc
 from tilelang.errors import CompileError, UnsupportedError
 from tilelang.ir import nodes as ir
+from tilelang.ir.kernel import kernels_of
 from tilelang.jit import builds, export, inspection
 from tilelang.jit.callable import CallableKernel
 from tilelang.jit.program import Program
@@ -157,11 +158,23 @@ class JITKernel(CallableKernel):
 
     def get_ir(self) -> list[tuple[str, str]]:
         """The name of each pass and the IR after it, starting with ("source", the program as written)."""
+        return [(name, str(func.script())) for name, func in self._stages()]
+
+    def get_layouts(self) -> dict[str, Any]:
+        """The layout of each fragment and shared tile, by name. `tilelang.tools.plot_layout` draws one."""
+        stages = [list(kernels_of(func)) for _, func in self._stages()]
+        return {
+            f"{kernel.name}.{buffer.name}" if len(kernels) > 1 else str(buffer.name): layout
+            for kernels in stages
+            for kernel in kernels
+            for buffer, layout in kernel.layouts.items()
+        }
+
+    def _stages(self) -> list[tuple[str, ir.PrimFunc]]:
         self.build()
         stages = [("source", self.prim_func)]
-        observer: Any = lambda name, func: stages.append((name, func))  # noqa: E731
-        backend.lower(self.prim_func, self.target.arch, self.pass_configs, observer=observer)
-        return [(name, str(func.script())) for name, func in stages]
+        backend.lower(self.prim_func, self.target.arch, self.pass_configs, observer=lambda *stage: stages.append(stage))
+        return stages
 
     def explain(self) -> str:
         """What the compiler chose for each source line and why, then registers, shared memory and occupancy."""

@@ -1,0 +1,109 @@
+"""Drawing inputs, comparing results and timing."""
+
+import time
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang import TensorSupplyType
+from tilelang.errors import ArgumentError, TileLangWarning
+from tilelang.profiler import do_bench, get_tensor_supply
+from tilelang.profiler.compare import Tolerance, mismatch
+
+pytestmark = pytest.mark.filterwarnings("ignore:This is the CPU simulator's time")
+
+
+def double(n=256):
+    @T.prim_func
+    def main(X: T.Tensor(n, T.float16), Y: T.Tensor(n, T.float16)):
+        with T.Kernel(T.ceildiv(n, 128)) as b:
+            for i in T.Parallel(128):
+                Y[b * 128 + i] = X[b * 128 + i] * 2
+
+    return main
+
+
+def test_assert_allclose_accepts_the_right_result_only(on):
+    profiler = on.compile(double(), -1).get_profiler(TensorSupplyType.Normal)
+    profiler.assert_allclose(lambda x: x.mul_(2))
+    profiler.assert_consistent(2)
+    for wrong, message in (
+        (lambda x: x * 2 + 1, r"differs in 256 of 256 elements. At \(0,\)"),
+        (lambda x: x * float("nan"), "differs in 256"),
+        (lambda x: x[None] * 2, "has shape"),
+        (lambda x: (x * 2, x), "gives 1 results, but the reference 2"),
+        (lambda x: None, "gives 1 results, but the reference 0"),
+    ):
+        with pytest.raises(AssertionError, match=message):
+            profiler.assert_allclose(wrong)
+
+
+def test_a_kernel_without_outputs_is_judged_by_what_it_writes(on):
+    profiler, inputs = on.compile(double()).get_profiler(), [on.randn(256).half(), on.zeros(256).half()]
+    profiler.assert_allclose(lambda x, y: x * 2, inputs)
+    profiler.assert_allclose(lambda x, y: y.copy_(x * 2) is None or None, inputs)
+    assert not inputs[1].any()
+    with pytest.raises(AssertionError):
+        profiler.assert_allclose(lambda x, y: None, inputs)
+
+
+def test_the_share_of_mismatches_is_bounded():
+    ours, theirs = torch.zeros(100), torch.zeros(100)
+    ours[:2] = 1
+    assert mismatch([ours], [theirs], Tolerance(max_mismatched_ratio=0.02)) is None
+    assert "2 of 100" in mismatch([ours], [theirs], Tolerance())
+    assert "At () it is 1, not 0" in mismatch([ours[0]], [theirs[0]], Tolerance())
+
+
+def test_every_supply_type_fills_every_dtype():
+    @T.prim_func
+    def main(
+        A: T.Tensor(512, T.bfloat16),
+        B: T.Tensor(512, T.float8_e4m3fn),
+        C: T.Tensor(512, T.uint32),
+        D: T.Tensor(512, T.bool),
+        E: T.StridedTensor((16, 32), (40, 1), T.int8),
+    ):
+        with T.Kernel(1):
+            A[0] = 0
+
+    params = tilelang.compile(main, target="cuda -arch=sm_90a").params
+    assert params[0].dtype == T.bfloat16 and params[0].torch_dtype() == torch.bfloat16
+    for supply_type in TensorSupplyType:
+        for param in params:
+            tensor = get_tensor_supply(supply_type)(param)
+            values = set(tensor.float().flatten().tolist())
+            assert list(tensor.shape) == param.shape and tensor.dtype == param.torch_dtype()
+            fixed = {TensorSupplyType.Zero: {0}, TensorSupplyType.One: {1}}.get(supply_type)
+            assert values == fixed if fixed else len(values) > 1 and max(map(abs, values)) < 6
+    assert tensor.stride() == (40, 1)
+
+
+def test_run_time_sizes_need_values(on):
+    profiler = on.compile(double(T.dynamic("n")), -1).get_profiler()
+    with pytest.raises(ArgumentError, match="The size `n` of `X` has no value"):
+        profiler.do_bench()
+    shapes = set()
+    profiler.do_bench(lambda x: shapes.add(x.shape), 1, 1, dynamic_symbolic_constraints={"n": 300})
+    assert shapes == {(300,)}
+
+
+def test_times_on_the_cpu_are_labelled():
+    with pytest.warns(TileLangWarning, match="simulator's time"):
+        times = do_bench(lambda: time.sleep(0.002), _n_warmup=1, _n_repeat=5, return_mode="all", device="cpu")
+    assert len(times) == 5 and min(times) >= 2
+    low, high = do_bench(lambda: time.sleep(0.002), 1, 10, quantiles=[0.2, 0.8], device="cpu")
+    assert 2 <= low <= high
+    with pytest.raises(ValueError, match="backend"):
+        do_bench(print, backend="clock")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["event", "cudagraph", "cupti"])
+def test_times_on_the_gpu_follow_the_work(backend):
+    options = {"_n_warmup": 1, "_n_repeat": 10, "backend": backend, "return_mode": "min"}
+    short, long = (do_bench(lambda n=n: torch.cuda._sleep(n), **options) for n in (200_000, 800_000))
+    assert 0.05 < short < 1 and 2.5 < long / short < 5
+    assert 0 < tilelang.compile(double(), -1).get_profiler().do_bench(warmup=1, rep=5, backend=backend) < 50

@@ -1,0 +1,121 @@
+"""`python -m tilelang`: what is installed, what is missing, and the cache."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable, Sequence
+
+import tilelang
+from tilelang import cache
+from tilelang.errors import ToolchainError
+
+
+def _package(module: str, distribution: str) -> Callable[[], str]:
+    def version() -> str:
+        imported = tilelang.tvm if module == "tvm" else importlib.import_module(module)
+        return str(getattr(imported, "__version__", None) or importlib.metadata.version(distribution))
+
+    return version
+
+
+def _launcher() -> str:
+    importlib.import_module("tilelang.runtime._launcher")
+    return "built"
+
+
+def _gpus() -> str:
+    import torch
+
+    from tilelang.cuda.arch import arch_named
+
+    if not torch.cuda.is_available():
+        if shutil.which("nvidia-smi") is None:
+            raise ToolchainError("no NVIDIA driver")
+        if torch.version.cuda is None:
+            raise ToolchainError("torch is a CPU build; install a CUDA build of it")
+        raise ToolchainError(f"torch sees no GPU; check that the driver supports CUDA {torch.version.cuda}")
+    cards = []
+    for index in range(torch.cuda.device_count()):
+        arch = arch_named("sm_{}{}".format(*torch.cuda.get_device_capability(index)))
+        cards.append(f"{torch.cuda.get_device_name(index)} ({arch.name})")
+    return ", ".join(cards)
+
+
+def _nvrtc() -> str:
+    from cuda.bindings import nvrtc
+
+    return "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+
+
+def _host_compiler() -> str:
+    from tilelang.cuda.simulator import host_compiler
+
+    return host_compiler()
+
+
+def _disassembler() -> str:
+    from tilelang.jit.inspection import find_disassembler
+
+    if (path := find_disassembler()) is None:
+        raise ToolchainError("not found")
+    return path
+
+
+# Name, probe, whether tilelang is useless without it, and what to do.
+_COMPONENTS: tuple[tuple[str, Callable[[], str], bool, str], ...] = (
+    ("torch", _package("torch", "torch"), True, "Run `pip install torch`."),
+    ("apache-tvm", _package("tvm", "apache-tvm"), True, "Run `pip install 'apache-tvm==0.27.*'`."),
+    ("launcher", _launcher, True, "In a clone, run `pip install .`. It needs torch 2.11 or later."),
+    ("GPU", _gpus, False, 'With target="auto", kernels run on the simulator.'),
+    ("NVRTC", _nvrtc, False, "To compile for a GPU: a CUDA build of torch, or `pip install nvidia-cuda-nvrtc`."),
+    ("C++ compiler", _host_compiler, False, "Only the simulator needs it."),
+    ("nvdisasm", _disassembler, False, "For get_sass(): `pip install nvidia-cuda-nvdisasm`."),
+    ("matplotlib", _package("matplotlib", "matplotlib"), False, "For plot_layout(): `pip install matplotlib`."),
+)
+
+
+def _cache_status() -> str:
+    entries, size = cache.cache_usage()
+    state = "" if cache.is_cache_enabled() else ", disabled"
+    return (
+        f"{cache.cache_directory()}: {entries} entries, {size / 2**20:.1f} of {cache.size_limit() / 2**20:g} MiB{state}"
+    )
+
+
+def _report() -> int:
+    print(f"{'tilelang':14}{tilelang.__version__}\n{'Python':14}{platform.python_version()}")
+    status = 0
+    for name, probe, is_required, advice in _COMPONENTS:
+        try:
+            print(f"{name:14}{probe()}")
+        except Exception as error:
+            print(f"{name:14}missing: {str(error).partition(chr(10))[0][:200]}\n{'':14}{advice}")
+            status |= is_required
+    print(f"{'cache':14}{_cache_status()}")
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m tilelang", description="Without a command, check the installation.")
+    parser.add_argument("--version", action="version", version=tilelang.__version__)
+    command = parser.add_subparsers(dest="command").add_parser("cache", help="show the kernel cache, or clear it")
+    command.add_argument("action", nargs="?", choices=["status", "clear"], default="status")
+    command.add_argument("--tuning", action="store_true", help="with clear, remove the tuning results too")
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        return _report()
+    if options.action == "clear":
+        try:
+            cache.clear_cache(tuning=options.tuning)
+        except OSError as error:
+            parser.exit(1, f"The cache could not be cleared: {error}\n")
+    print(_cache_status())
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
