@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tilelang.errors import CompileError, Location, ToolchainError
 from tilelang.runtime.paths import NATIVE_SOURCES
+
+_MAX_INCLUDES = 8
 
 
 @dataclass(frozen=True)
@@ -33,17 +40,53 @@ def _nvrtc() -> Any:
 
 def usable_flags(compile_flags: Sequence[str]) -> list[str]:
     """The nvcc flags that mean something to NVRTC. The rest, such as -O3, are its defaults or concern the host."""
-    words = [word for flag in compile_flags for word in flag.split()]
-    return [
-        word
-        for word in words
-        if re.match(r"-[DUI].|--?(use_fast_math|ftz|fmad|prec-div|prec-sqrt|lineinfo|generate-line-info)", word)
+    words = iter([word for flag in compile_flags for word in ([flag] if os.path.exists(flag) else shlex.split(flag))])
+    flags, headers = [], []
+    for word in words:
+        if word in ("-include", "--pre-include"):
+            headers.append(next(words, ""))
+        elif word in ("-D", "-U", "-I"):
+            flags.append(word + next(words, ""))
+        elif re.match(r"-[DUI].|--?(use_fast_math|ftz|fmad|prec-div|prec-sqrt|lineinfo|generate-line-info)", word):
+            flags.append(word)
+    return flags + _inclusion_flags(headers)
+
+
+def _inclusion_flags(headers: list[str]) -> list[str]:
+    """Macros that make <tl/foreign.h> include these files, and their folders, which keep the build out of the cache."""
+    if len(headers) > _MAX_INCLUDES:
+        raise CompileError(f"At most {_MAX_INCLUDES} `-include` flags are supported", hint="Use T.import_source.")
+    files = [Path(header).resolve() if os.path.isfile(header) else None for header in headers]
+    flags = [
+        f'-DTL_INCLUDE_{n}="{file or header}"' for n, (file, header) in enumerate(zip(files, headers, strict=True))
     ]
+    return [*flags, *(f"-I{file.parent}" for file in files if file)]
+
+
+@cache
+def _toolkit_headers() -> list[Path]:
+    """The folder with cuda_fp16.h and its like, from NVIDIA's wheels or a toolkit, if there is one."""
+    wheels = [Path(root, "nvidia", package) for root in sys.path for package in ("cu13", "cuda_runtime")]
+    toolkits = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    folders = (root / "include" for root in (*wheels, *toolkits, Path("/usr/local/cuda")))
+    return [folder for folder in folders if (folder / "cuda_fp16.h").exists()][:1]
+
+
+def _standard_headers() -> dict[str, str]:
+    """NVRTC has none. These give foreign text what it commonly takes from them; the rest is built in."""
+    integers = "#include <tl/types.h>\ntypedef unsigned long uintptr_t;\nnamespace std { using ::size_t, ::uintptr_t"
+    integers += "".join(f", ::{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)) + "; }"
+    maths = "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)"
+    limits = "#define FLT_MAX 3.402823466e+38f\n#define FLT_MIN 1.175494351e-38f\n#define FLT_EPSILON 1.192092896e-07f"
+    texts = {"stdint": integers, "stddef": integers, "math": maths, "float": limits, "stdio": ""}
+    texts["string"] = "namespace std { using ::memcpy, ::memset; }"
+    return {name: f"#pragma once\n{text}\n" for stem, text in texts.items() for name in (f"{stem}.h", f"c{stem}")}
 
 
 def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequence[Location | None] = ()) -> Binary:
     nvrtc = _nvrtc()
     includes = [f"-I{NATIVE_SOURCES / folder}" for folder in ("cuda", "include")]
+    includes += [f"-I{folder}" for folder in _toolkit_headers()]
     options = [
         f"--gpu-architecture={arch}",
         "-std=c++17",
@@ -53,7 +96,8 @@ def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequen
         *includes,
         *flags,
     ]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    headers = {name.encode(): text.encode() for name, text in _standard_headers().items()}
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), [*headers.values()], [*headers])
 
     def fetch(kind: str) -> bytes:
         data = bytes(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
@@ -75,4 +119,8 @@ def rejection(compiler: str, log: str, origins: Sequence[Location | None]) -> Co
     lines = (int(line) for line in re.findall(r"kernel\.c\w+[(:](\d+)", log))
     location = next((origins[line - 1] for line in lines if line <= len(origins) and origins[line - 1]), None)
     hint = "Check any CUDA text that the program brings. If it has none, this is a bug in tilelang."
+    if re.search(r"cuda_\w+\.h", log.partition("\n")[0]) and compiler == "NVRTC":
+        hint = "CUDA's headers come with `pip install nvidia-cuda-runtime`, or from the toolkit in CUDA_HOME."
+    elif compiler != "NVRTC" and re.search(r"\basm\b|Assembler|cuda_\w+\.h", log):
+        hint = "Inline PTX and CUDA's headers need a GPU. Give the simulator plain C++ under `#ifdef TL_SIMULATOR`."
     return CompileError(f"{compiler} rejected the generated source:\n{log[:4000]}", location, hint)

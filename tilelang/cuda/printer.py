@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilelang.cuda import wgmma
+from tilelang.cuda.foreign import ForeignCode
 from tilelang.cuda.spelling import Names, c_string, c_type
 from tilelang.cuda.tma import TensorMap
 from tilelang.errors import Location, UnsupportedError
@@ -31,6 +32,7 @@ _INFIX = {
     ir.And: ("&&", 2), ir.Or: ("||", 1),
 }  # fmt: skip
 _FUNCTIONS = {ir.Min: "min", ir.Max: "max", ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
+_OTHER_SPELLINGS = {"round": "nearbyint", "fabs": "abs", "max_nan": "nanmax", "min_nan": "nanmin"}
 _ATOM, _UNARY = 12, 11
 _ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 3}
 
@@ -51,22 +53,24 @@ class PrintedModule:
 
 
 def print_module(kernels: list[Kernel], func: ir.PrimFunc) -> PrintedModule:
-    preludes = list(dict.fromkeys(text for kernel in kernels for text in kernel.notes["prelude"]))
-    names = Names(" ".join(preludes))
-    printers = [_KernelPrinter(kernel, names.fresh(kernel.name), func, names.child()) for kernel in kernels]
+    foreign = ForeignCode(kernels)
+    names = Names(foreign.text)
+    printers = [_KernelPrinter(kernel, names.fresh(kernel.name), func, names.child(), foreign) for kernel in kernels]
     bodies = [printer.definition() for printer in printers]
     instructions = {key: text for printer in printers for key, text in printer.instructions.items()}
-    head = ["#include <tl/tilelang.h>", *preludes]
+    head = foreign.head()
     head += ["", "#ifndef TL_SIMULATOR", *instructions.values(), "#endif"] if instructions else []
     lines: list[tuple[str, Location | None]] = [(line, None) for line in "\n".join(head).split("\n")]
     for body in bodies:
         lines += [("", None), *body]
     printed = tuple(PrintedKernel(printer.name, printer.arguments) for printer in printers)
-    return PrintedModule("".join(f"{text}\n" for text, _ in lines), printed, tuple(location for _, location in lines))
+    source = foreign.postprocess("".join(f"{text}\n" for text, _ in lines))
+    return PrintedModule(source, printed, tuple(location for _, location in lines))
 
 
 class _KernelPrinter:
-    def __init__(self, kernel: Kernel, name: str, func: ir.PrimFunc, names: Names) -> None:
+    def __init__(self, kernel: Kernel, name: str, func: ir.PrimFunc, names: Names, foreign: ForeignCode) -> None:
+        self.thread_index = foreign.thread_index
         self.kernel, self.name, self.params, self.names = kernel, name, list(func.params), names
         self.lines: list[tuple[str, Location | None]] = []
         self.depth = 1
@@ -96,7 +100,7 @@ class _KernelPrinter:
         parameters += [f"{c_type(ir.dtype_of(var))} {self.names.define(var)}" for var in scalars]
         for var, source in zip(
             (kernel.thread_var, *kernel.block_vars),
-            ("threadIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z"),
+            (self.thread_index, "blockIdx.x", "blockIdx.y", "blockIdx.z"),
             strict=False,
         ):
             if var in read:
@@ -133,6 +137,9 @@ class _KernelPrinter:
         dtype = ir.dtype_of(buffer)
         return self.names[owner] if ir.dtype_of(owner) == dtype else f"tl::view<{c_type(dtype)}>({self.names[owner]})"
 
+    def bytes(self, buffer: Buffer) -> str:
+        return f"tl::view<uint8_t>({self.names[self.kernel.views.get(buffer, buffer)]})"
+
     # Statements
 
     def line(self, text: str) -> None:
@@ -155,7 +162,12 @@ class _KernelPrinter:
             self.location = location
             excerpt = re.sub(r"[\\\s]+$|[\x00-\x1f]|\?(?=\?)", "", location.text[:100])
             self.line(f"// {Path(location.file).name}:{location.line}: {excerpt}")
-        if kind is ir.BufferStore:
+        if kind is ir.BufferStore and _is_packed(stmt.buffer):
+            function = "store_own_nibble" if ir.space_of(stmt.buffer) == ir.LOCAL else "store_nibble"
+            self.line(
+                f"tl::{function}({self.bytes(stmt.buffer)}, {self.expr(stmt.indices[0])}, {self.expr(stmt.value)});"
+            )
+        elif kind is ir.BufferStore:
             target, index, value = self.buffer(stmt.buffer), stmt.indices[0], self.expr(stmt.value)
             is_local = ir.space_of(stmt.buffer) == ir.LOCAL
             self.line(
@@ -216,6 +228,9 @@ class _KernelPrinter:
             return self.names[expr], _ATOM
         if kind is ir.StringImm:
             return c_string(expr.value), _ATOM
+        if kind is ir.TensorLoad and _is_packed(expr.source):
+            element = c_type(ir.dtype_of(expr))
+            return f"tl::load_nibble<{element}>({self.bytes(expr.source)}, {self.expr(expr.indices[0])})", _ATOM
         if kind is ir.TensorLoad:
             return f"{self.buffer(expr.source)}[{self.expr(expr.indices[0])}]", _ATOM
         dtype = ir.dtype_of(expr)
@@ -264,8 +279,15 @@ class _KernelPrinter:
     def call(self, expr: Expr, dtype: str) -> tuple[str, int]:
         name, attrs, args = ir.call_name(expr), ir.call_attrs(expr), list(expr.args)
         template = list(attrs.get("template", ()))
+        if name == "address" and _is_packed(args[0].source):
+            return f"{self.bytes(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
         if name == "address":
             return f"{self.buffer(args[0].source)} + {self.expr(args[0].indices[0], 10)}", 9
+        if name in ("extern", "pure_extern"):
+            text = f"{attrs['function']}({', '.join(map(self.foreign_argument, args))})"
+            return text if dtype in ("", "void", "handle") else f"tl::from_foreign<{c_type(dtype)}>({text})", _ATOM
+        if name == "pointer_value":
+            return f"{c_type(dtype)}(tl::plain_pointer({self.expr(args[0])}))", _ATOM
         if name == "tensor_map":
             item = attrs["map"]
             if item.key not in self.maps:
@@ -284,12 +306,26 @@ class _KernelPrinter:
             args = args[:2] if ir.static(args[2]) == 1 else args
         elif name == "reinterpret":
             template = [dtype]
-        elif name == "round":
-            name = "nearbyint"
+        name = _OTHER_SPELLINGS.get(name, name)
         signature = ", ".join(c_type(item) if isinstance(item, str) else str(item).lower() for item in template)
+        if "rounding" in attrs:
+            template = [*template, attrs["rounding"]]
+            signature += f"{', ' if signature else ''}tl::Rounding::{attrs['rounding']}"
         if name in ("wgmma_shared", "wgmma_registers"):
             self.instructions[name + signature] = wgmma.instruction_source(name, attrs["template"], signature)
         return f"tl::{name}{f'<{signature}>' if template else ''}({', '.join(map(self.expr, args))})", _ATOM
+
+    def foreign_argument(self, expr: Expr) -> str:
+        text = self.expr(expr)
+        if ir.call_name(expr) == "address":
+            may_write = ir.call_attrs(expr)["mode"] != "r"
+            return f"tl::to_foreign(tl::plain_pointer({f'tl::hand_over({text})' if may_write else text}))"
+        is_narrow = type(expr) is not ir.StringImm and dtypes.is_narrow_float(ir.dtype_of(expr))
+        return f"tl::to_foreign({text})" if is_narrow else text
+
+
+def _is_packed(buffer: Buffer) -> bool:
+    return dtypes.bits(ir.dtype_of(buffer)) == 4
 
 
 def _literal(value: Any, dtype: str) -> str:

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilelang.errors import UnsupportedError
+from tilelang.ir import dtypes
 
 _TYPES = {
     "bool": "bool", "int32": "int", "float32": "float", "float64": "double", "float16": "tl::half",
     "bfloat16": "tl::bfloat16", "float8_e4m3fn": "tl::float8_e4m3", "float8_e4m3": "tl::float8_e4m3",
-    "float8_e5m2": "tl::float8_e5m2",
+    "float8_e5m2": "tl::float8_e5m2", "float8_e8m0fnu": "tl::float8_e8m0", "float4_e2m1fn": "tl::float4_e2m1",
+    "int4": "tl::signed4", "uint4": "tl::unsigned4",
     **{name: f"{name}_t" for name in ("int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64")},
 }  # fmt: skip
 _RESERVED = frozenset(
@@ -28,6 +30,8 @@ _RESERVED = frozenset(
 
 
 def c_type(dtype: str) -> str:
+    if dtypes.lanes(dtype) > 1 and dtypes.bits(dtypes.scalar(dtype)) >= 8:
+        return f"tl::Vector<{c_type(dtypes.scalar(dtype))}, {dtypes.lanes(dtype)}>"
     if dtype not in _TYPES:
         raise UnsupportedError(f"The CUDA back end does not support {dtype}")
     return _TYPES[dtype]
@@ -42,11 +46,8 @@ class Names:
     """Gives each variable a C++ identifier, as close to the user's name as it can be."""
 
     def __init__(self, prelude: str = "") -> None:
-        self._taken = (
-            set(_RESERVED)
-            | set(re.findall(r"#\s*define\s+(\w+)|$^", prelude))
-            | set(re.findall(r"(\w+)\s*\(", prelude))
-        )
+        macros, functions = re.findall(r"#\s*define\s+(\w+)", prelude), re.findall(r"(\w+)\s*[(<]", prelude)
+        self._taken = {*_RESERVED, *macros, *functions}
         self._names: dict[Any, str] = {}
         self._scopes: list[list[str]] = [[]]
 

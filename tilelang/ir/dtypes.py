@@ -73,6 +73,11 @@ def round_float(value: float, dtype: str) -> float:
     """`value` after the conversion that the device would apply: narrow floats come by way of float32."""
     if bits(dtype) < 32:
         value = round_float(value, "float32")
+    if dtype == "float8_e8m0fnu" and not math.isnan(value):
+        fraction, exponent = math.frexp(min(max(abs(value), 2.0**-127), 2.0**127))
+        return 2.0 ** (exponent - (fraction < 0.75))
+    if dtype == "float4_e2m1fn" and math.isnan(value):
+        return 6.0
     has_infinity = bits(dtype) >= 16 or dtype == "float8_e5m2"
     if bits(dtype) <= 8 and not math.isnan(value) and not (has_infinity and math.isinf(value)):
         low, high = limits(dtype)
@@ -90,8 +95,8 @@ def promote(a: str, b: str) -> str:
     """The type in which a binary operation on `a` and `b` is done."""
     if a == b:
         return a
-    if lanes(a) != lanes(b):
-        return a if lanes(a) > lanes(b) else b
+    if lanes(a) > 1 or lanes(b) > 1:
+        return f"{promote(scalar(a), scalar(b))}x{max(lanes(a), lanes(b))}"
     if is_float(a) != is_float(b):
         return a if is_float(a) else b
     if "bool" in (a, b):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import Any
 
+from tilelang.language import fp8
 from tilelang.language.allocate import (
     alloc_buffer,
     alloc_fragment,
@@ -17,12 +17,32 @@ from tilelang.language.allocate import (
     reshape,
     view,
 )
-from tilelang.language.atomic import atomic_add, atomic_max, atomic_min
-from tilelang.language.control import Else, If, Then
-from tilelang.language.copy_op import clear, copy, fill
-from tilelang.language.debug import device_assert
+from tilelang.language.atomic import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+)
+from tilelang.language.buffers import buffer_store
+from tilelang.language.control import Else, If, Then, meta_var
+from tilelang.language.copy_op import clear, copy, fill, transpose
+from tilelang.language.debug import device_assert, print
 from tilelang.language.eager import const
 from tilelang.language.expert import *  # noqa: F403
+from tilelang.language.extern import (
+    access_ptr,
+    address_of,
+    call_extern,
+    call_intrin,
+    evaluate,
+    import_source,
+    tvm_access_ptr,
+    type_annotation,
+)
 from tilelang.language.functions import macro, prim_func
 from tilelang.language.gemm_op import GemmWarpPolicy, gemm
 from tilelang.language.hints import (
@@ -32,16 +52,22 @@ from tilelang.language.hints import (
     disable_warp_group_reg_alloc,
     use_swizzle,
 )
+from tilelang.language.hints import unused_hint as _unused_hint
 from tilelang.language.kernel import (
     Kernel,
+    KernelLaunchFrame,
     get_block_binding,
     get_block_bindings,
     get_block_extent,
+    get_block_extents,
     get_lane_idx,
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
+    get_thread_extents,
+    get_warp_group_idx,
     get_warp_idx,
+    thread_binding,
     ws,
 )
 from tilelang.language.layouts import Fragment, Layout
@@ -65,9 +91,13 @@ from tilelang.language.math_op import (
     Select,
     abs,
     acos,
+    acosh,
+    add2,
     asin,
+    asinh,
     atan,
     atan2,
+    atanh,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -76,13 +106,16 @@ from tilelang.language.math_op import (
     ceil,
     ceildiv,
     clamp,
+    clz,
     copysign,
     cos,
     cosh,
+    dp4a,
     erf,
     exp,
     exp2,
     exp10,
+    expm1,
     floor,
     floordiv,
     floormod,
@@ -99,10 +132,14 @@ from tilelang.language.math_op import (
     log2,
     log10,
     max,
+    max_nan,
     max_value,
     min,
+    min_nan,
     min_value,
+    mul2,
     nearbyint,
+    nextafter,
     popcount,
     pow,
     reinterpret,
@@ -114,16 +151,38 @@ from tilelang.language.math_op import (
     sin,
     sinh,
     sqrt,
+    sub2,
     tan,
     tanh,
     trunc,
     truncdiv,
     truncmod,
 )
+from tilelang.language.math_op import ffs as __ffs
+from tilelang.language.missing import missing as _missing
 from tilelang.language.parameters import Ref, StridedTensor, Tensor, dynamic, ptr
+from tilelang.language.random import rng_init, rng_rand, rng_rand_float
 from tilelang.language.reduce_op import reduce, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from tilelang.language.rounding import approximation as _approximation
+from tilelang.language.rounding import (
+    ieee_add,
+    ieee_fdiv,
+    ieee_fmaf,
+    ieee_frcp,
+    ieee_frsqrt,
+    ieee_fsqrt,
+    ieee_mul,
+    ieee_sub,
+)
+from tilelang.language.reduce_op import reduce_argmax, reduce_argmin, reduce_bitand, reduce_bitor, reduce_bitxor
+from tilelang.language.reducer import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from tilelang.language.safe_value import annotate_safe_value
 from tilelang.language.scan_op import cummax, cummax_fragment, cumsum, cumsum_fragment
+from tilelang.language.scopes import attr, comm_reducer, func_attr, sblock, tvm_thread_allreduce
 from tilelang.language.threads import (
+    all_sync,
+    any_sync,
+    ballot_sync,
     named_barrier_arrive,
     shfl_down,
     shfl_sync,
@@ -132,20 +191,31 @@ from tilelang.language.threads import (
     sync_threads,
     sync_warp,
     thread_return,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
     warp_reduce_max,
     warp_reduce_min,
     warp_reduce_sum,
 )
 from tilelang.language.types import dtype
+from tilelang.language.vectors import Broadcast, Ramp
 
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 symbolic = dynamic
-gemm_v1 = gemm
+gemm_v1 = gemm_v2 = gemm
+block, call_pure_extern, ballot, get_warp_idx_sync = sblock, call_extern, ballot_sync, get_warp_idx
+abs2, max2, min2, fma2, fabs, cdiv = abs, max, min, fma, abs, ceildiv
+reads = writes = sblock_attr = block_attr = annotate_l2_hit_ratio = annotate_restrict_buffers = _unused_hint
+__exp, __exp10, __log, __log2, __log10 = map(_approximation, ("exp", "exp10", "log", "log2", "log10"))
+__sin, __cos, __tan, fast_rcp = map(_approximation, ("sin", "cos", "tan", "rcp"))
 
 bool = dtype("bool")
 int4, int8, int16, int32, int64 = map(dtype, ("int4", "int8", "int16", "int32", "int64"))
-uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
+uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "uint32", "uint64"))
 float16, bfloat16, float32, tfloat32, float64 = map(dtype, ("float16", "bfloat16", "float32", "tfloat32", "float64"))
 float8_e4m3fn, float8_e4m3, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e4m3", "float8_e5m2"))
 float8_e8m0fnu, float4_e2m1fn, handle = map(dtype, ("float8_e8m0fnu", "float4_e2m1fn", "handle"))
@@ -156,5 +226,4 @@ def __getattr__(name: str) -> Any:
     base, _, lanes = name.rpartition("x")
     if lanes.isdigit() and isinstance(globals().get(base), dtype):
         return dtype(name)
-    nearest = difflib.get_close_matches(name, [known for known in globals() if not known.startswith("_")], 1)
-    raise AttributeError(f"tilelang.language has no `{name}`." + (f" Did you mean T.{nearest[0]}?" if nearest else ""))
+    return _missing(name, globals())

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilelang.errors import warn
 from tilelang.ir import nodes as ir
-from tilelang.language import control, debug, values
+from tilelang.language import control, debug, extern, values, vectors
 from tilelang.language.buffers import Buffer, Slice, Variable, store
 from tilelang.language.builder import Builder, Frame, out_of_scope, refuse, user_location
 from tilelang.language.loop import LoopSpec, serial
@@ -84,6 +84,8 @@ class Activation:
 
     def assign(self, name: str, value: Any) -> Any:
         self.builder.name_hints = []
+        if isinstance(value, control.meta_var):
+            return self.bind(name, value.value)
         if isinstance(value, Variable) and not value.is_named:
             value.is_named = True
             return self.bind(name, value)
@@ -167,6 +169,8 @@ class Activation:
             for item in b:
                 found = self.logical(False, found, lambda item=item: self.binary("eq", a, item))  # type: ignore[misc]
             return found if name == "in" else self.unary("not_", found)
+        if name not in ("eq", "ne", "is_", "is_not"):
+            a, b = vectors.as_vector(a), vectors.as_vector(b)
         if not name.startswith("is_") and (ir.is_expr(a) or ir.is_expr(b)):
             if all(ir.is_expr(side) or isinstance(side, int | float) for side in (a, b)):
                 return values.binary(name, a, b)
@@ -220,9 +224,7 @@ class Activation:
     # Statements
 
     def discard(self, value: Any) -> None:
-        """`T.*` functions emit their own calls. One made with TVM's functions is emitted here."""
-        if type(value) is ir.Call and not value.op.name.startswith("tl.") and ir.call_effect(value) is ir.Effect.OPAQUE:
-            self.builder.evaluate(value, "A call")
+        extern.evaluate(value)
 
     def branch(self, condition: Any) -> control.Branch:
         return control.Branch(self.builder, condition)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tilelang.errors import DTypeError
+from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
-from tilelang.ir import ops
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr
-from tilelang.language import values
+from tilelang.language import values, vectors
 from tilelang.language.buffers import Buffer, Slice, as_region, frozen
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.language.copy_op import emit_copy
@@ -27,6 +27,12 @@ def _update(operator: str, dst: Any, value: Any, memory_order: str | None, retur
         raise refuse(
             f"{what} needs a destination in global or shared memory", "Registers are private: use `+=`.", DTypeError
         )
+    if (
+        dtypes.bits(region.dtype) < 8
+        or dtypes.lanes(region.dtype) > 1
+        or (operator == "or" and dtypes.is_float(region.dtype))
+    ):
+        raise refuse(f"{what} does not work on {region.dtype}", error=DTypeError)
     is_tile = isinstance(value, Buffer | Slice)
     if return_prev and (is_tile or region.shape):
         raise refuse(f"{what} can return the old value of one element only")
@@ -72,3 +78,37 @@ def atomic_min(
     dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
 ) -> Expr:
     return _update("min", dst, value, memory_order, return_prev)
+
+
+def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Expr:
+    return _update("or", dst, value, memory_order, return_prev)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
+    """The value of one element as other threads and blocks have left it."""
+    return _update("load", src, 0, memory_order, True)
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    _update("store", dst, src, memory_order, False)
+
+
+def _add_lanes(dst: Any, value: Any, count: int, return_prev: bool) -> Expr:
+    def elements(operand: Any) -> list[Expr]:
+        region = frozen(as_region(operand, f"An operand of T.atomic_addx{count}"))
+        *row, column = region.starts
+        return [ir.load(region.buffer, [*row, column + lane]) for lane in range(count)]
+
+    addends = vectors.unpack(value, count) if vectors.lane_count(value) > 1 else elements(value)
+    old = [_update("add", to, addend, None, return_prev) for to, addend in zip(elements(dst), addends, strict=True)]
+    return vectors.pack(old) if return_prev else None
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Expr:
+    """Add to the two elements that start at `dst`. Each of them is updated atomically."""
+    return _add_lanes(dst, value, 2, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Expr:
+    """Add to the four elements that start at `dst`. Each of them is updated atomically."""
+    return _add_lanes(dst, value, 4, return_prev)

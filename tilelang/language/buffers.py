@@ -11,10 +11,12 @@ import tvm
 
 from tilelang.errors import DTypeError, ShapeError
 from tilelang.ir import nodes as ir
+from tilelang.ir import walk
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
-from tilelang.language import values
+from tilelang.language import values, vectors
 from tilelang.language.builder import active, current, refuse, user_span
+from tilelang.language.old_tvm import adopted
 from tilelang.language.types import dtype
 
 
@@ -57,6 +59,8 @@ class Buffer(tvm.runtime.ObjectConvertible):
 
     def __getitem__(self, key: Any) -> Any:
         key = self._full_key(key)
+        if key and vectors.lane_count(key[-1]) > 1:
+            return vectors.pack([self[(*key[:-1], index)] for index in _lanes_of(key[-1])])
         if not any(isinstance(item, slice) for item in key):
             return ir.load(self.var, [self._position(item, dim) for dim, item in enumerate(key)])
         starts, extents, steps = zip(*(self._window(item, dim) for dim, item in enumerate(key)), strict=True)
@@ -68,8 +72,16 @@ class Buffer(tvm.runtime.ObjectConvertible):
             from tilelang.language.copy_op import assign_slice
 
             assign_slice(target, value)
+        elif ir.call_name(target) == "pack":
+            store_lanes(list(target.args), value)
         else:
             store(target, value)
+
+    def __len__(self) -> int:
+        return values.constant(self.shape[0], "The length of a buffer")
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Any:
         raise refuse(
@@ -156,10 +168,29 @@ class Variable(ir.TensorLoad):
         store(self, value)
 
 
+def _lanes_of(vector: Expr) -> list[Expr]:
+    return vectors.unpack(adopted(vector), vectors.lane_count(vector))
+
+
 def store(element: Expr, value: Any) -> None:
     builder = current()
     builder.kernel("A store")
-    builder.emit(ir.store(element.source, element.indices, values.scalar(value), user_span()))
+    value, dtype = values.scalar(value), ir.dtype_of(element)
+    if vectors.lane_count(value) > 1 and vectors.lane_count(element) == 1:
+        raise refuse(f"A {ir.dtype_of(value)} does not fit in one {dtype}", "Store it to a slice.", DTypeError)
+    builder.emit(ir.store(element.source, element.indices, values.convert(value, dtype), user_span()))
+
+
+def store_lanes(elements: Sequence[Expr], value: Any) -> None:
+    builder = current()
+    lanes = vectors.unpack(builder.snapshot(values.scalar(value)), len(elements))
+    for element, lane in zip([walk.map_operands(item, builder.snapshot) for item in elements], lanes, strict=True):
+        store(element, lane)
+
+
+def buffer_store(buffer: Buffer, value: Any, indices: Sequence[Any]) -> None:
+    """`buffer[indices] = value`, for plain Python functions."""
+    buffer[tuple(indices)] = value
 
 
 def as_point(operand: Any) -> Expr | None:

@@ -21,6 +21,7 @@ from tilelang.ir import walk
 from tilelang.ir.facts import Facts, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.language.old_tvm import adopted
 
 _LIBRARY_FILES = (str(Path(__file__).parent.parent) + "/", contextlib.__file__)
 _INLINE_LIMIT = 32  # Nodes. Larger index expressions get a name, so that chains cannot grow exponentially.
@@ -83,6 +84,11 @@ class Builder:
         self.name_hints: list[str] = []
         self.origins: dict[Expr, Expr] = {}
         """The element that each snapshot was loaded from, which can still serve as a tile's origin."""
+        self.preludes: list[str] = []
+        self.loosely_laid_out: set[Buffer] = set()
+        """Buffers whose annotated layout was taken as a hint only."""
+        self.thread_reducers: list[Any] = []
+        self.random_state: Any = None
         self.explicit_branches: list[Any] = []
         self.open_kernel: Kernel | None = None
         self._homes: dict[Expr, Frame] = {}
@@ -128,6 +134,7 @@ class Builder:
         return var
 
     def emit(self, stmt: Stmt) -> None:
+        stmt = walk.map_own_expressions(stmt, adopted)
         for var in walk.variables(*walk.own_expressions(stmt)):
             if var in self._homes and not self._homes[var].is_open:
                 raise out_of_scope(var.name)
@@ -160,7 +167,12 @@ class Builder:
         """An expression that keeps the value that `value` has now."""
         if not ir.is_expr(value) or type(value) in (ir.IntImm, ir.FloatImm, ir.Var):
             return value
-        if ir.dtype_of(value) in ("", "void") or ir.call_name(value) == "address":
+        value = adopted(value)
+        if ir.call_name(value) == "address":
+            return walk.with_operands(value, [walk.map_operands(value.args[0], self.snapshot)])
+        if ir.call_name(value) == "pack":
+            return walk.map_operands(value, lambda lane: self.snapshot(lane, name))
+        if ir.dtype_of(value) in ("", "void"):
             return value
         if self.open_kernel is None:
             if not walk.is_pure(value):

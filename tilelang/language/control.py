@@ -134,3 +134,13 @@ def Then() -> Any:
 
 def Else() -> Any:
     return _explicit_side(False)
+
+
+class meta_var:
+    """`x = T.meta_var(e)` makes `x` stand for the expression, which is evaluated at each use."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __iter__(self) -> Iterator[meta_var]:
+        return map(meta_var, self.value)

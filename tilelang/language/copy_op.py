@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from tilelang.errors import ShapeError, warn
+from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
-from tilelang.ir import ops
+from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
-from tilelang.language import values
-from tilelang.language.buffers import Buffer, Slice, as_point, as_region, frozen, tile_at
-from tilelang.language.builder import current, refuse, user_location
+from tilelang.language import values, vectors
+from tilelang.language.buffers import Buffer, Slice, as_point, as_region, frozen, store_lanes, tile_at
+from tilelang.language.builder import current, refuse, user_location, user_span
 
 _DEPTH = {ir.GLOBAL: 0, ir.SHARED: 1, ir.FRAGMENT: 2, ir.LOCAL: 2}
 _EVICTION_POLICIES = (None, "evict_normal", "evict_first", "evict_last")
@@ -68,6 +69,7 @@ def copy(
         coalesced_width=int(coalesced_width or hints.get("coalesced_width", 0)),
         disable_tma=bool(disable_tma or hints.get("disable_tma") or prefer_instruction in ("sync", "cp_async")),
         eviction_policy=eviction_policy or "",
+        loop_layout=loop_layout,
     )
 
 
@@ -86,7 +88,7 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> Expr:
     """Set every element of a buffer or a slice."""
     builder = current()
     region = frozen(as_region(buffer, "The operand of T.fill"))
-    filler = builder.snapshot(ir.cast(values.scalar(value), region.dtype), "filler")
+    filler = builder.snapshot(values.convert(value, region.dtype), "filler")
     if region.space != ir.LOCAL:
         builder.require_collective("T.fill")
     return builder.emit_tile_op("T.fill", lambda span: ops.Fill(region, filler, span=span))
@@ -107,6 +109,25 @@ def assign_slice(target: Slice, value: Any) -> None:
         source, region, tile = paired_regions(value, target, "An assignment")
         builder.emit_tile_op("An assignment", lambda span: ops.Copy(source, region, tile, per_thread=True, span=span))
         return
+    if vectors.lane_count(value) > 1 and dtypes.lanes(region.dtype) == 1:
+        if region.shape != (vectors.lane_count(value),):
+            raise refuse(f"A {ir.dtype_of(value)} does not fit in {target!r}", error=ShapeError)
+        store_lanes([region.load([lane]) for lane in range(region.shape[0])], value)
+        return
     filler = builder.snapshot(values.scalar(value))
     with LoopSpec(region.shape or [1], indices=lambda *offsets: offsets[: len(region.shape)]).open() as offsets:
         target.buffer[region.indices(offsets)] = filler
+
+
+def transpose(src: Any, dst: Any) -> None:
+    """Copy a matrix with its two dims swapped."""
+    source, target = frozen(as_region(src, "The source of T.transpose")), frozen(as_region(dst, "Its destination"))
+    if len(source.shape) != 2 or not ir.same(source.shape, target.shape[::-1]):
+        raise refuse(f"T.transpose cannot turn {source.shape} into {target.shape}", error=ShapeError)
+    builder, span = current(), user_span()
+    builder.require_collective("T.transpose")
+    builder.emit(
+        parallel(
+            target.shape, lambda i, j: ir.store(target.buffer, target.indices((i, j)), source.load((j, i)), span), span
+        )
+    )

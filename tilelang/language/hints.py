@@ -20,7 +20,9 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
         if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(buffer.shape, layout)
         if isinstance(layout, Layout):
-            layout = layout.resolve(buffer, kernel.threads)
+            written, layout = layout, layout.resolve(buffer, kernel.threads)
+            if layout is None or tuple(layout.shape) != written.shape or not written.equals(layout):
+                current().loosely_laid_out.add(buffer.var)
         if layout is None or ir.space_of(buffer.var) not in (ir.SHARED, ir.FRAGMENT):
             continue
         if tuple(layout.shape) != buffer.shape:
@@ -49,3 +51,7 @@ def annotate_min_blocks_per_sm(count: int) -> None:
 def assume(cond: Any) -> None:
     """State a fact. The compiler proves or checks what it relies on, so this has no effect."""
     values.truth(cond)
+
+
+def unused_hint(*args: Any, **kwargs: Any) -> None:
+    """A hint for something that this compiler works out itself."""

@@ -11,8 +11,9 @@ from tilelang.errors import ResourceError
 from tilelang.ir import kernel as launches
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
-from tilelang.language import values
+from tilelang.language import extern, values
 from tilelang.language.builder import current, refuse, user_span
+from tilelang.language.loop import LoopSpec
 
 MAX_THREADS = 1024
 WARP_GROUP_THREADS = 128
@@ -52,7 +53,7 @@ def Kernel(
     with builder.frame("kernel") as frame:
         indices = tuple(builder.define(builder.take_name(f"b{axis}"), "int32") for axis in "xyz"[: len(grid)])
         kernel = launches.Kernel(name, indices, grid, builder.define("tid", "int32"), count, span=user_span())
-        kernel.notes = {"thread_shape": thread_shape, "prelude": (prelude,) if prelude else ()}
+        kernel.notes = {"thread_shape": thread_shape}
         if cluster_dims is not None:
             kernel.notes["cluster"] = _triple(cluster_dims, "`cluster_dims`")
         for var, extent in zip((*indices, kernel.thread_var), (*grid, count), strict=True):
@@ -61,9 +62,12 @@ def Kernel(
         try:
             yield indices if len(indices) > 1 else indices[0]
         finally:
-            builder.open_kernel = None
+            builder.open_kernel, builder.random_state = None, None
     kernel.body = ir.seq(builder.kernel_prologue, frame.statements)
     kernel.views |= builder.views
+    kernel.notes["prelude"] = (*([prelude] if prelude else []), *builder.preludes)
+    if extern.postprocessor() is not None:
+        kernel.notes["postprocess"] = extern.postprocessor()
     builder.emit(kernel.to_stmt())
 
 
@@ -82,6 +86,10 @@ def get_thread_extent(dim: int = 0) -> int:
     return current().kernel("T.get_thread_extent").notes["thread_shape"][dim]
 
 
+def get_thread_extents() -> list[int]:
+    return [get_thread_extent(dim) for dim in range(3)]
+
+
 def get_block_binding(dim: int = 0) -> Expr:
     indices = current().kernel("T.get_block_binding").block_vars
     return indices[dim] if dim < len(indices) else ir.as_expr(0)
@@ -95,12 +103,66 @@ def get_block_extent(dim: int = 0) -> Expr:
     return (*current().kernel("T.get_block_extent").grid, 1, 1)[dim]
 
 
+def get_block_extents() -> list[Expr]:
+    return [get_block_extent(dim) for dim in range(3)]
+
+
+class KernelLaunchFrame:
+    """The open `T.Kernel`, for programs that ask it for its indices."""
+
+    get_thread_binding, get_thread_bindings = staticmethod(get_thread_binding), staticmethod(get_thread_bindings)
+    get_thread_extent, get_thread_extents = staticmethod(get_thread_extent), staticmethod(get_thread_extents)
+    get_block_binding, get_block_bindings = staticmethod(get_block_binding), staticmethod(get_block_bindings)
+    get_block_extent, get_block_extents = staticmethod(get_block_extent), staticmethod(get_block_extents)
+
+    @classmethod
+    def Current(cls) -> KernelLaunchFrame | None:
+        return None if current().open_kernel is None else cls()
+
+    def get_num_threads(self) -> int:
+        return math.prod(get_thread_extents())
+
+
+class _BoundLoop(LoopSpec):
+    """A loop whose iterations are the threads or the blocks along one axis."""
+
+    def __init__(self, start: Expr, extent: Expr, index: Expr, size: Expr) -> None:
+        self.value, self.takes_part = index + start, ir.as_expr(True if ir.same(extent, size) else index < extent)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        builder, span = current(), user_span()
+        with builder.frame("branch") as frame:
+            yield self.value
+        builder.emit(ir.when(self.takes_part, frame.statements, span=span))
+
+
+def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> LoopSpec:
+    """A loop whose index is that of an axis such as "threadIdx.x"."""
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    start, stop = (values.integer(bound, "A loop's bound") for bound in ((0, start) if stop is None else (start, stop)))
+    kind, _, axis = (thread or "").partition(".")
+    if kind not in ("threadIdx", "blockIdx") or axis not in ("x", "y", "z"):
+        raise refuse(f"Unknown thread axis {thread!r}", 'Use for example "threadIdx.x".')
+    dim, extent = "xyz".index(axis), values.simplified(stop - start)
+    index = get_thread_binding(dim) if kind == "threadIdx" else get_block_binding(dim)
+    size = get_thread_extent(dim) if kind == "threadIdx" else get_block_extent(dim)
+    if not current().facts.proves(extent <= size):
+        raise refuse(f"{thread} has {size} values, but the loop has {extent} iterations", "Change T.Kernel to match.")
+    return _BoundLoop(start, extent, index, size)
+
+
 def get_lane_idx(warp_size: int | None = None) -> Expr:
     return current().kernel("T.get_lane_idx").thread_var % (warp_size or 32)
 
 
 def get_warp_idx(warp_size: int | None = None) -> Expr:
     return current().kernel("T.get_warp_idx").thread_var // (warp_size or 32)
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Expr:
+    return get_warp_idx(warp_size) // (warps_per_group or 4)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +30,15 @@ def _tabulate(function: Callable[..., Any], shape: Sequence[int]) -> list[np.nda
     if any(table is None for table in tables):
         raise refuse("A layout function may only do integer arithmetic on its arguments")
     return [np.broadcast_to(table, shape) for table in tables]
+
+
+def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [item for item in parameters if item.default is item.empty and item.kind is not item.VAR_POSITIONAL]
+
+
+def _with_first_replica(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *indices: function(*indices, 0)
 
 
 def _flattened(tables: Sequence[np.ndarray]) -> np.ndarray:
@@ -61,6 +72,9 @@ class Layout:
             return padded
         return SharedLayout.swizzled(self.shape, bits)
 
+    def equals(self, resolved: Any) -> bool:
+        return bool(np.array_equal(resolved.offset(list(np.indices(self.shape))), self.offsets))
+
 
 class Fragment(Layout):
     """A map from a fragment's indices (and a replica number, if `replicate` > 1) to (thread, register)."""
@@ -78,15 +92,22 @@ class Fragment(Layout):
         thread_fn = forward_fn or forward_thread_fn
         if thread_fn is None:
             raise refuse("T.Fragment needs forward_fn or forward_thread_fn")
+        if replicate == 1 and len(_required_parameters(thread_fn)) > len(domain):
+            thread_fn = _with_first_replica(thread_fn)
         owners, *registers = _tabulate(thread_fn, domain)
         if forward_fn is None and forward_index_fn is not None:
             registers = _tabulate(lambda *indices: forward_index_fn(*indices[: len(self.shape)]), domain)
         if registers:
             _require_distinct(_flattened([owners, *registers]))
+        self.registers = _flattened(registers).reshape(*self.shape, -1)[..., 0] if registers else None
         self.owners = owners[..., 0] if replicate > 1 else owners
 
     def resolve(self, buffer: Buffer, threads: int) -> Any:
         return self.over(threads) if ir.space_of(buffer.var) == ir.FRAGMENT else None
+
+    def equals(self, resolved: Any) -> bool:
+        slots = np.broadcast_to(resolved.register_of(list(np.indices(self.shape))), self.shape)
+        return self.registers is None or bool(np.array_equal(slots, self.registers))
 
     def over(self, threads: int) -> FragmentLayout | None:
         """The layout with the same owners, or None if they are not digits of the thread index."""
@@ -103,3 +124,30 @@ class Fragment(Layout):
             np.broadcast_to(layout.first_owner(list(np.indices(self.shape))), self.shape), self.owners
         )
         return layout if is_exact and owners * layout.replicas == threads else None
+
+
+def _in_panels(buffer: Buffer, panel_bytes: int) -> SharedLayout:
+    """The swizzle with panels at most this wide."""
+    widest = SharedLayout.swizzled(buffer.shape, dtypes.bits(buffer.dtype))
+    return dataclasses.replace(widest, swizzle=min(widest.swizzle, panel_bytes if panel_bytes >= 32 else 0))
+
+
+def make_linear_layout(buffer: Buffer) -> SharedLayout:
+    return _in_panels(buffer, 0)
+
+
+def make_quarter_bank_swizzled_layout(buffer: Buffer) -> SharedLayout:
+    return _in_panels(buffer, 32)
+
+
+def make_half_bank_swizzled_layout(buffer: Buffer) -> SharedLayout:
+    return _in_panels(buffer, 64)
+
+
+def make_full_bank_swizzled_layout(buffer: Buffer) -> SharedLayout:
+    return _in_panels(buffer, 128)
+
+
+def make_wgmma_swizzled_layout(buffer: Buffer, continuity: int | None = None, k_major: bool = True) -> SharedLayout:
+    """The widest swizzle whose panels divide `continuity` elements, by default a row."""
+    return _in_panels(buffer, math.gcd((continuity or buffer.shape[-1]) * dtypes.bits(buffer.dtype) // 8, 128))

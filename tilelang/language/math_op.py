@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+import tvm
 
 from tilelang.errors import DTypeError, UnsupportedError
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
-from tilelang.language import values
-from tilelang.language.buffers import as_point
+from tilelang.language import rounding, values
+from tilelang.language.buffers import as_point, as_region, store
 from tilelang.language.builder import refuse
 from tilelang.language.types import ir_dtype
+from tilelang.language.vectors import lane_count, lanewise, pack
 
 
 def _floating(value: Any) -> Expr:
@@ -23,6 +27,7 @@ def _floating(value: Any) -> Expr:
 
 
 def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
+    @lanewise
     def function(x: Any, *others: Any) -> Expr:
         operands = [_floating(x), *map(values.scalar, others)]
         dtype = ir.dtype_of(operands[0])
@@ -36,6 +41,7 @@ def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
 
 
 def _rounding_function(name: str) -> Callable[[Any], Expr]:
+    @lanewise
     def function(x: Any) -> Expr:
         x = values.scalar(x)
         return ir.pure(name, [x], ir.dtype_of(x)) if dtypes.is_float(ir.dtype_of(x)) else x
@@ -57,17 +63,32 @@ sinh, cosh, tanh, asin, acos, atan = map(_float_function, "sinh cosh tanh asin a
 pow, copysign, fmod, atan2, hypot, fma = map(_float_function, "pow copysign fmod atan2 hypot fma".split())
 isnan, isinf, isfinite = (_float_function(name, "bool") for name in ("isnan", "isinf", "isfinite"))
 floor, ceil, trunc, nearbyint = map(_rounding_function, "floor ceil trunc nearbyint".split())
-round = nearbyint
+asinh, acosh, atanh, expm1, nextafter = map(_float_function, "asinh acosh atanh expm1 nextafter".split())
+max_nan, min_nan = map(_float_function, ("nanmax", "nanmin"))
+
+
+def round(x: Any, rounding_mode: str = "ties-to-even") -> Expr:
+    """The nearest whole number. Ties go to even, or with "ties-away-from-zero" outward."""
+    if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
+        raise refuse(f"Unknown rounding_mode {rounding_mode!r}", 'Use "ties-to-even" or "ties-away-from-zero".')
+    if rounding_mode == "ties-to-even":
+        return nearbyint(x)
+    x = values.once(x)
+    is_tie = values.binary("eq", abs(values.binary("sub", x, trunc(x))), 0.5)
+    return if_then_else(is_tie, values.binary("add", trunc(x), copysign(cast(1, x.dtype), x)), nearbyint(x))
+
 
 max, min, floordiv, floormod = map(_operator, ("max", "min", "floordiv", "mod"))
 shift_left, shift_right = map(_operator, ("lshift", "rshift"))
 bitwise_and, bitwise_or, bitwise_xor = map(_operator, ("and_", "or_", "xor"))
+add2, sub2, mul2 = map(_operator, ("add", "sub", "mul"))
 
 
 def bitwise_not(x: Any) -> Expr:
     return values.inverted(values.scalar(x))
 
 
+@lanewise
 def abs(x: Any) -> Expr:
     x = values.scalar(x)
     dtype = ir.dtype_of(x)
@@ -81,9 +102,33 @@ def popcount(x: Any) -> Expr:
     return ir.pure("popcount", [x], ir.dtype_of(x))
 
 
+def clz(x: Any) -> Expr:
+    """The number of zero bits above the highest one."""
+    return ir.pure("clz", [values.scalar(x)], "int32")
+
+
+def ffs(x: Any) -> Expr:
+    """The position of the lowest set bit, counted from 1; 0 if there is none."""
+    return ir.pure("ffs", [values.scalar(x)], "int32")
+
+
+def dp4a(A: Any, B: Any, C: Any) -> None:
+    """Add to `C` the products of the four int8 elements that start at `A` and at `B`."""
+    words = []
+    for operand in (A, B):
+        point = as_region(operand, "An operand of T.dp4a")
+        if point.dtype != "int8":
+            raise refuse(f"T.dp4a multiplies int8, but got {point.dtype}", error=DTypeError)
+        *row, column = point.starts
+        words.append(reinterpret(pack([ir.load(point.buffer, [*row, column + lane]) for lane in range(4)]), "int32"))
+    total = as_region(C, "The result of T.dp4a")
+    element = ir.load(total.buffer, total.starts)
+    store(element, ir.pure("dp4a", [*words, ir.cast(element, "int32")], "int32"))
+
+
 def ceildiv(lhs: Any, rhs: Any) -> Expr:
     """The quotient rounded up."""
-    a, b = values.unify(lhs, rhs)
+    a, b = values.unify(values.once(lhs), values.once(rhs))
     # Sizes get the form that the analyser knows best. A number from memory may be too large to add to.
     is_size = ir.static(a) is None and ir.dtype_of(a) == "int32" and as_point(a) is None
     divisor = ir.static(b)
@@ -108,6 +153,8 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
 
 def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
     """`t` if `cond` holds, else `f`. Only the chosen side is evaluated."""
+    if lane_count(cond) > 1:
+        return lanewise(if_then_else)(cond, t, f)
     return ir.choose(ir.as_expr(values.truth(cond)), *values.unify(t, f))
 
 
@@ -115,12 +162,12 @@ def Select(condition: Any, true_value: Any, false_value: Any) -> Expr:
     return if_then_else(condition, true_value, false_value)
 
 
-def And(a: Any, b: Any) -> Expr:
-    return ir.all_of([values.truth(a), values.truth(b)])
+def And(*conditions: Any) -> Expr:
+    return ir.all_of(map(values.truth, conditions))
 
 
-def Or(a: Any, b: Any) -> Expr:
-    return ir.Or(ir.as_expr(values.truth(a)), ir.as_expr(values.truth(b)))
+def Or(*conditions: Any) -> Expr:
+    return functools.reduce(ir.Or, (ir.as_expr(values.truth(condition)) for condition in conditions))
 
 
 def Not(a: Any) -> Expr:
@@ -128,10 +175,15 @@ def Not(a: Any) -> Expr:
 
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
-    """Convert a value. Floats round to nearest even, and truncate on their way to integers."""
-    if round not in ("", "rn") or not sat or rbits is not None:
-        raise refuse(f"T.cast with round={round!r}, sat={sat} is not supported", error=UnsupportedError)
-    return values.convert(value, dtype)
+    """Convert a value. By default floats round to nearest even, and truncate on their way to integers.
+
+    `round` is "rn", "rz", "ru" or "rd". Without `sat`, an 8-bit float overflows to infinity or NaN.
+    """
+    if round == "rs" or rbits is not None:
+        raise refuse("Stochastic rounding needs a Blackwell GPU", error=UnsupportedError)
+    if not round and sat:
+        return values.convert(value, dtype)
+    return values.convert(rounding.convert(value, dtypes.scalar(ir_dtype(dtype)), round, sat), dtype)
 
 
 def Cast(dtype: Any, value: Any) -> Expr:
@@ -140,10 +192,12 @@ def Cast(dtype: Any, value: Any) -> Expr:
 
 def reinterpret(value: Any, dtype: Any) -> Expr:
     """The same bits as another type. The arguments may come in either order."""
-    if isinstance(value, str):
+    if isinstance(value, str | tvm.DataType):
         value, dtype = dtype, value
     value, target = values.scalar(value), ir_dtype(dtype)
     source = ir.dtype_of(value)
+    if "handle" in (source, target):
+        return value if target == "handle" else values.convert(value, target)
     if dtypes.bits(source) != dtypes.bits(target):
         raise refuse(f"{source} cannot be reinterpreted as {target}: the widths differ", error=DTypeError)
     return value if source == target else ir.pure("reinterpret", [value], target)

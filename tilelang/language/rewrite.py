@@ -148,6 +148,11 @@ class _Rewriter(ast.NodeTransformer):
     def statement_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         first, value = node.targets[0], self.visit(node.value)
         hint = [ast.Expr(_hook("hint", _names_in(first)))] if isinstance(node.value, ast.Call) else []
+        if isinstance(first, ast.Tuple) and isinstance(value, ast.Tuple) and len(first.elts) == len(value.elts):
+            value.elts = [
+                item if isinstance(item, ast.Starred) else ast.BoolOp(ast.Or(), [_hook("hint", _names_in(name)), item])
+                for name, item in zip(first.elts, value.elts, strict=True)
+            ]
         if len(node.targets) == 1 and isinstance(first, ast.Name | ast.Subscript):
             return [*hint, *self.assign(first, value)]
         held = next(self.temporaries)

@@ -69,6 +69,33 @@ def shfl_up(value: Any, delta: Any, width: int = 32, mask: Any = FULL_MASK) -> E
     return _shuffle("shuffle_up", value, delta, width, mask)
 
 
+def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size: int) -> Expr:
+    return shfl_sync(value, warp_id, width, mask)
+
+
+def tvm_warp_shuffle_up(mask: Any, value: Any, offset: Any, width: int, warp_size: int) -> Expr:
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Any, value: Any, offset: Any, width: int, warp_size: int) -> Expr:
+    return shfl_down(value, offset, width, mask)
+
+
+def ballot_sync(predicate: Any, mask: Any = FULL_MASK) -> Expr:
+    """A word in which each lane of `mask` has set its own bit to its `predicate`."""
+    return lane_value("ballot", "uint32", ir.as_expr(values.truth(predicate)), values.convert(mask, "uint32"))
+
+
+def any_sync(predicate: Any, mask: Any = FULL_MASK) -> Expr:
+    """1 if `predicate` holds in any lane of `mask`, else 0."""
+    return ir.cast(values.truth(ballot_sync(predicate, mask)), "int32")
+
+
+def all_sync(predicate: Any, mask: Any = FULL_MASK) -> Expr:
+    """1 if `predicate` holds in every lane of `mask`, else 0."""
+    return 1 - any_sync(ir.negate(values.truth(predicate)), mask)
+
+
 def _warp_reduce(kind: str, value: Any) -> Expr:
     builder = current()
     kernel = builder.kernel(f"T.warp_reduce_{kind}")
@@ -96,3 +123,11 @@ def warp_reduce_max(value: Any) -> Expr:
 
 def warp_reduce_min(value: Any) -> Expr:
     return _warp_reduce("min", value)
+
+
+def warp_reduce_bitand(value: Any) -> Expr:
+    return _warp_reduce("bitand", value)
+
+
+def warp_reduce_bitor(value: Any) -> Expr:
+    return _warp_reduce("bitor", value)

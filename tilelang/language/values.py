@@ -14,9 +14,10 @@ import numpy as np
 import tvm
 
 from tilelang.errors import DTypeError
-from tilelang.ir import dtypes
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
+from tilelang.language import vectors
 from tilelang.language.builder import active, refuse
 from tilelang.language.types import dtype, ir_dtype
 
@@ -42,15 +43,28 @@ def unwrap(value: Any) -> Any:
 
 def scalar(value: Any) -> Expr:
     """`value` as an IR expression."""
-    value = unwrap(value)
+    value = vectors.as_vector(unwrap(value))
     if isinstance(value, numbers.Real) or ir.is_expr(value):
         return ir.as_expr(value)
     raise refuse(f"Expected a number or a run-time scalar, but got {describe(value)}", error=DTypeError)
 
 
+def once(value: Any) -> Any:
+    """`value` in a form that can be repeated without repeating a call that has effects."""
+    builder = active()
+    if builder is None or builder.open_kernel is None or not ir.is_expr(value):
+        return value
+    has_calls = builder.open_kernel.notes.get("externs") and any(map(is_extern, walk.subexpressions(value)))
+    return builder.snapshot(value) if has_calls else value
+
+
+def is_extern(node: Any) -> bool:
+    return ir.call_name(node) == "extern"
+
+
 def integer(value: Any, what: str) -> Expr:
     """An index or a size: a Python int, or an int32 or int64 expression."""
-    value = scalar(value)
+    value = once(scalar(value))
     kind = ir.dtype_of(value)
     if dtypes.is_float(kind):
         raise refuse(f"{what} must be an integer, but is {kind}", "Use // or T.cast(x, T.int32).", DTypeError)
@@ -76,7 +90,13 @@ def convert(value: Any, kind: Any) -> Expr:
     kind = ir_dtype(kind)
     if isinstance(value, str):
         value = float(value)
-    return ir.cast(scalar(value), kind)
+    value = scalar(value)
+    source, count = ir.dtype_of(value), max(dtypes.lanes(kind), vectors.lane_count(value))
+    if source == "handle" and kind != source:
+        return ir.cast(ir.pure("pointer_value", [value], "int64"), kind)
+    if count > 1 and source != kind:
+        return vectors.pack([ir.cast(lane, dtypes.scalar(kind)) for lane in vectors.unpack(value, count)])
+    return ir.cast(value, kind)
 
 
 def truth(value: Any) -> Expr | bool:
@@ -93,7 +113,7 @@ def truth(value: Any) -> Expr | bool:
 def unify(a: Any, b: Any) -> tuple[Expr, Expr]:
     a, b = scalar(a), scalar(b)
     kind = dtypes.promote(ir.dtype_of(a), ir.dtype_of(b))
-    return ir.cast(a, kind), ir.cast(b, kind)
+    return (convert(a, kind), convert(b, kind)) if dtypes.lanes(kind) > 1 else (ir.cast(a, kind), ir.cast(b, kind))
 
 
 _NODES: dict[str, Any] = {
@@ -106,6 +126,7 @@ _BITWISE = ("lshift", "rshift", "and_", "or_", "xor")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0, "rshift": 0}
 
 
+@vectors.lanewise
 def binary(name: str, a: Any, b: Any) -> Expr:
     """The operation `operator.<name>` (or "max" or "min") on run-time values."""
     if name not in _NODES:
@@ -125,6 +146,8 @@ def binary(name: str, a: Any, b: Any) -> Expr:
         a, b, kind = ir.cast(a, "int32"), ir.cast(b, "int32"), "int32"
     if name in ("floordiv", "mod") and ir.static(b) == 0:
         raise refuse("Integer division by zero")
+    if name in ("lshift", "rshift") and (ir.static(b) or 0) < 0:
+        raise refuse("A shift's count cannot be negative")
     if type(a) is type(b) and type(a) in (ir.IntImm, ir.FloatImm) and (name != "truediv" or b.value != 0):
         return _fold(name, a.value, b.value, kind)
     if ir.static(b) is not None and ir.static(b) == _NEUTRAL.get(name):
@@ -159,6 +182,7 @@ def _fold(name: str, a: Any, b: Any, kind: str) -> Expr:
     return ir.const(function(a, b), "bool" if name in _COMPARISONS else kind)
 
 
+@vectors.lanewise
 def negative(value: Expr) -> Expr:
     kind = ir.dtype_of(value)
     if type(value) in (ir.IntImm, ir.FloatImm) and kind != "bool":
@@ -166,6 +190,7 @@ def negative(value: Expr) -> Expr:
     return ir.pure("neg", [value], kind) if dtypes.is_float(kind) else binary("sub", ir.const(0, kind), value)
 
 
+@vectors.lanewise
 def inverted(value: Expr) -> Expr:
     kind = ir.dtype_of(value)
     if dtypes.is_float(kind):

@@ -22,6 +22,21 @@ template <class T> TL_DEVICE T* shared(int offset, int, const char*) { return (T
 template <class T> TL_DEVICE T* tensor_at(int64_t address) { return (T*)address; }
 template <class T, class U> TL_DEVICE T* view(U* pointer) { return (T*)pointer; }
 template <class T> TL_DEVICE void store(T* to, T value) { *to = value; }
+// What foreign code may do with a pointer is its own business.
+template <class T> TL_DEVICE T* hand_over(T* pointer) { return pointer; }
+template <class T> TL_DEVICE T* plain_pointer(const T* pointer) { return const_cast<T*>(pointer); }
+template <class T> TL_DEVICE T load_fresh(const T* from) {
+  T word;
+  if constexpr (sizeof(T) == 8) asm volatile("ld.relaxed.gpu.b64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  else if constexpr (sizeof(T) == 4) asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  else word = *(const volatile T*)from;
+  return word;
+}
+template <class T> TL_DEVICE void store_fresh(T* to, T word) {
+  if constexpr (sizeof(T) == 8) asm volatile("st.relaxed.gpu.b64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+  else if constexpr (sizeof(T) == 4) asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+  else *(volatile T*)to = word;
+}
 TL_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
 template <int Bytes> struct Word { using type = typename Unsigned<Bytes>::type; };
@@ -42,6 +57,12 @@ template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool 
 }
 TL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> TL_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+// Volatile, or the CUDA compiler computes every wgmma descriptor before the loop and spills them.
+TL_DEVICE uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
+  asm volatile("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.s32 low, low, %1; mov.b64 %0, {low, high};}"
+               : "+l"(descriptor) : "r"(bytes >> 4));
+  return descriptor;
+}
 
 // Numbers
 
@@ -107,6 +128,24 @@ template <class To, class From> TL_DEVICE To truncate(From value) {
   else return is_same<To, int64_t> ? To(__double2ll_rz(value)) : To(__double2ull_rz(value));
 }
 TL_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
+#define TL_ROUNDED(name, single, twice)                                       \
+  template <Rounding R, class T, class... More> TL_DEVICE T rounded_##name(T x, More... more) {   \
+    if constexpr (is_same<T, float>) TL_BY_ROUNDING(single)                   \
+    else TL_BY_ROUNDING(twice)                                                \
+  }
+#define TL_BY_ROUNDING(function) \
+  return R == Rounding::rn ? function##_rn(x, more...) : R == Rounding::rz ? function##_rz(x, more...) \
+       : R == Rounding::ru ? function##_ru(x, more...) : function##_rd(x, more...);
+TL_ROUNDED(add, __fadd, __dadd) TL_ROUNDED(mul, __fmul, __dmul) TL_ROUNDED(div, __fdiv, __ddiv)
+TL_ROUNDED(fma, __fmaf, __fma) TL_ROUNDED(sqrt, __fsqrt, __dsqrt)
+#define TL_FAST(name) TL_DEVICE float fast_##name(float x) { return __##name##f(x); }
+TL_FAST(exp) TL_FAST(exp10) TL_FAST(log) TL_FAST(log2) TL_FAST(log10) TL_FAST(sin) TL_FAST(cos) TL_FAST(tan)
+TL_DEVICE float fast_rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TL_DEVICE int dp4a(int a, int b, int sum) { return __dp4a(a, b, sum); }
+TL_DEVICE int leading_zeros(uint64_t bits) { return __clzll(bits); }
 TL_DEVICE int count_ones(uint64_t bits) { return __popcll(bits); }
 TL_DEVICE float max_keeping_nan(float a, float b) {
   float result;
@@ -129,6 +168,8 @@ TL_DEVICE void check(bool condition, const char* message) {
     __trap();
   }
 }
+template <class... Values> TL_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
+TL_DEVICE uint32_t ballot(bool vote, uint32_t mask) { return __ballot_sync(mask, vote); }
 template <Shuffle Kind> TL_DEVICE uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   if constexpr (Kind == Shuffle::index) return __shfl_sync(mask, word, lane, width);
   else if constexpr (Kind == Shuffle::butterfly) return __shfl_xor_sync(mask, word, lane, width);
@@ -154,6 +195,7 @@ template <Atomic Kind, class T, class Combine> TL_DEVICE T atomic(T* to, T value
   constexpr bool is_word = is_same<T, int> || is_same<T, uint32_t>;
   if constexpr (Kind == Atomic::max && is_word) return atomicMax(to, value);
   else if constexpr (Kind == Atomic::min && is_word) return atomicMin(to, value);
+  else if constexpr (Kind == Atomic::bit_or && is_word) return atomicOr(to, value);
   else if constexpr (Kind != Atomic::add) return atomic_by_swapping(to, value, combine);
   else if constexpr (is_word || is_same<T, float> || is_same<T, double>) return atomicAdd(to, value);
   else if constexpr (sizeof(T) == 8) return atomicAdd((unsigned long long*)to, (unsigned long long)value);

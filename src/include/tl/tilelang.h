@@ -3,6 +3,7 @@
 #pragma once
 
 #include <tl/hardware.h>
+#include <tl/small_types.h>
 
 namespace tl {
 
@@ -59,6 +60,7 @@ TL_NARROW_COMPARISON(==) TL_NARROW_COMPARISON(!=)
 TL_MATH(exp) TL_MATH(exp2) TL_MATH(exp10) TL_MATH(log) TL_MATH(log2) TL_MATH(log10) TL_MATH(log1p) TL_MATH(sqrt)
 TL_MATH(erf) TL_MATH(sin) TL_MATH(cos) TL_MATH(tan) TL_MATH(sinh) TL_MATH(cosh) TL_MATH(tanh) TL_MATH(asin)
 TL_MATH(acos) TL_MATH(atan) TL_MATH(atan2) TL_MATH(pow) TL_MATH(copysign) TL_MATH(fmod) TL_MATH(hypot) TL_MATH(fma)
+TL_MATH(asinh) TL_MATH(acosh) TL_MATH(atanh) TL_MATH(expm1) TL_MATH(nextafter)
 TL_MATH(floor) TL_MATH(ceil) TL_MATH(trunc) TL_FLOAT_FUNCTION(nearbyint, rint)
 TL_FLOAT_FUNCTION(float_abs, fabs) TL_FLOAT_FUNCTION(float_max, fmax) TL_FLOAT_FUNCTION(float_min, fmin)
 
@@ -94,7 +96,38 @@ template <class T> TL_DEVICE T nanmax(T a, T b) {
   else return isnan(a) || a > b ? a : b;
 }
 template <class T> TL_DEVICE T nanmin(T a, T b) { return isnan(a) || a < b ? a : b; }
+template <class T> TL_DEVICE int clz(T x) { return x ? leading_zeros(uint64_t(x) << (64 - 8 * sizeof(T))) : 8 * sizeof(T); }
+template <class T> TL_DEVICE int ffs(T x) { return x ? 64 - leading_zeros(uint64_t(x) & -uint64_t(x)) : 0; }
 template <class T> TL_DEVICE T popcount(T x) { return T(count_ones(uint64_t(x) << (64 - 8 * sizeof(T)))); }
+
+// One operation, rounded once in the given direction and never fused with its neighbours.
+#define TL_IEEE(name)                                                                                \
+  template <Rounding R, class T, class... More> TL_DEVICE T ieee_##name(T x, More... more) {         \
+    if constexpr (Traits<T>::is_narrow) return cast<T>(rounded_##name<R>(widen(x), widen(more)...)); \
+    else return rounded_##name<R>(x, more...);                                                       \
+  }
+TL_IEEE(add) TL_IEEE(mul) TL_IEEE(div) TL_IEEE(fma) TL_IEEE(sqrt)
+
+// Round to nearest, then step to the neighbour if that went the wrong way. `value` is exact as a double.
+template <class To, Rounding R> TL_DEVICE To cast_toward(double value) {
+  using Bits = typename Unsigned<sizeof(To)>::type;
+  const To nearest = cast<To>(value);
+  const double size = abs(cast<double>(nearest));
+  const bool grows = R == Rounding::ru ? value > 0 : R == Rounding::rd && value < 0;
+  const bool is_largest = sizeof(To) == 1 && reinterpret<Bits>(nearest) == reinterpret<Bits>(cast<To>(value * 1e9));
+  const int step = grows ? size < abs(value) && !is_largest : -int(size > abs(value));
+  return reinterpret<To>(Bits(reinterpret<Bits>(nearest) + step));
+}
+
+// Word `position` of a stream of Philox4x32-10, numbered as in cuRAND.
+TL_DEVICE uint32_t philox(uint64_t seed, uint64_t stream, uint64_t position) {
+  uint32_t a = position >> 2, b = position >> 34, c = stream, d = stream >> 32, key0 = seed, key1 = seed >> 32;
+  for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
+    const uint64_t first = uint64_t(a) * 0xD2511F53, second = uint64_t(c) * 0xCD9E8D57;
+    a = uint32_t(second >> 32) ^ b ^ key0, b = second, c = uint32_t(first >> 32) ^ d ^ key1, d = first;
+  }
+  return position & 2 ? (position & 1 ? d : c) : position & 1 ? b : a;
+}
 
 template <class T> TL_DEVICE T floor_mod(T a, T b) {
   const T rest = a % b;
@@ -107,10 +140,10 @@ template <class T> TL_DEVICE T floor_div(T a, T b) {
 
 // Values of any width move between lanes as 32-bit words.
 template <Shuffle Kind, class T> TL_DEVICE T shuffle_any(T value, int lane, int width, uint32_t mask) {
-  if constexpr (sizeof(T) == 8) {
-    const uint64_t bits = reinterpret<uint64_t>(value);
-    const uint64_t low = shuffle_word<Kind>(uint32_t(bits), lane, width, mask);
-    return reinterpret<T>(uint64_t(shuffle_word<Kind>(uint32_t(bits >> 32), lane, width, mask)) << 32 | low);
+  if constexpr (sizeof(T) > 4) {
+    auto words = reinterpret<Vector<uint32_t, sizeof(T) / 4>>(value);
+    for (uint32_t& word : words.lanes) word = shuffle_word<Kind>(word, lane, width, mask);
+    return reinterpret<T>(words);
   } else {
     using Bits = typename Unsigned<sizeof(T)>::type;
     return reinterpret<T>(Bits(shuffle_word<Kind>(reinterpret<Bits>(value), lane, width, mask)));
@@ -136,7 +169,39 @@ TL_DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
 template <class T> TL_DEVICE T combine_add(T a, T b) { return T(a + b); }
 template <class T> TL_DEVICE T combine_max(T a, T b) { return max(a, b); }
 template <class T> TL_DEVICE T combine_min(T a, T b) { return min(a, b); }
+template <class T> TL_DEVICE T combine_bit_or(T a, T b) { return T(a | b); }
 TL_ATOMIC(atomic_add, add) TL_ATOMIC(atomic_max, max) TL_ATOMIC(atomic_min, min)
+TL_ATOMIC(atomic_or, bit_or)
+template <int Order, class Pointer, class T> TL_DEVICE T atomic_load(Pointer from, T) {
+  if constexpr ((Order & 2) != 0) fence_device();
+  const T value = reinterpret<T>(load_fresh(view<typename Unsigned<sizeof(T)>::type>(from)));
+  if constexpr ((Order & 1) != 0) fence_device();
+  return value;
+}
+template <int Order, class Pointer, class T> TL_DEVICE T atomic_store(Pointer to, T value) {
+  using Bits = typename Unsigned<sizeof(T)>::type;
+  if constexpr ((Order & 2) != 0) fence_device();
+  store_fresh(view<Bits>(to), reinterpret<Bits>(value));
+  if constexpr ((Order & 1) != 0) fence_device();
+  return value;
+}
+
+// Two 4-bit elements share a byte, the even one in its low half.
+template <class T, class Bytes> TL_DEVICE T load_nibble(Bytes bytes, int64_t index) {
+  return T::from_nibble(bytes[index >> 1] >> (index & 1) * 4 & 15);
+}
+template <class T> TL_DEVICE void store_own_nibble(uint8_t* bytes, int64_t index, T value) {
+  const int shift = (index & 1) * 4;
+  bytes[index >> 1] = (bytes[index >> 1] & ~(15 << shift)) | (value.bits & 15) << shift;
+}
+template <class Bytes, class T> TL_DEVICE void store_nibble(Bytes bytes, int64_t index, T value) {
+  const int shift = (index & 1) * 4;
+  atomic<Atomic::other>(hand_over(bytes) + (index >> 1), uint8_t(value.bits & 15),
+                           [shift](uint8_t old, uint8_t nibble) { return uint8_t((old & ~(15 << shift)) | nibble << shift); });
+}
+
+template <class T, class... More> TL_DEVICE Vector<T, 1 + sizeof...(More)> pack(T first, More... more) { return {{first, more...}}; }
+template <class T, int Lanes> TL_DEVICE T lane(Vector<T, Lanes> vector, int index) { return vector.lanes[index]; }
 
 // A cursor is (stage, phase).
 template <int Stages> TL_DEVICE void next_stage(int* cursor) {
@@ -157,9 +222,6 @@ template <int Swizzle, int PanelBytes, class Pointer> TL_DEVICE uint64_t matrix_
   constexpr uint64_t mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
   constexpr uint64_t high = mode << 62 | uint64_t(8 * Swizzle / 16) << 32;
   return high | ((shared_address(start) & 0x3FFFF) >> 4 | uint32_t(PanelBytes / 16) << 16);
-}
-TL_DEVICE uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
-  return (descriptor & ~0xFFFFFFFFul) | (uint32_t(descriptor) + (bytes >> 4));
 }
 
 }  // namespace tl

@@ -20,20 +20,29 @@ template <> struct Unsigned<2> { using type = uint16_t; };
 template <> struct Unsigned<4> { using type = uint32_t; };
 template <> struct Unsigned<8> { using type = uint64_t; };
 
-enum class Format { f16, bf16, e4m3, e5m2 };
+enum class Format { f16, bf16, e4m3, e5m2, e2m1, e8m0 };
 
 // A float of fewer than 32 bits.
 template <Format F> struct Narrow {
   static constexpr Format format = F;
   typename Unsigned<F == Format::f16 || F == Format::bf16 ? 2 : 1>::type bits;
+  static constexpr Narrow from_nibble(uint8_t nibble) { return {nibble}; }
 };
 using half = Narrow<Format::f16>;
 using bfloat16 = Narrow<Format::bf16>;
 using float8_e4m3 = Narrow<Format::e4m3>;
 using float8_e5m2 = Narrow<Format::e5m2>;
+using float4_e2m1 = Narrow<Format::e2m1>;
+using float8_e8m0 = Narrow<Format::e8m0>;
 
+// Adjacent values that move and compute as one.
+template <class T, int Lanes> struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Vector {
+  T lanes[Lanes];
+};
+
+enum class Rounding { rn, rz, ru, rd };
 enum class Shuffle { index, butterfly, up, down };
-enum class Atomic { add, max, min };
+enum class Atomic { add, max, min, bit_or, other };
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tl/runtime.h>
+#include <tl/scalar_runtime.h>
 
 #define TL_SIMULATOR
 #define TL_DEVICE inline
@@ -10,6 +11,8 @@
 #define TL_LINE int line = __builtin_LINE()
 #define __global__
 #define __device__
+#define __host__
+#define __noinline__
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -49,10 +52,14 @@ template <class T> using tensor = Pointer<T>;
 template <class T, int Count> struct array {
   T elements[Count];
   array() { __builtin_memset((void*)elements, 0xFF, sizeof elements); }
-  T* operator+(Index index) { return &(*this)[index]; }
   T& operator[](Index index) {
+    T* const element = *this + index;
+    sim::use_register(element);
+    return *element;
+  }
+  T* operator+(Index index) {
     if (uint64_t(index.value) >= Count) sim::fail("Index %ld is outside a thread's %d registers", index.value, Count);
-    return elements[index.value];
+    return elements + index.value;
   }
 };
 
@@ -64,10 +71,16 @@ template <class T> Pointer<T> tensor_at(int64_t address) { return {{(char*)addre
 template <class T, class U> Pointer<T> view(Pointer<U> pointer) { return {pointer.address}; }
 template <class T, class U, int Count> T* view(array<U, Count>& registers) { return (T*)registers.elements; }
 template <class T> void store(Pointer<T> to, T value) { sim::store(to, &value, sizeof(T)); }
+template <class T> Pointer<T> hand_over(Pointer<T> pointer) { return sim::hand_over(pointer), pointer; }
+template <class T> T* hand_over(T* pointer) { return pointer; }
+template <class T> typename Mutable<T>::type* plain_pointer(Pointer<T> pointer) { return (typename Mutable<T>::type*)pointer.address.at; }
+template <class T> T* plain_pointer(T* pointer) { return pointer; }
+template <class T> T load_fresh(Pointer<T> from) { return sim::check_fresh_load(from, sizeof(T)), *(const T*)from.address.at; }
+template <class T> void store_fresh(Pointer<T> to, T word) { sim::store(hand_over(to), &word, sizeof(T), true); }
 inline uint32_t shared_address(sim::Address pointer) { return uint32_t(pointer.at - sim::now->shared); }
 
 inline void read_bytes(void* to, sim::Address from, int bytes) { sim::load(to, from, bytes); }
-inline void read_bytes(void* to, const void* from, int bytes) { __builtin_memcpy(to, from, bytes); }
+inline void read_bytes(void* to, const void* from, int bytes) { sim::use_register(from), __builtin_memcpy(to, from, bytes); }
 inline void write_bytes(sim::Address to, const void* from, int bytes) { sim::store(to, from, bytes); }
 inline void write_bytes(void* to, const void* from, int bytes) { __builtin_memcpy(to, from, bytes); }
 
@@ -91,6 +104,25 @@ template <class To, class From> To truncate(From value) {
   return value != value ? 0 : value >= From(most) ? most : value <= From(least) ? least : To(value);
 }
 inline float reciprocal_root(float x) { return 1.0f / __builtin_sqrtf(x); }
+// The volatile copies keep the operation between the two changes of the rounding mode.
+#define TL_ROUNDED(name, result)                                                          \
+  template <Rounding R, class T> T rounded_##name(T first, T second = 0, T third = 0) {   \
+    sim::set_rounding(R);                                                                 \
+    const volatile T x = first, y = second, z = third, rounded = result;                  \
+    sim::set_rounding(Rounding::rn);                                                      \
+    return rounded;                                                                       \
+  }
+TL_ROUNDED(add, x + y) TL_ROUNDED(mul, x * y) TL_ROUNDED(div, x / y)
+TL_ROUNDED(fma, sizeof(T) == 4 ? __builtin_fmaf(x, y, z) : __builtin_fma(x, y, z))
+TL_ROUNDED(sqrt, sizeof(T) == 4 ? __builtin_sqrtf(x) : __builtin_sqrt(x))
+#define TL_FAST(name) inline float fast_##name(float x) { return __builtin_##name##f(x); }
+TL_FAST(exp) TL_FAST(exp10) TL_FAST(log) TL_FAST(log2) TL_FAST(log10) TL_FAST(sin) TL_FAST(cos) TL_FAST(tan)
+inline float fast_rcp(float x) { return 1.0f / x; }
+inline int dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+inline int leading_zeros(uint64_t bits) { return __builtin_clzl(bits); }
 inline int count_ones(uint64_t bits) { return __builtin_popcountl(bits); }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 
@@ -106,6 +138,7 @@ inline bool keep_looping(bool condition, TL_LINE) { return sim::now->line = line
 inline void check(bool condition, const char* message, TL_LINE) {
   if (!condition) sim::now->line = line, sim::fail("Assertion failed: %s", message);
 }
+using sim::ballot, sim::print;
 template <Shuffle Kind> uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   return sim::shuffle(Kind, word, lane, width, mask);
 }
@@ -134,6 +167,9 @@ template <int N, class A, class B, bool TransposeA, bool TransposeB> void wgmma_
 }
 template <int N, class A, class B, bool, bool TransposeB> void wgmma_registers(void* d, const void* a, uint64_t b, bool accumulate) {
   sim::wgmma({N, element_of<A>, element_of<B>, false, TransposeB, accumulate, 0, b}, d, a);
+}
+inline uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
+  return (descriptor & ~0xFFFFFFFFul) | (uint32_t(descriptor) + (bytes >> 4));
 }
 using sim::wgmma_commit, sim::wgmma_fence;
 template <int Pending> void wgmma_wait(TL_LINE) { sim::now->line = line, sim::wgmma_wait(Pending); }

@@ -1,0 +1,5 @@
+"""Facts about the GPU."""
+
+from tilelang.carver.arch import driver
+
+__all__ = ["driver"]

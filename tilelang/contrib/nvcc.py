@@ -1,0 +1,19 @@
+"""Compute capabilities, at the path from which TileLang programs import them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tilelang.jit.targets import resolve_target
+
+
+def get_target_compute_version(target: Any = None) -> str:
+    """Such as "9.0". The default target is the current GPU, or the one that the simulator models."""
+    digits = re.sub(r"\D", "", resolve_target(target).arch.name)
+    return f"{digits[:-1]}.{digits[-1]}"
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", compute_version)[:2]
+    return int(major), int(minor)

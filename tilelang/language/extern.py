@@ -1,0 +1,128 @@
+"""Calls of CUDA functions, the text that defines them, and the pointers that they take."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from tilelang.errors import DTypeError, UnsupportedError
+from tilelang.ir import dtypes, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
+from tilelang.language import types, values
+from tilelang.language.allocate import view
+from tilelang.language.buffers import Buffer, Slice, as_region
+from tilelang.language.builder import current, refuse
+from tilelang.language.old_tvm import adopted
+
+_MODES = {1: "r", 2: "w", 3: "rw", "r": "r", "w": "w", "rw": "rw", "wr": "rw"}
+# CUDA's arithmetic intrinsics. Any other function may do anything, so nothing moves across a call of it.
+_PURE = re.compile(
+    r"__(f(add|sub|mul|div|dividef|maf|rcp|r?sqrt)(_ieee)?(_r[nzud])?|(exp|log|sin|cos|tan|pow)\d*f|u?mul(64)?hi"
+    r"|v[a-z]+[24]|byte_perm|brev|clz|ffs|popc|dp4a|\w+_as_\w+)"
+)
+_postprocessor: list[Any] = []
+
+
+def import_source(source: str | None = None) -> None:
+    """Put CUDA text before the kernel."""
+    if source:
+        current().preludes.append(source)
+
+
+def call_extern(dtype: Any, func_name: str, *args: Any) -> Expr:
+    """Call a CUDA function. The dtype "handle" means that it has no result."""
+    builder = current()
+    notes = builder.kernel("T.call_extern").notes
+    operands = [_argument(arg) for arg in args]
+    for pointer in (operand for operand in operands if ir.call_name(operand) == "address"):
+        if pointer.args[0].source in builder.loosely_laid_out:
+            raise refuse(
+                f"{func_name} gets a pointer into `{pointer.args[0].source.name}`, whose layout cannot be kept exactly",
+                "Use a row-major or padded layout, or make_swizzled_layout.",
+                UnsupportedError,
+            )
+    result = "void" if dtype in ("handle", "void", "") else types.ir_dtype(dtype)
+    notes["externs"] = tuple(dict.fromkeys([*notes.get("externs", ()), str(func_name)]))
+    if _PURE.fullmatch(func_name):
+        return ir.pure("pure_extern", operands, result, function=str(func_name))
+    notes["reads_thread_index"] = True
+    return ir.call("extern", operands, result, function=str(func_name))
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, Buffer | Slice):
+        return access_ptr(value, "rw")
+    return value if isinstance(value, str) else values.scalar(value)
+
+
+def call_intrin(dtype: Any, op: Any, *args: Any) -> Any:
+    """Call an operation by its TVM name, such as "tirx.exp"."""
+    from tilelang import language
+
+    name = str(getattr(op, "name", op)).rpartition(".")[2]
+    if name in ("call_extern", "call_pure_extern"):
+        return call_extern(dtype, *args)
+    result = getattr(language, name)(*args)
+    return values.convert(result, dtype) if ir.is_expr(result) and dtype not in ("handle", "void") else result
+
+
+def evaluate(value: Any) -> None:
+    """Run an expression for its effect. T's other operations have emitted themselves already."""
+    if not ir.is_expr(value) or type(value) in (ir.Var, ir.IntImm):
+        return
+    value = adopted(value)
+    is_emitted = type(value) is ir.Call and ir.dtype_of(value) in ("", "void") and value.op.name.startswith("tl.")
+    if values.is_extern(value) or (not is_emitted and any(map(values.is_extern, walk.subexpressions(value)))):
+        current().evaluate(value, "A call")
+    elif type(value) is ir.Call and not value.op.name.startswith("tl.") and ir.call_effect(value) is ir.Effect.OPAQUE:
+        raise refuse(f"TVM's `{value.op.name}` is not supported in kernels", error=UnsupportedError)
+
+
+def access_ptr(
+    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
+) -> Expr:
+    """A pointer to an element, or to the first of a buffer or a slice, moved on by `offset` elements."""
+    if access_type not in _MODES:
+        raise refuse(f"Unknown access type {access_type!r}", 'Use "r", "w" or "rw".')
+    region = as_region(base, "The target of a pointer")
+    indices, shape = list(region.starts), ir.shape_of(region.buffer)
+    indices[len(indices) - ignore_last_ndim :] = [0] * ignore_last_ndim
+    offset = values.integer(offset, "An offset")
+    if ir.static(offset) != 0:
+        indices = [values.simplified(index) for index in ir.unflatten(ir.flatten(indices, shape) + offset, shape)]
+    return ir.address(ir.load(region.buffer, indices), _MODES[access_type])
+
+
+def address_of(obj: Any) -> Expr:
+    """A pointer to an element, through which anything may be done."""
+    return access_ptr(obj, "rw")
+
+
+def type_annotation(dtype: Any) -> types.dtype:
+    return types.dtype(dtype)
+
+
+def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Expr:
+    """A pointer `offset` elements of type `ptype` past `data`, which is some `buffer.data`."""
+    if ir.call_name(data) != "address":
+        raise refuse("T.tvm_access_ptr needs a buffer's `.data`", error=DTypeError)
+    buffer = Buffer(data.args[0].source)
+    if types.ir_dtype(ptype) != buffer.dtype:
+        count = math.prod(buffer.shape) * dtypes.bits(buffer.dtype) // dtypes.bits(ptype)
+        buffer = view(buffer, [count], ptype)
+    return access_ptr(buffer, ir.folded(rw_mask), offset=offset)
+
+
+def register_cuda_postproc(func: Any, override: bool = True) -> Any:
+    """Pass the source of every kernel defined from now on through `func(code, target)`."""
+    import tvm_ffi
+
+    tvm_ffi.register_global_func("tilelang_callback_cuda_postproc", func, override=override)
+    _postprocessor[:] = [func]
+    return func
+
+
+def postprocessor() -> Any:
+    return _postprocessor[0] if _postprocessor else None

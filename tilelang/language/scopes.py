@@ -1,0 +1,78 @@
+"""TVM's attribute scopes and blocks, and the reduction over threads that one of them sets up."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.errors import UnsupportedError
+from tilelang.ir import nodes as ir
+from tilelang.language import threads, values
+from tilelang.language.allocate import alloc_shared, alloc_var
+from tilelang.language.buffers import as_region, store
+from tilelang.language.builder import current, refuse
+from tilelang.language.kernel import get_thread_bindings, get_thread_extents
+from tilelang.language.loop import serial
+
+
+@dataclass(frozen=True, eq=False)
+class comm_reducer:
+    """A commutative operator of two values, and its identity."""
+
+    combiner: Callable[[Any, Any], Any]
+    identity: Sequence[Any]
+
+
+@contextlib.contextmanager
+def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
+    """An attribute scope. "reduce_scope" names the operator of `T.tvm_thread_allreduce`; the rest are hints."""
+    builder = current()
+    outer = builder.thread_reducers
+    builder.thread_reducers = [*outer, node] if attr_key == "reduce_scope" else outer
+    try:
+        yield
+    finally:
+        builder.thread_reducers = outer
+
+
+def sblock(name: str = "", no_realize: bool = False) -> Any:
+    """A named group of statements. It changes nothing."""
+    return contextlib.nullcontext()
+
+
+def func_attr(attrs: Any) -> None:
+    """Attributes of the function. Only "global_symbol", its name, has an effect."""
+    current().name = str(attrs.get("global_symbol", current().name))
+
+
+def tvm_thread_allreduce(count: Any, value: Any, condition: Any, out: Any, *axes: Any, dtype: Any = None) -> None:
+    """Combine `value` over the threads that differ only along `axes`, and store the result to `out` in each."""
+    builder = current()
+    if not builder.thread_reducers or values.constant(count, "The number of values") != 1:
+        message = 'T.tvm_thread_allreduce takes one value, inside `with T.attr(reducer, "reduce_scope", ...)`'
+        raise refuse(message, error=UnsupportedError)
+    reducer, indices, extents = builder.thread_reducers[-1], get_thread_bindings(), get_thread_extents()
+    dims = [dim for dim in range(3) if any(ir.same(indices[dim], axis) for axis in axes)]
+    if not all(any(ir.same(index, axis) for index in indices) for axis in axes):
+        raise refuse("The axes of T.tvm_thread_allreduce must be thread indices")
+    kind = ir.dtype_of(values.scalar(value))
+    own = ir.choose(
+        ir.as_expr(values.truth(condition)), values.scalar(value), values.convert(reducer.identity[0], kind)
+    )
+    total, width = alloc_var(kind, init=own), math.prod(extents[dim] for dim in dims)
+    if dims[:1] == [0] and width == extents[0] and 32 % width == 0 and math.prod(extents) % 32 == 0:
+        for bit in range(width.bit_length() - 1):
+            store(total, reducer.combiner(total, threads.shfl_xor(total, 1 << bit)))
+    else:
+        offers = alloc_shared(extents[::-1], kind)
+        threads.sync_threads()
+        offers[indices[::-1]] = total
+        threads.sync_threads()
+        store(total, reducer.identity[0])
+        with serial(width).open() as position:
+            place = dict(zip(dims, ir.unflatten(position, [extents[dim] for dim in dims]), strict=True))
+            store(total, reducer.combiner(total, offers[[place.get(dim, indices[dim]) for dim in (2, 1, 0)]]))
+    store(as_region(out, "The result of T.tvm_thread_allreduce").load(()), total)
