@@ -1,11 +1,9 @@
 """What programs take from TVM and from TileLang's other modules."""
 
-import importlib
 
 import pytest
 import torch
 
-import tilelang
 import tilelang.language as T
 from tilelang.errors import UnsupportedError
 

@@ -162,7 +162,20 @@ from tilelang.language.math_op import ffs as __ffs
 from tilelang.language.missing import missing as _missing
 from tilelang.language.parameters import Ref, StridedTensor, Tensor, dynamic, ptr
 from tilelang.language.random import rng_init, rng_rand, rng_rand_float
-from tilelang.language.reduce_op import reduce, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from tilelang.language.reduce_op import (
+    reduce,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_argmax,
+    reduce_argmin,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
+from tilelang.language.reducer import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from tilelang.language.rounding import approximation as _approximation
 from tilelang.language.rounding import (
     ieee_add,
@@ -174,8 +187,6 @@ from tilelang.language.rounding import (
     ieee_mul,
     ieee_sub,
 )
-from tilelang.language.reduce_op import reduce_argmax, reduce_argmin, reduce_bitand, reduce_bitor, reduce_bitxor
-from tilelang.language.reducer import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from tilelang.language.safe_value import annotate_safe_value
 from tilelang.language.scan_op import cummax, cummax_fragment, cumsum, cumsum_fragment
 from tilelang.language.scopes import attr, comm_reducer, func_attr, sblock, tvm_thread_allreduce

@@ -14,7 +14,6 @@ from tilelang.language.control import Branch
 from tilelang.language.copy_op import copy
 from tilelang.language.kernel import get_block_binding, get_thread_bindings
 from tilelang.language.loop import grid
-from tilelang.language.threads import intrinsic
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
@@ -35,6 +34,7 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
     region = frozen(as_region(obj, "The operand of T.print"))
     name = region.buffer.name
     if region.space == ir.FRAGMENT:
+        builder.name_hints = [f"{name}_printed"]
         staged = alloc_shared(region.extents, region.dtype)
         copy(obj, staged)
         region = as_region(staged, "The operand of T.print")
@@ -60,4 +60,4 @@ def _print_line(msg: str, name: str, indices: Any, value: Any) -> None:
         specifier = {"float64": " %.17g" if dtype == "float64" else " %.9g", "uint64": " %llu", "int64": " %lld"}[wide]
         form += specifier * dtypes.lanes(dtype)
         fields += [values.convert(lane, wide) for lane in vectors.unpack(value, dtypes.lanes(dtype))]
-    intrinsic("print", form + "\n", *fields)
+    current().evaluate(ir.call("print", [form + "\n", *fields], effect=ir.Effect.MEMORY), "T.print")

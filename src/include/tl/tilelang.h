@@ -114,7 +114,7 @@ template <class To, Rounding R> TL_DEVICE To cast_toward(double value) {
   const To nearest = cast<To>(value);
   const double size = abs(cast<double>(nearest));
   const bool grows = R == Rounding::ru ? value > 0 : R == Rounding::rd && value < 0;
-  const bool is_largest = sizeof(To) == 1 && reinterpret<Bits>(nearest) == reinterpret<Bits>(cast<To>(value * 1e9));
+  const bool is_largest = sizeof(To) == 1 && size == cast<double>(cast<To>(1e30f));
   const int step = grows ? size < abs(value) && !is_largest : -int(size > abs(value));
   return reinterpret<To>(Bits(reinterpret<Bits>(nearest) + step));
 }
