@@ -1,11 +1,17 @@
 """One suite serves both targets: a test that takes `on` runs on the simulator, and on the GPU if there is one."""
 
+import os
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import tilelang
+
+
+def pytest_configure(config):
+    """Kernels are cached with pytest's files, not with the user's."""
+    os.environ.setdefault("TILELANG_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "tilelang"))
 
 
 @dataclass(frozen=True)
