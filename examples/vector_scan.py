@@ -37,7 +37,7 @@ def vector_cumsum(n, tile=8192, threads=256):
             T.reduce_sum(x, total, dim=0)
             own = total[0]
             if lane == 0:
-                T.atomic_add(states[bx], packed(HAS_SUM, own))
+                T.atomic_store(states[bx], packed(HAS_SUM, own), memory_order="relaxed")
             T.cumsum(x)
 
             if lane < 32:
@@ -46,12 +46,12 @@ def vector_cumsum(n, tile=8192, threads=256):
                 while nearest >= 0:
                     word = T.alloc_var(T.int64, init=T.if_then_else(nearest >= lane, 0, HAS_PREFIX << 32))
                     while word == 0:
-                        word = T.atomic_add(states[nearest - lane], 0, return_prev=True)
+                        word = T.atomic_load(states[nearest - lane], memory_order="relaxed")
                     stop = T.warp_reduce_min(lane if word >> 32 == HAS_PREFIX else 32)
                     before += T.warp_reduce_sum(T.reinterpret(T.uint32(word), T.float32) if lane <= stop else 0.0)
                     nearest = nearest - 32 if stop == 32 else -1
                 if lane == 0:
-                    T.atomic_add(states[bx], packed(HAS_PREFIX, before + own) - packed(HAS_SUM, own))
+                    T.atomic_store(states[bx], packed(HAS_PREFIX, before + own), memory_order="relaxed")
                     carry[0] = before
 
             for i in T.Parallel(tile):

@@ -169,3 +169,27 @@ def test_the_plain_gemm_compiles_to_hopper_instructions_without_spills(tile, thr
         (tmp_path / "gemm.cubin").write_bytes(binary.cubin)
         sass = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "gemm.cubin"], text=True)
         assert "HGMMA" in sass and "UTMALDG" in sass
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_an_accumulator_is_added_by_tma_only_if_nothing_looks_at_the_sum(on, reads_back):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32"), Seen: T.Tensor((64,), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            for _ in range(3):
+                T.atomic_add(C, c)
+            if reads_back:
+                T.sync_threads()
+                for i in T.Parallel(64):
+                    Seen[i] = T.atomic_max(C[i, i], -1e9, return_prev=True)
+
+    kernel = on.compile(main)
+    a, c, seen = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64), on.zeros(64)
+    kernel(a, c, seen)
+    assert torch.equal(c, 3 * a.float() @ a.float())
+    assert torch.equal(seen, c.diagonal() * reads_back)
+    assert ("tl::tma_store<true>" in kernel.get_kernel_source()) != reads_back

@@ -1,6 +1,5 @@
 """What programs take from TVM and from TileLang's other modules."""
 
-
 import pytest
 import torch
 

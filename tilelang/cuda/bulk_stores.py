@@ -109,10 +109,16 @@ def _is_enabled(kernel: Kernel, context: Context) -> bool:
     return context.machine.is_hopper and not is_off and not signals
 
 
+def _is_addition(stmt: Stmt) -> bool:
+    return ir.call_name(stmt) == "atomic" and ir.call_attrs(stmt.value)["operator"] == "add"
+
+
 def _can_store(window: Region, is_summed: bool, kernel: Kernel, context: Context, facts: Facts) -> bool:
     size, storage = dtypes.size(window.dtype), kernel.storage(window.buffer)
     touches = [access for access in effects_of(kernel.body).accesses if kernel.storage(access.buffer) in {storage}]
-    is_alone = all(access.atomic for access in touches) if is_summed else len(touches) == 1
+    # The engine's additions land at any time, so only other additions may meet them.
+    sums = [stmt.value.args[0].args[0].source for stmt in walk.substatements(kernel.body) if _is_addition(stmt)]
+    is_alone = len(touches) == (sum(kernel.storage(tensor) in {storage} for tensor in sums) if is_summed else 1)
     ends_on_chunk = not len(window.buffer.ty.strides) or facts.is_multiple(ir.shape_of(window.buffer)[-1] * size, 16)
     return (
         is_alone and ends_on_chunk and size <= 4 and len(window.axes) == 2 and not window.steps
@@ -186,7 +192,7 @@ class _Stores:
             return None
         layout = nest.notes.get("layout")
         *bindings, last = ir.statements(nest.body) or [nest.body]
-        is_summed = ir.call_name(last) == "atomic" and ir.call_attrs(last.value)["operator"] == "add"
+        is_summed = _is_addition(last)
         if layout is None or nest.notes.get("disable_tma") or not (is_summed or type(last) is ir.BufferStore):
             return stmt
         target, value = (
