@@ -29,6 +29,7 @@ bool is_ordered(const Event& earlier, const Actor& actor) {
 }
 
 [[noreturn]] void race(const Block& block, int offset, const Event& earlier, const char* did, const Actor& actor, const char* does, const char* missing) {
+  machine->early_read.report.clear();
   fail("Race on `%s`, at byte %d of shared memory: %s is missing between\n%s by %s @%d@\nand %s by %s @%d@", name_at(block, offset), offset, missing,
        did, agent_name(block, earlier.agent).c_str(), earlier.line, does, agent_name(block, actor.event.agent).c_str(), actor.event.line);
 }
@@ -109,17 +110,15 @@ void note_read(Block& block, int offset, int bytes, const Actor& actor) {
 
 void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic, bool is_unchanged) {
   const uint64_t time = actor.is_engine ? 0 : ++machine->time;
-  if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor)) {
-    early.report.clear();
+  if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor))
     race(block, early.offset, early.event, "a read", actor, "a write", "a barrier or a wait");
-  }
   for_histories(block, offset, bytes, true, [&](History& history, int at) {
     if (is_atomic && history.write.agent < 0) note_read(block, at, 1, actor);
     const bool commutes = is_atomic ? history.is_atomic : is_unchanged;
     if (history.is_in_flight) race(block, at, history.write, "an asynchronous write", actor, "a write", "a wait");
     if (!commutes && !is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a write", "a barrier or a wait");
     for (Event& read : history.reads) {
-      if (!machine->early_read.block && !is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
+      if (!is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
       read = {};
     }
     history.write = actor.event, history.written_at = time, history.is_atomic = is_atomic;

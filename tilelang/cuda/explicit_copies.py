@@ -18,7 +18,7 @@ from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, parallel
 from tilelang.ir.nodes import Expr, Stmt
-from tilelang.ir.region import Region
+from tilelang.ir.region import Access, Region
 from tilelang.layout import SharedLayout
 from tilelang.transform.barriers import can_synchronise, group_barrier
 from tilelang.transform.context import Context
@@ -43,6 +43,9 @@ class LeaderCopy(BulkCopy):
     has_engine: bool = True
     follows_stores: bool = False
     """Whether the kernel's own ordinary accesses may have touched the window."""
+
+    def accesses(self) -> list[Access]:
+        return [self.src.read(self.has_engine), self.dst.write(asynchronous=self.has_engine)]
 
     def lower(self, at: Lowering) -> list[Stmt]:
         span, shape, element = self.span, self.tile.shape, ir.variable("element")

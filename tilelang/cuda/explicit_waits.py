@@ -33,6 +33,7 @@ class AwaitStores(ops.TileOp):
     starts_accesses = False
     pending: int
     only_reads: bool
+    has_engine: bool
     finished: tuple[Access, ...] = ()
 
     @property
@@ -44,7 +45,7 @@ class AwaitStores(ops.TileOp):
 
     def lower(self, at: Lowering) -> list[Stmt]:
         name = "tma_store_wait_read" if self.only_reads else "tma_store_wait"
-        return [device(name, template=(self.pending,), span=self.span)]
+        return [device(name, template=(self.pending,), span=self.span)] if self.has_engine else []
 
 
 ir.op("await_stores", ir.Effect.OPAQUE)
@@ -84,7 +85,9 @@ def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
     for stmt in started:
         for access in ops.tile_op(stmt).accesses() if work != "copy" else effects_of(stmt).accesses:  # type: ignore[union-attr]
             if work != "copy" or access.is_write:
-                whole = Access(access.buffer, access.is_write, Region.whole(access.buffer), asynchronous=work != "copy")
+                whole = Access(
+                    access.buffer, access.is_write, Region.whole(access.buffer), asynchronous=access.asynchronous
+                )
                 found[access.buffer, access.is_write] = whole
     return tuple(found.values())
 
@@ -173,7 +176,8 @@ class WaitResolver:
                 is_needed = work == "copy" or has_gemms or self.finished[stmt]
                 return ops.Await(work, attrs["pending"], finished, span=span).to_stmt() if is_needed else []
             finished = tuple(access for access in finished if not (access.is_write and attrs["only_reads"]))
-            wait = AwaitStores(attrs["pending"], bool(attrs["only_reads"]), finished, span=span)
-            return wait.to_stmt() if self.has_engines else []
+            return AwaitStores(
+                attrs["pending"], bool(attrs["only_reads"]), self.has_engines, finished, span=span
+            ).to_stmt()
 
         return walk.rewrite_statements(root, visit)
