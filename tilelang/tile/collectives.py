@@ -1,0 +1,111 @@
+"""Operations that combine elements across a tile: products, reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilelang.errors import DTypeError, ShapeError
+from tilelang.ir import dtypes
+from tilelang.language import gemm_op, reduce_op, scan_op
+from tilelang.language.buffers import Buffer
+from tilelang.language.builder import current, refuse
+from tilelang.tile.storage import Place
+from tilelang.tile.value import Tile, as_tile, full
+
+REDUCTIONS = ("sum", "max", "min", "absmax", "abssum", "bitand", "bitor", "bitxor")
+
+
+def _matrix(x: Tile) -> tuple[Buffer, bool]:
+    """A buffer of two dims that holds `x`, and whether it holds the transpose."""
+    place = x.place if 1 in x.shape else x.stored()
+    x.use()
+    if place is None or set(place.axes) != {0, 1}:
+        place = Place.temporary(x.shape, x.dtype, axes=(0, 1))
+        current().emit(x.written_to(place))
+    return Buffer(place.buffer, x.dtype), place.axes == (1, 0)
+
+
+def mma(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
+    """`acc + a @ b` for matrices. Without `acc` the result is float32, float64 or int32.
+
+    float32 operands are multiplied exactly; convert them to "tfloat32" for tensor cores.
+    """
+    a, b = as_tile(a, "tile.mma"), as_tile(b, "tile.mma")
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        hint = "The shapes must be (M, K) and (K, N). `b.T` costs nothing."
+        raise refuse(f"tile.mma cannot multiply {a.shape} by {b.shape}", hint, ShapeError)
+    shape = (a.shape[0], b.shape[1])
+    if acc is None:
+        widest = dtypes.promote(a.dtype.stored_as, b.dtype.stored_as)
+        acc = full(shape, 0, dtypes.promote(widest, "float32" if dtypes.is_float(widest) else "int32"))
+    acc = as_tile(acc, "The accumulator of tile.mma").broadcast_to(shape).use()
+    (left, is_left_transposed), (right, is_right_transposed) = _matrix(a), _matrix(b)
+    result = Place.temporary(shape, acc.dtype, axes=(0, 1))
+    current().emit(acc.written_to(result))
+    gemm_op.gemm(left, right, Buffer(result.buffer), is_left_transposed, is_right_transposed)
+    return Tile.held_in(result, acc.dtype)
+
+
+def _total_dtype(x: Tile) -> str:
+    """Sums of bools and narrow integers are int32."""
+    return "int32" if not dtypes.is_float(x.dtype) and x.dtype.bits < 32 else x.dtype
+
+
+def reduce_tile(x: Tile, axis: Any, op: str, keepdims: bool) -> Tile:
+    x = as_tile(x, f"tile.{op}")
+    if op not in REDUCTIONS:
+        raise refuse(f"Unknown reduction {op!r}", f"Use one of {REDUCTIONS}.")
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = sorted({x.axis(item) for item in given})
+    if len(axes) != len(given):
+        raise refuse(f"The axes {axis} repeat", error=ShapeError)
+    if op.startswith("bit") and dtypes.is_float(x.dtype):
+        raise refuse(f"The reduction {op!r} needs integers, but got {x.dtype}", error=DTypeError)
+    if op.startswith("abs"):
+        x, op = abs(x), op.removeprefix("abs")
+    dtype = _total_dtype(x) if op == "sum" else x.dtype
+    partial_dtype = dtypes.accumulator(dtype) if op == "sum" and len(axes) > 1 else dtype
+    for along in (along for along in axes if x.shape[along] != 1):
+        source = x.stored()
+        shape = [1 if other == along else extent for other, extent in enumerate(x.shape)]
+        result = Place.temporary(shape, partial_dtype, axes=[k for k in source.axes if k is not None and k != along])
+        reduce_op.reduce(Buffer(source.buffer), Buffer(result.buffer), op, source.axes.index(along))
+        x = Tile.held_in(result, partial_dtype)
+    x = x.astype(dtype)
+    return x if keepdims else x.reshape([extent for other, extent in enumerate(x.shape) if other not in axes])
+
+
+def sum(x: Tile, axis: Any = None, keepdims: bool = False) -> Tile:
+    """The sum along an axis, several, or all. Narrow floats are summed in float32 and rounded once."""
+    return reduce_tile(x, axis, "sum", keepdims)
+
+
+def max(x: Tile, axis: Any = None, keepdims: bool = False) -> Tile:
+    """The greatest element along an axis, several, or all. NaNs are skipped."""
+    return reduce_tile(x, axis, "max", keepdims)
+
+
+def min(x: Tile, axis: Any = None, keepdims: bool = False) -> Tile:
+    """The least element along an axis, several, or all. NaNs are skipped."""
+    return reduce_tile(x, axis, "min", keepdims)
+
+
+def _scan(scan: Any, x: Tile, axis: Any, reverse: bool, dtype: str) -> Tile:
+    axis = x.axis(axis)
+    if x.shape[axis] == 1:
+        return x.astype(dtype)
+    source = x.stored()
+    result = Place.temporary(x.shape, dtype, axes=[k for k in source.axes if k is not None])
+    scan(Buffer(source.buffer), Buffer(result.buffer), source.axes.index(axis), reverse)
+    return Tile.held_in(result, dtype)
+
+
+def cumsum(x: Tile, axis: Any = -1, reverse: bool = False) -> Tile:
+    """The inclusive running sum."""
+    return _scan(scan_op.cumsum, as_tile(x, "tile.cumsum"), axis, reverse, _total_dtype(x))
+
+
+def cummax(x: Tile, axis: Any = -1, reverse: bool = False) -> Tile:
+    """The inclusive running maximum. A NaN stays, as in torch."""
+    return _scan(scan_op.cummax, as_tile(x, "tile.cummax"), axis, reverse, x.dtype)

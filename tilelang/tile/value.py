@@ -1,0 +1,391 @@
+"""Immutable tiles.
+
+A tile is a formula for its elements until something needs it in a buffer, so elementwise chains
+fuse. Formulas read only buffers that no longer change, which makes evaluating one late safe.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilelang.errors import DTypeError, ShapeError
+from tilelang.ir import dtypes
+from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr, Stmt
+from tilelang.language import math_op, types, values
+from tilelang.language.builder import current, refuse, user_span
+from tilelang.language.subtile import Elements, Window, require_same_dtype
+from tilelang.tile.storage import Place, temporaries
+
+_MAX_TERMS = 192  # A longer formula is cut, which bounds the depth of the IR.
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+def _forward(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: binary(name, self, other)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: binary(name, other, self)
+
+
+class Tile:
+    """A block-wide array of static shape. No operation changes it."""
+
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        formula: Elements,
+        operands: Sequence[Tile] = (),
+        *,
+        work: int = 0,
+        is_part: bool = False,
+    ) -> None:
+        builder = current()
+        temporaries()
+        self.shape = tuple(shape)
+        self.dtype = types.dtype(dtype)
+        self.place: Place | None = None
+        self.home = builder.frames[-1]
+        self._name = ""
+        self._formula = formula
+        self._operands = [operand.use() for operand in operands]
+        self._work = work
+        self.is_from_parts: bool = is_part or any(operand.is_from_parts for operand in operands)
+        """Whether it is computed from sub-tiles, so that its layout should decide that of their sources."""
+        self._reads_memory: bool = any(operand._reads_memory for operand in operands)
+        self._is_used = False
+        self._span = user_span()
+        # If the tile is ever stored, that happens here, where the program defined it.
+        self._definition: list[Stmt] = []
+        self.home.statements.append(self._definition)
+
+    @staticmethod
+    def held_in(place: Place, dtype: Any) -> Tile:
+        tile = Tile(place.shape, dtype, place.load)
+        tile.place, tile._reads_memory = place, True
+        return tile
+
+    @staticmethod
+    def read(shape: Sequence[int], dtype: Any, formula: Elements, operands: Sequence[Tile] = ()) -> Tile:
+        """A snapshot of memory that may change later."""
+        tile = Tile(shape, dtype, formula, operands)
+        tile.stored()
+        return tile
+
+    # Evaluation
+
+    def element(self, at: Sequence[Expr]) -> Expr:
+        return self._formula(at) if self.place is None else self.place.load(at)
+
+    def broadcast_element(self, at: Sequence[Expr]) -> Expr:
+        own = at[len(at) - self.ndim :]
+        return self.element([0 if extent == 1 else index for index, extent in zip(own, self.shape, strict=True)])
+
+    @property
+    def operations(self) -> int:
+        """How much arithmetic it takes to get one element."""
+        return 0 if self.place is not None else self._work + sum(operand.operations for operand in self._operands)
+
+    @property
+    def terms(self) -> int:
+        """The size of the formula."""
+        return 0 if self.place is not None else 1 + sum(operand.terms for operand in self._operands)
+
+    def use(self, repeatedly: bool = False) -> Tile:
+        """Note a reader. What would otherwise be computed twice is stored."""
+        self.require_in_scope()
+        is_shared = repeatedly or self._is_used or self.home is not current().frames[-1]
+        if (is_shared and self._reads_memory and self.operations) or self.terms > _MAX_TERMS:
+            self.stored()
+        self._is_used = True
+        return self
+
+    def require_in_scope(self) -> None:
+        if not self.home.is_open:
+            hint = "Assign it to a plain variable that is set before the nest, which then carries it."
+            raise refuse(f"{self!r} was made inside a nest or a run-time `if` that has ended", hint)
+
+    def stored(self) -> Place:
+        """The buffer that holds the tile."""
+        self.require_in_scope()
+        if self.place is None:
+            place = Place.temporary(self.shape, self.dtype, self._name)
+            self._definition.append(self.written_to(place, self._span))
+            self.place, self._reads_memory = place, True
+        return self.place
+
+    def written_to(self, place: Place, span: ir.Span = None) -> Stmt:
+        return place.fill(self.element, span or user_span(), leads=1 if self.is_from_parts else None)
+
+    def named(self, name: str) -> None:
+        """Let the generated code use the program's name."""
+        self._name = self._name or name
+        if self.place is not None and self.home.is_open:
+            self.place.suggest_name(name)
+
+    # Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def axis(self, axis: Any) -> int:
+        axis = values.constant(axis, "An axis")
+        if not -self.ndim <= axis < self.ndim:
+            raise refuse(f"{self!r} has no axis {axis}", error=ShapeError)
+        return axis % self.ndim
+
+    def _rearranged(self, sources: Sequence[int | None]) -> Tile:
+        """The tile whose axes are these of `self`. None adds a unit axis; unit axes may be left out."""
+        shape = [1 if source is None else self.shape[source] for source in sources]
+        if self.place is not None:
+            self.require_in_scope()
+            view = Tile.held_in(self.place.rearranged(sources), self.dtype)
+            view.is_from_parts = self.is_from_parts
+            return view
+
+        def formula(at: Sequence[Expr]) -> Expr:
+            return self.element([at[sources.index(axis)] if axis in sources else 0 for axis in range(self.ndim)])
+
+        return Tile(shape, self.dtype, formula, [self])
+
+    def transpose(self, *axes: Any) -> Tile:
+        """Permute the axes; by default, reverse them."""
+        order = [self.axis(axis) for axis in _spread(axes)] or list(reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise refuse(f"{tuple(order)} is not an order of the axes of {self!r}", error=ShapeError)
+        return self._rearranged(order)
+
+    @property
+    def T(self) -> Tile:
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Tile:
+        """The same elements in row-major order. One extent may be -1."""
+        extents, size = [values.constant(item, "A tile's shape") for item in _spread(shape)], math.prod(self.shape)
+        if extents.count(-1) == 1 and 0 not in extents:
+            extents[extents.index(-1)] = size // -math.prod(extents)
+        if math.prod(extents) != size or min(extents, default=1) < 1:
+            raise refuse(f"{self!r} cannot be reshaped to {tuple(_spread(shape))}", error=ShapeError)
+        long_axes = [axis for axis, extent in enumerate(self.shape) if extent != 1]
+        if [self.shape[axis] for axis in long_axes] == [extent for extent in extents if extent != 1]:
+            return self._rearranged([None if extent == 1 else long_axes.pop(0) for extent in extents])
+        return Tile(extents, self.dtype, lambda at: self.element(_reshaped(at, extents, self.shape)), [self])
+
+    def broadcast_to(self, shape: Any) -> Tile:
+        shape = static_shape(shape)
+        if shape == self.shape:
+            return self
+        if broadcast_shape([self.shape, shape]) != shape:
+            raise refuse(f"{self!r} cannot be broadcast to {shape}", error=ShapeError)
+        if math.prod(shape) == math.prod(self.shape):
+            return self.reshape(shape)
+        return Tile(shape, self.dtype, self.broadcast_element, [self.use(repeatedly=True)])
+
+    def __getitem__(self, key: Any) -> Tile:
+        """NumPy's basic indexing, with static positions: ints, slices, None and `...`."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        given = sum(item is not None and item is not Ellipsis for item in items)
+        gaps = [place for place, item in enumerate(items) if item is Ellipsis] or [len(items)]
+        if given > self.ndim or len(gaps) > 1:
+            raise refuse(f"{self!r} is given too many indices", error=ShapeError)
+        items[gaps[0] : gaps[0] + 1] = [slice(None)] * (self.ndim - given)
+        ranges: list[range] = []
+        sources: list[int | None] = []
+        for item in items:
+            if item is None or isinstance(item, slice):
+                sources.append(None if item is None else len(ranges))
+            if item is not None:
+                ranges.append(_positions(item, self.shape[len(ranges)]))
+        if ranges == [range(extent) for extent in self.shape]:
+            return self._rearranged(sources)
+
+        def formula(at: Sequence[Expr]) -> Expr:
+            return self.element([index * line.step + line.start for index, line in zip(at, ranges, strict=True)])
+
+        return Tile([len(line) for line in ranges], self.dtype, formula, [self], is_part=True)._rearranged(sources)
+
+    def extract_tile(self, index: Any, tile_shape: Any, strides: Any = None) -> Tile:
+        window = Window.at(self.shape, _scalars(index), tile_shape, strides, "extract_tile")
+        return Tile(window.shape, self.dtype, lambda at: window.extracted(self.element, at), [self], is_part=True)
+
+    def insert_tile(self, tile: Tile, index: Any, strides: Any = None) -> Tile:
+        require_same_dtype(self.dtype, as_tile(tile, "insert_tile").dtype)
+        window = Window.at(self.shape, _scalars(index), tile.shape, strides, "insert_tile")
+        return Tile(self.shape, self.dtype, lambda at: window.inserted(self.element, tile.element, at), [self, tile])
+
+    # Elements
+
+    def astype(self, dtype: Any) -> Tile:
+        dtype = types.dtype(dtype)
+        if dtype == self.dtype:
+            return self
+        return Tile(self.shape, dtype, lambda at: values.convert(self.element(at), dtype), [self], work=1)
+
+    def item(self) -> Expr:
+        """The only element, as a run-time scalar."""
+        if math.prod(self.shape) != 1:
+            raise refuse(f"A single value is needed here, but got {self!r}", "Reduce or index it.", ShapeError)
+        return current().snapshot(self.stored().load([0] * self.ndim), self._name or "item")
+
+    __add__, __sub__, __mul__, __truediv__ = map(_forward, ("add", "sub", "mul", "truediv"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = map(_reflected, ("add", "sub", "mul", "truediv"))
+    __floordiv__, __mod__, __pow__, __matmul__ = map(_forward, ("floordiv", "mod", "pow", "matmul"))
+    __rfloordiv__, __rmod__, __rpow__ = map(_reflected, ("floordiv", "mod", "pow"))
+    __and__, __or__, __xor__, __lshift__, __rshift__ = map(_forward, ("and_", "or_", "xor", "lshift", "rshift"))
+    __rand__, __ror__, __rxor__, __rlshift__, __rrshift__ = map(_reflected, ("and_", "or_", "xor", "lshift", "rshift"))
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_forward, _COMPARISONS)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Tile:
+        return elementwise(values.negative, self)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __invert__(self) -> Tile:
+        return elementwise(values.inverted, self)
+
+    def __abs__(self) -> Tile:
+        return elementwise(math_op.abs, self)
+
+    def __bool__(self) -> bool:
+        raise refuse(f"{self!r} is not a condition", "Use tile.where, `&`, `|` and `~`, or .item() of a single value.")
+
+    def __iter__(self) -> Any:
+        raise refuse(f"{self!r} cannot be iterated or unpacked", "Index it.")
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise refuse("A tile cannot be changed", "tile.insert_tile and tile.where make a new one.")
+
+    def __repr__(self) -> str:
+        return f"the {self.shape} {self.dtype} tile" + (f" `{self._name}`" if self._name else "")
+
+
+def _spread(arguments: tuple[Any, ...]) -> Sequence[Any]:
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+def _positions(item: Any, extent: int) -> range:
+    if isinstance(item, Tile) or (not isinstance(item, slice) and ir.static(values.integer(item, "An index")) is None):
+        raise refuse("A tile takes only static indices", "Use tile.extract_tile, or gather from a tensor.")
+    if isinstance(item, slice):
+        bounds = (item.start, item.stop, item.step)
+        start, stop, step = (None if end is None else values.constant(end, "A tile's slice") for end in bounds)
+        line = range(0) if step == 0 else range(extent)[start:stop:step]
+    else:
+        index = values.constant(item, "An index")
+        line = range(index % extent, index % extent + 1) if -extent <= index < extent else range(0)
+    if not line:
+        raise refuse(f"The index {item} selects nothing of an axis of {extent} elements", error=ShapeError)
+    return line
+
+
+def _reshaped(at: Sequence[Expr], shape: Sequence[int], source: Sequence[int]) -> list[Expr]:
+    """Indices into `source`. Axes that hold the same elements on both sides are converted apart from the rest."""
+    result: list[Expr] = []
+    start = 0
+    for end in range(1, len(shape) + 1):
+        count = math.prod(shape[:end])
+        stops = [stop for stop in range(len(result), len(source) + 1) if math.prod(source[:stop]) == count]
+        if stops:
+            result += ir.unflatten(ir.flatten(at[start:end], shape[start:end]), source[len(result) : stops[-1]])
+            start = end
+    return result
+
+
+def _scalars(index: Any) -> Any:
+    return [as_scalar(item) for item in index] if isinstance(index, Sequence) else as_scalar(index)
+
+
+def as_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, Tile) else value
+
+
+def as_tile(value: Any, what: str) -> Tile:
+    if not isinstance(value, Tile):
+        hint = "Load one with `A[origin, shape]`, or make one with tile.full."
+        raise refuse(f"{what} needs a tile, but got {values.describe(value)}", hint, DTypeError)
+    return value
+
+
+def static_shape(shape: Any) -> tuple[int, ...]:
+    items = shape if isinstance(shape, Sequence) else [shape]
+    extents = tuple(values.constant(extent, "A tile's shape") for extent in items)
+    if min(extents, default=1) < 1:
+        raise refuse(f"A tile's extents must be positive, but are {extents}", error=ShapeError)
+    return extents
+
+
+def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        message = f"The shapes {' and '.join(map(str, shapes))} do not broadcast"
+        raise refuse(message, "Shapes align from the right; `x[:, None]` adds an axis.", ShapeError) from None
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
+    """A tile of one value. A Python float is float32 and an int is int32, unless `dtype` says otherwise."""
+    if isinstance(value, Tile):
+        return value.astype(dtype or value.dtype).broadcast_to(shape)
+    filler = current().snapshot(values.scalar(value) if dtype is None else values.convert(value, dtype))
+    return Tile(static_shape(shape), dtype or ir.dtype_of(filler), lambda at: filler)
+
+
+def elementwise(function: Callable[..., Expr], *operands: Any, keeps_dtype: bool = False) -> Any:
+    """Apply a scalar function with broadcasting. With `keeps_dtype`, Python numbers do not widen the result."""
+    tiles = [operand for operand in operands if isinstance(operand, Tile)]
+    if not tiles:
+        return function(*operands)
+    builder = current()
+    held = [
+        item if isinstance(item, Tile | numbers.Real) else builder.snapshot(values.scalar(item)) for item in operands
+    ]
+    shape = broadcast_shape([tile.shape for tile in tiles])
+    for tile in tiles:
+        if math.prod(tile.shape) < math.prod(shape):
+            tile.use(repeatedly=True)
+    samples = [ir.variable("sample", item.dtype.stored_as) if isinstance(item, Tile) else item for item in held]
+    dtype = ir.dtype_of(function(*samples))
+    if keeps_dtype:
+        dtype = _without_literals(dtype, [item for item in samples if ir.is_expr(item)])
+
+    def formula(at: Sequence[Expr]) -> Expr:
+        return ir.cast(function(*(x.broadcast_element(at) if isinstance(x, Tile) else x for x in held)), dtype)
+
+    return Tile(shape, dtype, formula, tiles, work=1)
+
+
+def _without_literals(result: str, typed: Sequence[Expr]) -> str:
+    """The result's type if Python numbers decide only between integer and float, as in NumPy and torch."""
+    kinds = {ir.dtype_of(item) for item in typed}
+    if set(dtypes.HALVES) <= kinds:
+        raise refuse("float16 and bfloat16 do not mix", "Convert one side with .astype.", DTypeError)
+    widest = "bool"
+    for kind in sorted(kinds):
+        widest = dtypes.promote(widest, kind)
+    is_alike = dtypes.is_float(widest) == dtypes.is_float(result) and "bool" not in (widest, result)
+    return widest if is_alike and result != "int64" else result
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    """`operator.<name>`, or "max" or "min", where either side may be a tile."""
+    if name == "matmul":
+        from tilelang.tile.collectives import mma
+
+        return mma(a, b)
+    if name == "pow":
+        if type(b) is int and b == 2:
+            return elementwise(lambda x: values.binary("mul", x, x), a.use(True) if isinstance(a, Tile) else a)
+        return elementwise(math_op.pow, a, b, keeps_dtype=True)
+    return elementwise(lambda x, y: values.binary(name, x, y), a, b, keeps_dtype=True)
