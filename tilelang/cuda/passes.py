@@ -26,6 +26,7 @@ from tilelang.transform.reducers import defer_updates, place_partials
 from tilelang.transform.shape_loops import shape_loops
 from tilelang.transform.shared_memory import plan_shared_memory
 from tilelang.transform.stage_fragments import stage_fragments
+from tilelang.transform.subtile_exchange import exchange_subtiles
 from tilelang.transform.thread_groups import form_thread_groups
 from tilelang.transform.vectorize import vectorize
 from tilelang.transform.verify import verify
@@ -46,6 +47,7 @@ PASSES: tuple[KernelPass, ...] = (
     infer_layouts,
     place_partials,
     stage_fragments,
+    exchange_subtiles,
     allocate_scratch,
     # Decide when each operation runs.
     plan_explicit_work,
