@@ -91,7 +91,8 @@ class _KernelPrinter:
         )
         pointed = [buffer for buffer in used if ir.space_of(buffer) == ir.GLOBAL and buffer not in set(tensors)]
         # `__restrict__` lets loads use the read-only cache, which never sees this launch's stores.
-        is_exclusive = not (kernel.notes["tensors_may_overlap"] or pointed)
+        # Such loads may also be moved above the wait for the previous grid.
+        is_exclusive = not (kernel.notes["tensors_may_overlap"] or kernel.notes.get("dependent_launch") or pointed)
         parameters = [
             f"tl::tensor<{'' if tensor in written else 'const '}{c_type(ir.dtype_of(tensor))}>"
             f"{' TL_RESTRICT' if is_exclusive and tensor not in written else ''} {self.names.define(tensor)}"

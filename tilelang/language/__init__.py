@@ -190,6 +190,7 @@ from tilelang.language.rounding import (
 from tilelang.language.safe_value import annotate_safe_value
 from tilelang.language.scan_op import cummax, cummax_fragment, cumsum, cumsum_fragment
 from tilelang.language.scopes import attr, comm_reducer, func_attr, sblock, tvm_thread_allreduce
+from tilelang.language.subtile import extract_tile, insert_tile
 from tilelang.language.threads import (
     all_sync,
     any_sync,

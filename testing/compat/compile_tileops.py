@@ -1,0 +1,217 @@
+"""Compile the kernels of `tileops` for sm_90a, without a GPU, and count the files in which all of them compile.
+
+Each kernel class is built for the smallest workload of the package's own manifest that it accepts. Nothing
+is launched. Results are kept in a JSON file, so a second run tries only the classes that failed.
+"""
+
+import argparse
+import contextlib
+import inspect
+import json
+import math
+import re
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+from pretend_gpu import pretend_for_tileops
+
+import tilelang
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.facts import evaluate
+from tilelang.jit import JITFunction
+
+TARGET = {"kind": "cuda", "arch": "sm_90a"}
+MAX_WORKLOAD_BYTES = 8 << 30
+PRIVATE_HEADER = re.compile(r"#include <(tl_templates|cute|cutlass)/")
+PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_(?:wgmma|mma)|T\.create_tma_descriptor")
+
+
+class NothingNew(Exception):
+    """No kernel class that is still to be tried accepts this workload."""
+
+
+class Unlaunched:
+    """Stands for a compiled kernel: a call only allocates the outputs."""
+
+    def __init__(self, func, out_idx):
+        self.params = list(func.params)
+        chosen = [out_idx] if isinstance(out_idx, int) else out_idx or ()
+        self.outputs = [self.params[position] for position in chosen]
+
+    def __call__(self, *args):
+        sizes = {}
+        for param, arg in zip((param for param in self.params if param not in set(self.outputs)), args, strict=True):
+            if not ir.is_buffer(param):
+                sizes[param] = arg
+            elif arg is not None:
+                sizes |= {var: n for var, n in zip(ir.shape_of(param), arg.shape, strict=True) if type(var) is ir.Var}
+        results = [
+            torch.empty(
+                [int(evaluate(extent, sizes)) for extent in ir.shape_of(param)],
+                dtype=tilelang.language.dtype(ir.dtype_of(param)).as_torch(),
+            )
+            for param in self.outputs
+        ]
+        return results[0] if len(results) == 1 else results or None
+
+
+class Census:
+    def __init__(self, root, store, pattern, one_per_file):
+        self.root, self.store, self.pattern, self.one_per_file = root, store, re.compile(pattern), one_per_file
+        self.files = {self.name(path): path.read_text() for path in sorted(root.rglob("*.py"))}
+        self.kernel_files = [name for name, text in self.files.items() if re.search(r"T\.(Cluster)?Kernel\(", text)]
+        self.results = json.loads(store.read_text()) if store.exists() else {}
+        """For each kernel class, the outcome for each file: "" or the error."""
+        self.tried = {name for name, outcome in self.results.items() if outcome and not any(outcome.values())}
+        self.current = None
+
+    def name(self, path):
+        return str(Path(path).resolve().relative_to(self.root)) if str(path).startswith(str(self.root)) else None
+
+    def private_needs(self, name):
+        headers = [path.name for path in self.root.parent.glob("csrc/*.h") if PRIVATE_HEADER.search(path.read_text())]
+        text = self.files[name]
+        return sorted({*PRIVATE_NAME.findall(text), *(header for header in headers if header in text)})
+
+    def label(self, kernel_class):
+        return f"{self.name(inspect.getfile(kernel_class))}:{kernel_class.__name__}"
+
+    def wants(self, kernel_class):
+        label = self.label(kernel_class)
+        if self.one_per_file and any(other.split(":")[0] == label.split(":")[0] for other in self.tried):
+            return False
+        return label not in self.tried and bool(self.pattern.search(label))
+
+    def note(self, files, outcome):
+        for name in files:
+            self.results[self.current][name] = self.results[self.current].get(name) or outcome
+
+    def compile(self, function, *args, **kwargs):
+        files, is_new = {self.name(inspect.getfile(function.func))}, self.current is not None
+        try:
+            func = function.get_tir(*args, **kwargs)
+            locations = (ir.location_of(stmt) for stmt in walk.substatements(func.body))
+            files |= {self.name(location.file) for location in locations if location} & set(self.kernel_files)
+            if is_new:
+                tilelang.compile(func, **function.options | {"target": TARGET})
+        except Exception as error:
+            if is_new:
+                self.note(files, describe(error))
+            raise NothingNew from None
+        if is_new:
+            self.note(files, "")
+        return Unlaunched(func, function.options["out_idx"])
+
+    def choose(self, op, interface, call, usual):
+        """The key of a class that is still to be tried and accepts the call."""
+        classes = {key: op._installed_kernel_types[key] for key in op._keys_by_interface[interface]}
+        for key, kernel_class in classes.items():
+            if self.wants(kernel_class) and not (kernel_class.unavailable(call) or kernel_class.refusal(call)):
+                self.current = self.label(kernel_class)
+                self.tried.add(self.current)
+                self.results[self.current] = {}
+                return key
+        if not any(self.wants(other) for other in op.kernel_types.values() if other not in classes.values()):
+            raise NothingNew
+        self.current = None
+        return usual(op, interface, call)
+
+    def run(self):
+        import tileops
+        from tileops import manifest
+        from tileops._ops.op_base import Op
+
+        usual = Op.key_for
+        Op.key_for = lambda op, interface, call: self.choose(op, interface, call, usual)
+        JITFunction.compile = lambda function, *args, **kwargs: self.compile(function, *args, **kwargs)
+        for name, entry in manifest.load_manifest().items():
+            op_class = getattr(getattr(tileops, entry["family"]), name, None)
+            if op_class is None or not any(map(self.wants, op_class.kernel_types.values())):
+                continue
+            for call in calls_of(manifest, name, entry):
+                if any(map(self.wants, op_class.kernel_types.values())):
+                    self.try_call(op_class, call)
+
+    def try_call(self, op_class, call):
+        self.current, before, start = None, set(self.tried), time.monotonic()
+        try:
+            tensors = {name: tensor_of(spec) for name, spec in call.specs.items() if name in call.signature.inputs}
+            held = {name: tensor_of(call.specs[name]) for name in call.signature.ctor_tensors}
+            op_class(**call.arguments(held))(*tensors.values())
+        except NothingNew:
+            pass
+        except Exception as error:
+            if self.current is not None:
+                self.note([self.current.split(":")[0]], f"outside the compiler: {describe(error)}")
+        for label in sorted(self.tried - before):
+            outcome = next(filter(None, self.results[label].values()), "ok")
+            print(f"{time.monotonic() - start:5.1f} s  {label}: {outcome.splitlines()[0]}", flush=True)
+            stored = json.loads(self.store.read_text()) if self.store.exists() else {}
+            self.store.write_text(json.dumps(stored | {label: self.results[label]}, indent=1))
+
+    def report(self):
+        outcomes = {
+            name: [found[name] for found in self.results.values() if name in found] for name in self.kernel_files
+        }
+        left_out = [name for name in outcomes if self.private_needs(name)]
+        counted = {name: found for name, found in outcomes.items() if name not in left_out}
+        for name in left_out:
+            tally = f"{outcomes[name].count('')} of {len(outcomes[name])} classes compile"
+            print(f"left out: {name} ({', '.join(self.private_needs(name))}); {tally}")
+        for name, found in counted.items():
+            if any(found) or not found:
+                print(f"{'failed' if found else 'not reached'}: {name} {next(filter(None, found), '')[:160]!r}")
+        good = sum(bool(found) and not any(found) for found in counted.values())
+        classes = sum(bool(found) and not any(found.values()) for found in self.results.values())
+        print(f"{good} of {len(counted)} files compile, and {len(left_out)} are left out.")
+        print(f"{classes} of {len(self.results)} kernel classes compile, those of left-out files included.")
+
+
+def describe(error):
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    return f"{type(error).__name__}: {error}\n" + "\n".join(f"{frame.filename}:{frame.lineno}" for frame in frames)
+
+
+def calls_of(manifest, name, entry):
+    plan, calls = manifest.entry_plan(name, entry, manifest.load_adts()), []
+    for row in entry["workloads"]:
+        for dtypes in row.get("dtype_cases", [{}]):
+            with contextlib.suppress(ValueError):
+                calls.append(manifest.instantiate(plan, row, dtypes))
+    sizes = {id(call): sum(map(call.bytes, call.tensors)) for call in calls}
+    return sorted((call for call in calls if sizes[id(call)] < MAX_WORKLOAD_BYTES), key=lambda call: sizes[id(call)])
+
+
+def tensor_of(spec):
+    if spec is None:
+        return None
+    dtype = getattr(torch, spec.dtype)
+    if spec.values is not None:
+        return torch.tensor(spec.values, dtype=dtype).reshape(spec.shape)
+    return (torch.ones if math.prod(spec.shape) < 4096 else torch.empty)(spec.shape, dtype=dtype)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the JSON file of results")
+    parser.add_argument("--only", default="", help='a pattern of "file:class" to try')
+    parser.add_argument("--one-per-file", action="store_true", help="try one class of each file")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    pretend_for_tileops()
+    import tileops
+
+    census = Census(
+        Path(tileops.__file__).parent.resolve() / "_kernels", options.results, options.only, options.one_per_file
+    )
+    census.run()
+    census.report()
+
+
+if __name__ == "__main__":
+    main()
