@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tilelang.cuda import nvrtc
-from tilelang.jit import JITKernel, lower
+import tilelang
+from tilelang.jit import JITKernel
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = sorted(path for path in FOLDER.rglob("*.py") if path.parent.name != "ascend")
@@ -24,6 +24,9 @@ def test_example(path, monkeypatch):
 
     monkeypatch.setattr(JITKernel, "__init__", record)
     monkeypatch.syspath_prepend(path.parent)
+    # An example that another one imported earlier has its kernels already.
+    for other in EXAMPLES:
+        monkeypatch.delitem(sys.modules, other.stem, raising=False)
     monkeypatch.setattr(sys, "argv", [str(path)])
     spec = importlib.util.spec_from_file_location(f"example_{path.stem}", path)
     example = importlib.util.module_from_spec(spec)
@@ -34,5 +37,6 @@ def test_example(path, monkeypatch):
     distinct = {str(kernel.prim_func.attrs["global_symbol"]): kernel for kernel in built}
     for kernel in distinct.values():
         for arch in getattr(example, "ARCHITECTURES", ("sm_90a", "sm_80")):
-            lowered = lower(kernel.prim_func, {"kind": "cuda", "arch": arch}, pass_configs=kernel.pass_configs)
-            assert nvrtc.compile_source(lowered.kernel_source, arch, kernel.flags).cubin.startswith(b"\x7fELF")
+            options = {"pass_configs": kernel.pass_configs, "compile_flags": kernel.flags}
+            compiled = tilelang.compile(kernel.prim_func, target={"kind": "cuda", "arch": arch}, **options)
+            assert compiled.program.image.startswith(b"\x7fELF")

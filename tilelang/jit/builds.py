@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +30,6 @@ def lower(func: ir.PrimFunc, arch: Arch, config: Config, variant: Variant) -> ba
     if identity is None or not cache.is_cache_enabled():
         return backend.lower(func, arch, config, variant)
     switches = sorted((key.value, value) for key, value in config.items())
-    switches += sorted(item for item in os.environ.items() if item[0].startswith("TLX_"))
     key = cache.digest(_COMPILER, identity, arch, switches, sorted(variant.unaligned), variant.overlapping)
     if parts := cache.fetch(key):
         entry = json.loads(parts["lowered.json"], object_hook=_location_or_dict)
