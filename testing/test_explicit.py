@@ -88,6 +88,33 @@ def test_each_warp_leads_its_own_copy(on):
     assert torch.equal(on.compile(main, [1])(a), a.flip(0))
 
 
+@pytest.mark.parametrize("columns", [32, 31])
+def test_a_copy_under_conditions_that_differ_between_threads_is_issued_once(on, columns):
+    @T.prim_func
+    def main(
+        A: T.Tensor((6, columns), "float32"), counter: T.Tensor((1,), "int32"), B: T.Tensor((6, columns), "float32")
+    ):
+        with T.Kernel(2, threads=64):
+            S = T.alloc_shared((columns,), "float32")
+            full = T.alloc_barrier(1)
+            tx, row, lap = T.get_thread_binding(), T.alloc_var("int32"), T.alloc_var("int32")
+            if tx % 2 == 1 and tx >= 32:
+                while row < 6:
+                    if tx == 33:
+                        row = T.atomic_add(counter[0], 1, return_prev=True)
+                    row = T.shfl_sync(row, 1, mask=0xAAAAAAAA)
+                    T.tma_copy(A[row, :], S, barrier=full)
+                    if tx == 33:
+                        T.barrier_arrive(full)
+                    T.barrier_wait(full, lap % 2)
+                    T.tma_copy(S, B[row, :])
+                    T.tma_store_wait()
+                    lap += 1
+
+    a = on.randn(6, columns)
+    assert torch.equal(on.compile(main, [2])(a, on.zeros(1, dtype=torch.int32)), a)
+
+
 def pipeline(steps=5, stages=2, registers=(40, 232), consumers=2):
     rows, threads = 64 * consumers, 128 * consumers
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilelang.cuda.explicit_copies import CopyPlanner, LeaderCopy, through_owner
+from tilelang.cuda.explicit_copies import CopyPlanner, LeaderCopy, choose_leaders, through_owner
 from tilelang.cuda.explicit_waits import WaitResolver, gemm_operands, settle_gemms
 from tilelang.cuda.lowering import device
 from tilelang.errors import ResourceError, UnsupportedError
@@ -48,6 +48,8 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
         return None
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
+    if any(ir.call_name(stmt) == "bulk_copy" for stmt in walk.substatements(kernel.body)):
+        choose_leaders(kernel)
 
 
 def plan_explicit_work(kernel: Kernel, context: Context) -> None:

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilelang.cuda import tma
 from tilelang.cuda.lowering import Lowering, device
-from tilelang.ir import dtypes, ops
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.explicit import BulkCopy, ClusterCopy
-from tilelang.ir.facts import Facts
+from tilelang.ir.facts import Facts, conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, parallel
 from tilelang.ir.nodes import Expr, Stmt
@@ -25,6 +27,7 @@ from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity, window_of
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.shared_memory import BULK_ALIGNMENT, alignment_of
+from tilelang.transform.uniformity import Uniformity
 
 _MAX_UNROLLED_BOXES = 16
 _EVICTIONS = {"evict_first": 1, "evict_last": 2}
@@ -53,7 +56,8 @@ class LeaderCopy(BulkCopy):
         by_hand += [device("fence_proxy_async", span=span)] if self.has_engine and self.is_load else []
         work = [ir.when(self.fits, self.by_engine(at.kernel) if self.box else [], by_hand, span)]
         work += [device("tma_store_commit", span=span)] if self.has_engine and not self.is_load else []
-        return [ir.when(ir.equals(at.thread % (self.leader_scope or at.group.count), 0), work, span=span)]
+        distance = at.kernel.thread_var - self.leader
+        return [ir.when(ir.equals(distance % self.leader_scope if self.leader_scope else distance, 0), work, span=span)]
 
     def by_engine(self, kernel: Kernel) -> list[Stmt]:
         span, tile = self.span, self.tile
@@ -104,6 +108,34 @@ def _move(op: BulkCopy, at: Sequence[Expr], facts: Facts) -> Stmt:
 
 def _layout(kernel: Kernel, tile: Region) -> Any:
     return kernel.layouts.get(tile.buffer) or SharedLayout(ir.shape_of(tile.buffer), dtypes.bits(tile.dtype))
+
+
+def choose_leaders(kernel: Kernel) -> None:
+    """Tell each `BulkCopy` which thread issues it, and whether the others could help."""
+    uniformity = Uniformity(kernel)
+
+    def passing(condition: Expr, threads: np.ndarray, outcome: bool) -> np.ndarray:
+        for term in conjuncts(condition) if outcome else [condition]:
+            values = evaluate(term, {kernel.thread_var: threads})
+            threads = threads if values is None else threads[np.broadcast_to(values, threads.shape) == outcome]
+        return threads
+
+    def visit(stmt: Stmt, threads: np.ndarray, together: bool) -> Stmt:
+        op, group, kind = ops.tile_op(stmt), Group.match(stmt), type(stmt)
+        if not len(threads) or not effects_of(stmt).opaque:
+            return stmt
+        if isinstance(op, BulkCopy):
+            return op.replace(leader=int(threads[0]), has_helpers=together and not op.leader_scope).to_stmt()
+        if group is not None:
+            threads = threads[(group.start <= threads) & (threads < group.start + group.count)]
+        together = together and not (kind in (ir.IfThenElse, ir.For, ir.While) and uniformity.diverges(stmt))
+        if kind is ir.IfThenElse:
+            sides = zip(walk.children(stmt), (True, False), strict=False)
+            bodies = [visit(side, passing(stmt.condition, threads, outcome), together) for side, outcome in sides]
+            return walk.rebuild(stmt, bodies=bodies)
+        return walk.map_children(stmt, lambda child: visit(child, threads, together))
+
+    kernel.body = visit(kernel.body, np.arange(kernel.threads), not walk.leaves_early(kernel.body))
 
 
 def through_owner(region: Region, kernel: Kernel, facts: Facts) -> Region:
@@ -194,7 +226,7 @@ class CopyPlanner:
             follows_stores = kernel.storage(op.window.buffer) in touched
             return [leader.replace(box=tuple(box[dim] for dim in tile.axes), follows_stores=follows_stores).to_stmt()]
         self.context.decide(span, f"tma_copy: no TMA, as {obstacle or 'the tile or the window is misaligned or cut'}")
-        if op.leader_scope or not (can_synchronise(group) or group == kernel.all_threads):
+        if not op.has_helpers or not (can_synchronise(group) or group == kernel.all_threads):
             return [leader.to_stmt()]
         # The program orders only the leader, so the barriers extend that to the threads that help it.
         moves = parallel(tile.shape, lambda *at: _move(op, at, self.facts), span, disable_tma=True)

@@ -30,6 +30,10 @@ class BulkCopy(TileOp):
     leader_scope: int = 0
     """If not 0, each run of this many threads makes a copy of its own."""
     eviction_policy: str = ""
+    leader: int = 0
+    """The thread that issues it: the first that its conditions on the thread index let through."""
+    has_helpers: bool = False
+    """Whether all threads of the group are known to reach it together."""
 
     @property
     def is_load(self) -> bool:
@@ -45,7 +49,7 @@ class BulkCopy(TileOp):
 
     @property
     def is_collective(self) -> bool:
-        return not self.leader_scope
+        return self.has_helpers
 
     def accesses(self) -> list[Access]:
         return [self.src.read(asynchronous=True), self.dst.write(asynchronous=True)]
