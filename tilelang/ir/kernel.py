@@ -37,6 +37,9 @@ class Group:
     def run(self, body: Any, span: Span = None) -> Stmt:
         return ir.scoped(THREAD_GROUP, [self.start, self.count], body, span=span)
 
+    def meets(self, other: Group) -> bool:
+        return self.start < other.start + other.count and other.start < self.start + self.count
+
     def contains(self, other: Group) -> bool:
         return self.start <= other.start and other.start + other.count <= self.start + self.count
 

@@ -160,7 +160,7 @@ def dtype_of(value: Expr) -> str:
 
 def const(value: float, dtype: str) -> Expr:
     if dtypes.lanes(dtype) > 1:
-        return Cast(dtype, const(value, dtypes.scalar(dtype)))
+        return pure("pack", [const(value, dtypes.scalar(dtype))] * dtypes.lanes(dtype), dtype)
     if dtype == "bool":
         return IntImm("bool", int(bool(value)))
     if dtypes.is_integer(dtype):

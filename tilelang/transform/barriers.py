@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -14,10 +13,12 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context
-from tilelang.transform.hazards import Hazards, Touch
+from tilelang.transform.hazards import Hazards, Touch, summarised
+from tilelang.transform.lock_step import BARRIER, LockStep, group_barrier, holds
+from tilelang.transform.shared_memory import require_room
 
-BARRIER = "group_barrier"
-"""A barrier for the threads of the innermost group around it."""
+__all__ = ["BARRIER", "can_synchronise", "group_barrier", "insert_barriers"]
+
 _FULL_SYNCS = ("sync_threads", "cluster_sync", "sync_grid", BARRIER)
 _SIGNALS = (
     "named_barrier_sync", "named_barrier_arrive", "mbarrier_arrive", "mbarrier_arrive_expecting",
@@ -28,14 +29,7 @@ _SIGNALS = (
 def insert_barriers(kernel: Kernel, context: Context) -> None:
     placer = _Placer(kernel, not context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC))
     kernel.body = ir.seq(placer.block(kernel.body, [], kernel.all_threads)[0])
-
-
-def group_barrier(span: ir.Span = None) -> Stmt:
-    return ir.Evaluate(ir.call(BARRIER), span)
-
-
-def _holds(stmt: Stmt, names: Iterable[str]) -> bool:
-    return effects_of(stmt).opaque and any(ir.call_name(inner) in names for inner in walk.substatements(stmt))
+    require_room(kernel, context)
 
 
 def _peers(items: list[Stmt], place: int) -> list[Stmt]:
@@ -51,6 +45,7 @@ class _Placer:
         self.kernel = kernel
         self.automatic = automatic
         self.hazards = Hazards(kernel)
+        self.lock_step = LockStep(kernel, self.hazards.uniformity, self.hazards.facts)
         accesses = effects_of(kernel.body).accesses
         self.engine_buffers = {
             access.buffer for access in accesses if access.asynchronous and ir.space_of(access.buffer) == ir.SHARED
@@ -93,6 +88,7 @@ class _Placer:
             else:
                 pending = pending + [touch for touch in touches if touch.ends]
             result.append(stmt)
+            pending = summarised(pending)
         return result, pending
 
     def compound(self, stmt: Stmt, touches: list[Touch], group: Group) -> tuple[Stmt, list[Touch]]:
@@ -108,9 +104,9 @@ class _Placer:
                 stmt, ir.And(thread >= inner.start, thread < inner.start + inner.count), group, inner
             ), touches
         if self.hazards.uniformity.diverges(stmt):
-            return self.divergent(stmt, stmt.condition, group, None) if type(stmt) is ir.IfThenElse else stmt, [
-                touch.aged(stmt, False) for touch in touches
-            ]
+            is_branch = type(stmt) is ir.IfThenElse
+            placed = self.divergent(stmt, stmt.condition, group, None) if is_branch else self.uneven_loop(stmt, group)
+            return placed, [touch.aged(stmt, False) for touch in touches]
         head = list(self.hazards.touches(stmt, group, nested=False))
         if type(stmt) is ir.IfThenElse:
             sides = [self.block(side, head, group) for side in walk.children(stmt)]
@@ -128,45 +124,25 @@ class _Placer:
 
     def divergent(self, stmt: Stmt, condition: Expr, group: Group, members: Group | None) -> Stmt:
         """A branch that only some threads take is cut at each barrier, so that all threads reach it."""
-        if _holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt):
+        if holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt):
             return stmt
         sides = [ir.seq(self.block(side, [], members or group)[0]) for side in walk.children(stmt)]
-        if not any(_holds(side, [BARRIER]) for side in sides):
+        if not any(holds(side, [BARRIER]) for side in sides):
             return stmt
-        taken = ir.variable("taken", "bool")
-        guards = (taken, ir.negate(taken))
+        return self.lock_step.branch(condition, sides, members, stmt.span)
 
-        def run(body: list[Stmt], guard: Expr) -> Stmt:
-            return (
-                ir.when(guard, body, span=stmt.span)
-                if members is None
-                else members.run(ir.when(guard, body), stmt.span)
-            )
-
-        pieces = [
-            self.cut(_without_bindings(side, self.kernel), guard, run)
-            for side, guard in zip(sides, guards, strict=False)
-        ]
-        return ir.seq(ir.Bind(taken, condition, stmt.span), pieces)
-
-    def cut(self, body: Stmt, guard: Expr, run: Any) -> list[Stmt]:
-        result: list[Stmt] = []
-        plain: list[Stmt] = []
-        for stmt in ir.statements(body):
-            if not _holds(stmt, [BARRIER]):
-                plain.append(stmt)
-                continue
-            result += [run(plain, guard)] if plain else []
-            plain = []
-            if type(stmt) is ir.IfThenElse:
-                flag = ir.variable("taken", "bool")
-                result.append(ir.Bind(flag, ir.And(guard, stmt.condition), stmt.span))
-                result += self.cut(stmt.then_case, flag, run) + self.cut(
-                    stmt.else_case, ir.And(guard, ir.Not(flag)), run
-                )
-            else:
-                result.append(walk.map_children(stmt, lambda child: self.cut(child, guard, run)))
-        return [*result, run(plain, guard)] if plain else result
+    def uneven_loop(self, loop: Stmt, group: Group) -> Stmt:
+        """If threads with different trip counts pass data through shared memory, they iterate in step."""
+        effects = effects_of(loop)
+        is_independent = type(loop) is ir.For and ir.notes_of(loop).get("independent")
+        if effects.opaque or is_independent or not any(ir.space_of(buffer) == ir.SHARED for buffer in effects.writes):
+            return loop
+        stepping, spaces = self.lock_step.stepping(loop), self.hazards.spaces
+        self.hazards.spaces = (ir.SHARED,)
+        body, left = self.block(stepping.body, [], group)
+        repeated, _ = self.block(body, [touch.aged(loop, True) for touch in left], group)
+        self.hazards.spaces = spaces
+        return self.lock_step.loop(stepping, ir.seq(body)) if holds(ir.seq(repeated), [BARRIER]) else loop
 
 
 def can_synchronise(group: Group) -> bool:
@@ -180,17 +156,3 @@ def _before_each_repeat(body: list[Stmt], barrier: list[Stmt]) -> list[Stmt]:
         return [*barrier, stmt] if type(stmt) is ir.Continue else stmt if type(stmt) in (ir.For, ir.While) else None
 
     return [walk.rewrite_statements(ir.seq(body), visit), *barrier]
-
-
-def _without_bindings(body: Stmt, kernel: Kernel) -> Stmt:
-    """Keep bound values in mutable scalars, which outlive the pieces that a branch is cut into."""
-    held: dict[Expr, Expr] = {}
-
-    def visit(stmt: Stmt) -> Any:
-        if type(stmt) is not ir.Bind:
-            return stmt if is_parallel(stmt) else None
-        cell = kernel.allocate(stmt.var.name, (1,), ir.dtype_of(stmt.var), ir.LOCAL)
-        held[stmt.var] = ir.load(cell, [0])
-        return ir.store(cell, [0], stmt.value, stmt.span)
-
-    return walk.substitute(walk.rewrite_statements(body, visit), held)

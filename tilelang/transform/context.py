@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Protocol
 
 from tilelang.config import Config, PassConfigKey
@@ -72,11 +73,11 @@ class Context:
         if position is None or position in self.variant.unaligned or ir.static(last) != 1:
             return False
         rows = [stride for stride, extent in zip(strides, ir.shape_of(tensor), strict=False) if ir.static(extent) != 1]
-        local = walk.defined_variables(kernel.body) | {*kernel.block_vars, kernel.thread_var}
-        return all(
-            facts.is_multiple(stride, elements) or not (isinstance(stride, int) or walk.variables(stride) & local)
-            for stride in rows
-        )
+        unproved = [stride for stride in rows if not facts.is_multiple(stride, elements)]
+        if not unproved or any(isinstance(stride, int) for stride in unproved):
+            return not unproved
+        used = walk.variables(*unproved)
+        return used.isdisjoint(_bound_in(kernel.body)) and used.isdisjoint((*kernel.block_vars, kernel.thread_var))
 
     def rely_on_alignment(self, kernel: Kernel, tensor: Buffer, elements: int) -> Reliance:
         """Have the launcher check what `can_align` assumed."""
@@ -87,6 +88,9 @@ class Context:
             if not isinstance(stride, int) and ir.static(extent) != 1 and not known:
                 reliance.multiples.append((stride, elements))
         return reliance
+
+
+_bound_in = lru_cache(maxsize=1)(walk.defined_variables)
 
 
 def record_arguments(kernel: Kernel, context: Context) -> None:

@@ -13,35 +13,15 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 from tilelang.transform.vectorize import MOVE, move
+from tilelang.transform.wide_indices import with_wide_indices
 
-_ARITHMETIC = (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv, ir.FloorMod, ir.Min, ir.Max, ir.LShift)
 _ATOMICS = ("atomic", "ordered_atomic")
 
 
 def guard_bounds(kernel: Kernel, context: Context) -> None:
-    kernel.body = walk.redirect_elements(kernel.body, _with_wide_indices)
+    kernel.body = with_wide_indices(kernel.body)
     if not context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS):
         kernel.body = _Guard(kernel.facts()).rewrite(kernel.body)
-
-
-def _with_wide_indices(buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]] | None:
-    """Along a dim too long for int32, compute the whole index in 64 bits."""
-    is_long = [ir.dtype_of(extent) == "int64" for extent in ir.shape_of(buffer)]
-    return (
-        (buffer, [_widened(index) if long else index for index, long in zip(indices, is_long, strict=True)])
-        if any(is_long)
-        else None
-    )
-
-
-def _widened(index: Expr) -> Expr:
-    if type(index) in _ARITHMETIC and ir.dtype_of(index) in ("int32", "int64"):
-        return type(index)(_widened(index.a), _widened(index.b))
-    return (
-        _widened(index.value)
-        if type(index) is ir.Cast and ir.dtype_of(index.value) == "int32"
-        else ir.cast(index, "int64")
-    )
 
 
 class _Guard(FactsRewriter):

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ from tilelang.transform.shared_memory import total_bytes
 from tilelang.transform.uniformity import Uniformity
 
 _MAX_ENUMERATED_LOOPS = 64
+_MAX_REMEMBERED = 64
+
+
+@lru_cache(maxsize=8)
+def _defined(loop: Stmt) -> frozenset[Expr]:
+    return frozenset(walk.defined_variables(loop))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +51,41 @@ class Touch:
 
     def aged(self, loop: Stmt, across_back_edge: bool) -> Touch:
         stepped = loop.loop_var if across_back_edge and type(loop) is ir.For else None
-        return dataclasses.replace(self, stale=self.stale | walk.defined_variables(loop), stepped=stepped)
+        return dataclasses.replace(
+            self, stale=self.stale | _defined(loop) if self.stale else _defined(loop), stepped=stepped
+        )
+
+
+def summarised(touches: list[Touch]) -> list[Touch]:
+    """A long list with its older touches widened to whole buffers, so that no one is compared with very many."""
+    if len(touches) <= _MAX_REMEMBERED:
+        return touches
+    kinds: dict[Any, Touch] = {}
+    for touch in touches[: -_MAX_REMEMBERED // 2]:
+        access = touch.access
+        kind = (
+            access.buffer,
+            access.is_write,
+            access.atomic,
+            access.asynchronous,
+            touch.group,
+            touch.ends,
+            touch.self_managed,
+        )
+        if kind not in kinds:
+            is_wide = access.indices is None
+            kinds[kind] = (
+                touch if is_wide else dataclasses.replace(touch, access=dataclasses.replace(access, indices=None))
+            )
+    return [*kinds.values(), *touches[-_MAX_REMEMBERED // 2 :]]
 
 
 @dataclass(eq=False)
 class _Footprint:
     """Indices split into a part that all threads share and a part that is enumerated."""
 
-    bases: list[Expr]
+    bases: list[Expr | None]
+    """None along a dim whose index cannot be told."""
     offsets: list[np.ndarray]
     threads: np.ndarray
 
@@ -63,6 +97,7 @@ class Hazards:
         self.uniformity = Uniformity(kernel)
         self.counters = static_loops(kernel.body)
         self.written = kernel.storages(effects_of(kernel.body).writes)
+        self.spaces: tuple[str, ...] = (ir.SHARED, ir.GLOBAL)
         self._footprints: dict[Access, _Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
 
@@ -70,7 +105,7 @@ class Hazards:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
         for access in (own_effects(stmt) if nest is None else effects_of(stmt)).accesses:
             space = ir.space_of(access.buffer)
-            if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
+            if space in self.spaces and (space == ir.SHARED or self.kernel.storage(access.buffer) in self.written):
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
                 in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
                 yield Touch(access, group, nest, starts, ends and not in_flight, self_managed)
@@ -96,7 +131,7 @@ class Hazards:
     def overlap(self, a: ir.Buffer, b: ir.Buffer) -> bool:
         a, b = self.kernel.storage(a), self.kernel.storage(b)
         offsets = self.kernel.offsets
-        if a in offsets and b in offsets:
+        if a in self._sizes and b in self._sizes:
             return offsets[a] < offsets[b] + self._sizes[b] and offsets[b] < offsets[a] + self._sizes[a]
         return a in {b}
 
@@ -109,6 +144,8 @@ class Hazards:
             return True
         keys: list[Any] = [0, 0]
         for base_a, base_b, offset_a, offset_b in zip(a.bases, b.bases, a.offsets, b.offsets, strict=True):
+            if base_a is None or base_b is None:
+                continue
             changed = walk.variables(base_a) & earlier.stale
             shift = (
                 None
@@ -157,9 +194,10 @@ class Hazards:
             for sign, term in _terms(index, 1):
                 value = evaluate(term, values)
                 if value is None and self.uniformity.varies(term):
-                    return None
+                    base = None
+                    break
                 base, offset = (base + sign * term, offset) if value is None else (base, offset + sign * value)
-            bases.append(ir.as_expr(base))
+            bases.append(None if base is None else ir.as_expr(base))
             offsets.append(offset)
         valid, thread, *offsets = np.broadcast_arrays(valid, thread, *offsets)
         return _Footprint(bases, [offset[valid] for offset in offsets], thread[valid])

@@ -7,6 +7,7 @@ Conflicts are left for `stage_fragments`.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -26,9 +27,12 @@ from tilelang.layout.spread import spread
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity
 from tilelang.transform.ownership import Use, fragment_uses, misfits, static_loops
+from tilelang.transform.uniformity import Uniformity
 
 MAX_ELEMENTS_PER_THREAD = 4096
 _CHEAP_REGISTERS = 32
+_MAX_REPLICATED = 128  # Elements. Per-thread code writes a larger fragment through shared memory.
+_MAX_PEERS = 32
 
 
 @dataclass(eq=False)
@@ -37,6 +41,7 @@ class _Loop:
     group: Group
     uses: list[Use]
     layout: FragmentLayout | None = None
+    is_fixed: bool = False
 
 
 def infer_layouts(kernel: Kernel, context: Context) -> None:
@@ -53,8 +58,12 @@ class _Inference:
         self.loops: dict[Stmt, _Loop] = {}
         self.operations: list[tuple[Stmt, Any, Group]] = []
         self.homes: dict[Buffer, Group] = {}
-        self.loose: dict[Buffer, bool] = {}
-        """Fragments indexed outside parallel loops, and whether they are written there."""
+        self.loose: dict[Buffer, set[Group]] = defaultdict(set)
+        """The groups that write each fragment outside parallel loops."""
+        self.producers: dict[Buffer, ops.Reduce] = {}
+        self.combined: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        """The dims along which tiles of each shape are reduced or scanned."""
+        self.undecided: dict[tuple[int, ...], dict[_Loop, None]] = defaultdict(dict)
         self.users: dict[Buffer, list[Any]] = defaultdict(list)
         self.work: deque[Buffer] = deque()
         accesses = effects_of(kernel.body).accesses
@@ -65,24 +74,23 @@ class _Inference:
         self.kernel.rewrite_in_groups(self.collect)
         self.fix_roots()
         plans = {stmt: self.plan(op, group) for stmt, op, group in self.operations if isinstance(op, ops.Gemm)}
+        for loop in self.loops.values():
+            self.follow_preference(loop)
         self.propagate()
-        by_size = sorted(self.loops.values(), key=lambda loop: -math.prod(loop.nest.extents) if loop.uses else 0)
-        # A loop that reads sub-tiles leads, so that their sources are laid out to suit it.
-        for loop in sorted(by_size, key=lambda loop: not loop.nest.notes.get("leads")):
+        for loop in sorted(self.loops.values(), key=_precedence):
             if loop.uses and loop.layout is None:
                 self.seed(loop)
                 self.propagate()
-        results = {op.dst.buffer for _, op, _ in self.operations if isinstance(op, ops.Reduce)}
-        for buffer in sorted(self.homes, key=lambda buffer: buffer in results):
-            shape = ir.shape_of(buffer)
-            self.assign(buffer, spread(shape, self.homes[buffer].count, {}))
-            self.propagate()
+        for buffer in sorted(self.homes, key=lambda buffer: buffer in self.producers):
+            if buffer not in self.layouts:
+                self.assign(buffer, spread(ir.shape_of(buffer), self.homes[buffer].count, {}))
+                self.propagate()
         self.choose_shared_layouts()
 
         def annotate(stmt: Stmt) -> Stmt | None:
             loop = self.loops.get(stmt)
             if loop is not None:
-                return loop.nest.with_notes(layout=self.best(loop)).to_stmt() if loop.uses else stmt
+                return loop.nest.with_notes(layout=self.best(loop)).to_stmt() if loop.layout is not None else stmt
             return plans.get(stmt)
 
         self.kernel.body = walk.rewrite_statements(self.kernel.body, annotate)
@@ -97,17 +105,22 @@ class _Inference:
             if nest is not None or access.region is not None:
                 self.homes[access.buffer] = group
             elif not access.by_pointer:
-                self.homes.setdefault(access.buffer, self.kernel.all_threads)
-                self.loose[access.buffer] = self.loose.get(access.buffer, False) or access.is_write
+                self.homes.setdefault(access.buffer, group)
+                if access.is_write:
+                    self.loose[access.buffer].add(group)
         if nest is not None:
             self.loops[stmt] = loop = _Loop(nest, group, fragment_uses(nest, self.counters))
             for use in loop.uses:
                 self.users[use.buffer].append(loop)
+                self.undecided[nest.extents][loop] = None
             return stmt
         if op is not None:
             self.operations.append((stmt, op, group))
             if isinstance(op, ops.Reduce):
                 self.users[op.src.buffer].append(op)
+                self.producers[op.dst.buffer] = op
+            if isinstance(op, ops.Reduce | ops.Scan):
+                self.combined[op.src.extents].add(op.dim)
         return None
 
     def too_large(self, buffer: Buffer, count: int) -> Exception:
@@ -125,20 +138,47 @@ class _Inference:
             self.layouts[buffer] = layout
             self.work.append(buffer)
 
+    def replicated_fragments(self) -> list[Buffer]:
+        """Those that per-thread code writes in its own registers."""
+        uniformity = Uniformity(self.kernel) if self.loose else None
+        return [
+            buffer
+            for buffer, groups in self.loose.items()
+            if uniformity is None
+            or uniformity.is_private(buffer)
+            or groups != {self.homes[buffer]}
+            or (buffer not in uniformity.scattered and math.prod(ir.shape_of(buffer)) <= _MAX_REPLICATED)
+        ]
+
+    def follow_preference(self, loop: _Loop) -> None:
+        """Take the program's `loop_layout`, if it can be written in digits."""
+        wish = loop.nest.notes.get("preferred_layout")
+        if wish is None:
+            return
+        layout = wish.over(loop.group.count) if hasattr(wish, "over") else wish
+        if isinstance(layout, FragmentLayout) and layout.threads == loop.group.count and layout.is_valid:
+            dims = [(extent, modes) for extent, modes in zip(layout.shape, layout.dims, strict=True) if extent > 1]
+            if loop.nest.is_static and tuple(extent for extent, _ in dims) == loop.nest.extents:
+                loop.is_fixed = True
+                self.settle(loop, FragmentLayout.of(loop.nest.extents, [modes for _, modes in dims], layout.threads))
+                return
+        self.context.decide(loop.nest.span, "`loop_layout` is not followed, as it does not fit the loop or its threads")
+
     def fix_roots(self) -> None:
+        replicated = self.replicated_fragments()
         for buffer, layout in list(self.layouts.items()):
             if ir.space_of(buffer) == ir.SHARED:
                 if buffer in self.aliased or not isinstance(layout, SharedLayout):
                     del self.layouts[buffer]
             elif (
                 buffer not in self.homes
-                or self.loose.get(buffer)
+                or buffer in set(replicated)
                 or getattr(layout, "threads", 0) != self.homes[buffer].count
             ):
                 del self.layouts[buffer]
             else:
                 self.work.append(buffer)
-        for buffer in (buffer for buffer, is_written in self.loose.items() if is_written):
+        for buffer in replicated:
             self.assign(buffer, FragmentLayout.replicated(ir.shape_of(buffer), self.homes[buffer].count))
 
     def prefer_swizzle(self, buffer: Buffer) -> None:
@@ -186,42 +226,24 @@ class _Inference:
 
     def settle(self, loop: _Loop, layout: FragmentLayout) -> None:
         loop.layout = layout
+        self.undecided[loop.nest.extents].pop(loop, None)
         for use in sorted(loop.uses, key=lambda use: not use.is_write):
-            if use.buffer not in self.layouts and not self.is_reduction_result(use.buffer):
+            if use.buffer not in self.layouts and use.buffer not in self.producers:
                 pushed = use.pushed(layout)
                 if pushed is not None and _is_compact(pushed) and use.fits(layout, pushed):
                     self.assign(use.buffer, pushed)
 
-    def is_reduction_result(self, buffer: Buffer) -> bool:
-        return any(isinstance(op, ops.Reduce) and op.dst.buffer.same_as(buffer) for _, op, _ in self.operations)
-
     def seed(self, loop: _Loop) -> None:
         extents, threads = loop.nest.extents, loop.group.count
         for use in loop.uses:
-            source = next(
-                (
-                    op
-                    for _, op, _ in self.operations
-                    if isinstance(op, ops.Reduce) and op.dst.buffer.same_as(use.buffer)
-                ),
-                None,
-            )
+            source = self.producers.get(use.buffer)
             if source is not None and use.buffer not in self.layouts:
                 self.assign(source.src.buffer, spread(source.src.extents, threads, {}, [source.dim]))
                 self.propagate()
         if loop.layout is not None:
             return
-        peers = [
-            other
-            for other in self.loops.values()
-            if other.uses and other.layout is None and other.nest.extents == extents
-        ]
-        combined = {
-            op.dim
-            for _, op, _ in self.operations
-            if isinstance(op, ops.Reduce | ops.Scan) and op.src.extents == extents
-        }
-        default = spread(extents, threads, self.contiguity.vectors(peer.nest for peer in peers), combined)
+        peers = [peer.nest for peer in itertools.islice(self.undecided[extents], _MAX_PEERS)]
+        default = spread(extents, threads, self.contiguity.vectors(peers), self.combined[extents])
         known = [use for use in loop.uses if use.buffer in self.layouts]
         options = [default, *self.candidates(loop, known)]
         self.settle(loop, min(options, key=lambda layout: len(misfits(loop.nest, known, layout, self.layouts))))
@@ -233,7 +255,9 @@ class _Inference:
             return sum(math.prod(ir.shape_of(buffer)) for buffer in misfits(loop.nest, loop.uses, layout, self.layouts))
 
         assert loop.layout is not None
-        return min([loop.layout, *self.candidates(loop, loop.uses)], key=cost) if cost(loop.layout) else loop.layout
+        if loop.is_fixed or not cost(loop.layout):
+            return loop.layout
+        return min([loop.layout, *self.candidates(loop, loop.uses)], key=cost)
 
     def choose_shared_layouts(self) -> None:
         """Swizzle a buffer if a warp's threads reach down its columns."""
@@ -251,6 +275,12 @@ class _Inference:
         for buffer in self.kernel.buffers:
             if ir.space_of(buffer) == ir.SHARED:
                 self.layouts.setdefault(buffer, SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer))))
+
+
+def _precedence(loop: _Loop) -> tuple[int, int]:
+    """Loops fed by sub-tiles lead, in program order, so that the sources are laid out to suit them. Then by size."""
+    rank = loop.nest.notes.get("leads", 0)
+    return -rank, -math.prod(loop.nest.extents) if loop.uses and not rank else 0
 
 
 def _is_compact(layout: FragmentLayout) -> bool:

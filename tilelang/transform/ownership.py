@@ -43,7 +43,7 @@ def enumerate_points(
     valid: Any = np.True_
     for coordinate, extent, padded in zip(element, layout.shape, layout.padded_shape, strict=True):
         valid = valid & (coordinate < extent) if padded > extent else valid
-    return dict(zip([*nest_vars, *loops], [*element, *counters], strict=False)), thread, valid
+    return dict([*zip(nest_vars, element, strict=False), *zip(loops, counters, strict=True)]), thread, valid
 
 
 @dataclass(eq=False)

@@ -94,6 +94,10 @@ def _register_loops(layout: FragmentLayout) -> tuple[list[tuple[Expr, int, bool]
     digits = []
     for dim, modes in enumerate(layout.dims):
         weight = 1
+        if len(modes) > 1 and modes[0].size % 2 and not (modes[0].is_thread or modes[1].is_thread):
+            # Neighbours are one run whichever registers hold them, and only the joint run has vectors.
+            joint = Mode(modes[0].size * modes[1].size, min(modes[0].stride, modes[1].stride), False)
+            modes = (joint, *modes[2:])
         for mode in modes:
             digits += [] if mode.is_thread else [(mode.stride, mode.size, dim, weight)]
             weight *= mode.size

@@ -16,6 +16,7 @@ from tilelang.transform.context import Context
 from tilelang.transform.lookahead import lifetimes
 
 BULK_ALIGNMENT = 128
+_NOT_WORTH_SHARING = 4096  # Bytes in all. Each overlay costs a barrier.
 
 
 def plan_shared_memory(kernel: Kernel, context: Context) -> None:
@@ -24,8 +25,12 @@ def plan_shared_memory(kernel: Kernel, context: Context) -> None:
         context.on(PassConfigKey.TL_DISABLE_SHARED_MEMORY_REUSE)
         or context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC)
     )
-    kernel.offsets, total = place_buffers(kernel, reuse)
-    kernel.notes["shared_bytes"] = total
+    kernel.offsets, kernel.notes["shared_bytes"] = place_buffers(kernel, reuse)
+    require_room(kernel, context)
+
+
+def require_room(kernel: Kernel, context: Context) -> None:
+    total = kernel.notes["shared_bytes"]
     if total > context.machine.shared_bytes:
         sizes = sorted(((total_bytes(kernel, buffer), buffer) for buffer in kernel.offsets), key=lambda item: -item[0])
         listed = ", ".join(f"`{buffer.name}` {size}" for size, buffer in sizes[:5])
@@ -65,6 +70,7 @@ def place_buffers(kernel: Kernel, reuse: bool) -> tuple[dict[Buffer, int], int]:
     live = _live_ranges(kernel)
     offsets: dict[Buffer, int] = {}
     sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.buffers if buffer in live}
+    reuse = reuse and sum(sizes.values()) > _NOT_WORTH_SHARING
     for buffer in sorted(sizes, key=lambda buffer: (-alignment_of(kernel, buffer), -sizes[buffer])):
         first, last = live[buffer]
         offset = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tilelang.errors import UnsupportedError
@@ -16,6 +17,7 @@ from tilelang.ir.region import Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.transform.context import Context
 from tilelang.transform.ownership import fragment_uses, misfits, static_loops
+from tilelang.transform.uniformity import Uniformity
 
 
 def stage_fragments(kernel: Kernel, context: Context) -> None:
@@ -32,31 +34,50 @@ class _Stager:
         self.context = context
         self.counters = static_loops(kernel.body)
 
+    @cached_property
+    def uniformity(self) -> Uniformity:
+        return Uniformity(self.kernel)
+
     def visit(self, stmt: Stmt, group: Group) -> Any:
         nest, op = Nest.match(stmt), ops.tile_op(stmt)
         if nest is not None:
             return self.loop(stmt) if "layout" in nest.notes else stmt
         if isinstance(op, ops.Gemm):
             return self.gemm(op)
-        is_compound = holds_collective(stmt)
+        # A jump would skip the copy back into registers.
+        is_compound = holds_collective(stmt) or (
+            type(stmt) is ir.IfThenElse and walk.leaves_early(stmt) and not self.uniformity.diverges(stmt)
+        )
         accesses = (own_effects(stmt) if is_compound else effects_of(stmt)).accesses
         # Outside parallel loops every thread may ask for any element.
         loose = [
             access.buffer for access in accesses if access.indices is not None and ir.is_tile_fragment(access.buffer)
         ]
-        spread = [
-            buffer
-            for buffer in dict.fromkeys(loose)
-            if self.kernel.layouts[buffer].replicas < self.kernel.layouts[buffer].threads
-        ]
+        written = {access.buffer for access in accesses if access.is_write}
+        spread = [buffer for buffer in dict.fromkeys(loose) if not self.is_at_hand(buffer, buffer in written, group)]
         if not spread:
             return None if is_compound else stmt
-        return self.staged_reads(stmt, spread, group, is_compound)
+        return self.staged(stmt, spread, group, is_compound)
 
-    def staged_reads(self, stmt: Stmt, fragments: list[Buffer], group: Group, is_compound: bool) -> list[Stmt]:
-        if type(stmt) is ir.While and set(fragments) & effects_of(stmt).writes:
-            message = f"This `while` tests the fragment `{fragments[0].name}`, which its body changes"
-            raise UnsupportedError(message, ir.location_of(stmt), "Copy the element to a T.alloc_var in the body.")
+    def is_at_hand(self, fragment: Buffer, is_written: bool, group: Group) -> bool:
+        """Whether each thread can use its own registers for any element."""
+        layout = self.kernel.layouts[fragment]
+        if layout.replicas < layout.threads:
+            return False
+        is_scattered = is_written and layout.threads == group.count > 1 and fragment in self.uniformity.scattered
+        return not is_scattered or self.uniformity.is_private(fragment)
+
+    def staged(self, stmt: Stmt, fragments: list[Buffer], group: Group, is_compound: bool) -> list[Stmt]:
+        written = [fragment for fragment in fragments if fragment in effects_of(stmt).writes]
+        if written and is_compound and type(stmt) is ir.While:
+            leave = ir.when(ir.negate(stmt.condition), ir.Break(stmt.span), span=stmt.span)
+            body = walk.rewrite_statements(ir.seq(leave, stmt.body), lambda inner: self.visit(inner, group))
+            return [ir.While(ir.as_expr(True), body, stmt.span)]
+        if written and not is_compound and walk.leaves_early(stmt):
+            message = (
+                f"Threads that write to the fragment `{written[0].name}` here may leave the loop at different times"
+            )
+            raise UnsupportedError(message, ir.location_of(stmt), "Make it a T.alloc_shared.")
         if any(self.kernel.layouts[fragment].threads != group.count for fragment in fragments):
             message = f"These threads read elements of `{fragments[0].name}` that other threads hold"
             raise UnsupportedError(message, ir.location_of(stmt), "Copy the fragment to shared memory first.")
@@ -65,7 +86,8 @@ class _Stager:
             copy_loop(fragment, copy, self.kernel.layouts[fragment], stmt.span) for fragment, copy in copies.items()
         ]
         if not is_compound:
-            return [*loads, walk.replace_buffers(stmt, copies)]
+            stores = [copy_loop(copies[item], item, self.kernel.layouts[item], stmt.span) for item in written]
+            return [*loads, walk.replace_buffers(self.stored_once(stmt, set(written), group), copies), *stores]
         head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), copies).value)
         return [
             *loads,
@@ -73,6 +95,18 @@ class _Stager:
                 head, lambda child: walk.rewrite_statements(child, lambda inner: self.visit(inner, group))
             ),
         ]
+
+    def stored_once(self, stmt: Stmt, fragments: set[Buffer], group: Group) -> Stmt:
+        """Where all threads would make the same stores to these fragments, the first one does."""
+        effects = effects_of(stmt)
+        if not effects.writes & fragments or self.uniformity.diverges(stmt):
+            return stmt
+        is_only_that = effects.writes <= fragments and not effects.opaque and not walk.leaves_early(stmt)
+        inner = list(walk.substatements(stmt))
+        is_one_piece = type(stmt) is not ir.SeqStmt and not any(map(Group.match, inner))
+        if is_only_that and is_one_piece and not any(map(self.uniformity.diverges, inner)):
+            return Group(group.start, 1).run(stmt, stmt.span)
+        return walk.map_children(stmt, lambda child: self.stored_once(child, fragments, Group.match(stmt) or group))
 
     def shared_copies(self, fragments: Sequence[Buffer], span: Span) -> dict[Buffer, Buffer]:
         copies = {}

@@ -15,6 +15,7 @@ from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_collective, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.thread_order import renumbered_thread
 from tilelang.transform.uniformity import Uniformity
 
 
@@ -23,9 +24,20 @@ def form_thread_groups(kernel: Kernel, context: Any) -> None:
         map(_has_impure_condition, walk.substatements(kernel.body))
     ):
         return
-    kernel.body = _Splitter(kernel).within(kernel.body, np.arange(kernel.threads))
-    _require_convergence(kernel.body, Uniformity(kernel))
+    written = kernel.body
+    try:
+        _split(kernel, written)
+    except LanguageError:
+        thread = renumbered_thread(kernel, written)
+        if thread is None:
+            raise
+        _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
     _house_fragments(kernel)
+
+
+def _split(kernel: Kernel, body: Stmt) -> None:
+    kernel.body = _Splitter(kernel).within(body, np.arange(kernel.threads))
+    _require_convergence(kernel.body, Uniformity(kernel))
 
 
 def _has_impure_condition(stmt: Stmt) -> bool:
@@ -96,7 +108,7 @@ def _require_convergence(stmt: Stmt, uniformity: Uniformity) -> None:
         raise LanguageError(
             "Only some threads would reach this tile operation",
             ir.location_of(next(filter(is_collective, walk.substatements(stmt)))),
-            "Its conditions and loop bounds must be the same in all threads, or select one run of consecutive threads.",
+            "Its conditions and loop bounds must be the same in all threads, or select warps or a range of threads.",
         )
     for child in walk.children(stmt):
         _require_convergence(child, uniformity)

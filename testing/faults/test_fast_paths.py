@@ -1,0 +1,225 @@
+"""Fast paths keep their preconditions and every option, and addresses do not wrap."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+# Preconditions
+
+
+def test_a_length_that_no_vector_divides(on):
+    @T.prim_func
+    def main(X: T.Tensor((63,), "float32"), Y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((63,), "float32")
+            T.copy(X, tile)
+            T.copy(tile, Y[0:63])
+
+    x, y = on.randn(63), on.zeros(64)
+    on.compile(main)(x, y)
+    assert torch.equal(y[:63], x) and y[63] == 0
+
+
+@pytest.mark.parametrize("how", ["slice", "argument", "pointer"])
+def test_a_start_four_bytes_off_a_line(on, how):
+    @T.prim_func
+    def main(X: T.Tensor((1028,), "float32"), Where: T.Tensor((1,), T.ptr), Y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((256,), "float32")
+            source = T.make_tensor(Where[0], (1024,), "float32") if how == "pointer" else X
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(source[k * 256 + (how == "slice")], tile)
+                T.copy(tile, Y[k * 256])
+
+    x = on.randn(1032)
+    y = on.compile(main, -1)(x[1:1029] if how == "argument" else x[:1028], on.tensor([x.data_ptr() + 4]))
+    assert torch.equal(y, x[1:1025])
+
+
+def test_a_swizzled_tile_after_a_small_buffer(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Bias: T.Tensor((32,), "float32"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            bias = T.alloc_shared((32,), "float32")
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(Bias, bias)
+            for _ in T.Pipelined(1, num_stages=1):
+                T.copy(A, a)
+                T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                Y[i, j] = c[i, j] + bias[j % 32]
+
+    a, bias = on.randint(-3, 4, 64, 64, dtype=torch.float64), on.randint(-9, 9, 32, dtype=torch.float32)
+    assert torch.equal(on.compile(main, -1)(a.half(), bias).double(), a @ a + bias.repeat(2))
+
+
+def test_neighbouring_atomics_on_one_slot(on):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float16"), Y: T.Tensor((128,), "float16")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                T.atomic_add(Y[i // 2], X[i])
+
+    y = on.zeros(128, dtype=torch.float16)
+    on.compile(main)(on.zeros(256, dtype=torch.float16) + 1, y)
+    assert y.eq(2).all()
+
+
+# Gemm coverage
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "threads", "policy", "dtype", "total"),
+    [
+        (16, 104, 32, 384, T.GemmWarpPolicy.Square, "float16", "float32"),
+        (64, 64, 24, 128, T.GemmWarpPolicy.Square, "float16", "float32"),
+        (64, 192, 32, 256, T.GemmWarpPolicy.FullCol, "float16", "float32"),
+        (64, 64, 32, 128, T.GemmWarpPolicy.Square, "bfloat16", "float16"),
+        (9, 5, 7, 32, T.GemmWarpPolicy.FullRow, "float64", "float64"),
+    ],
+)
+def test_every_term_of_a_product(on, m, n, k, threads, policy, dtype, total):
+    @T.prim_func
+    def main(A: T.Tensor((m, k), dtype), B: T.Tensor((k, n), dtype), Y: T.Tensor((m, n), total)):
+        with T.Kernel(1, threads=threads):
+            a, b = T.alloc_shared((m, k), dtype), T.alloc_shared((k, n), dtype)
+            c = T.alloc_fragment((m, n), total)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, policy=policy, clear_accum=True)
+            T.copy(c, Y)
+
+    a, b = (on.randint(1, 4, *shape, dtype=T.dtype(dtype).as_torch()) for shape in ((m, k), (k, n)))
+    assert torch.equal(on.compile(main, -1)(a, b).double(), a.double() @ b.double())
+
+
+# Options
+
+
+@pytest.mark.parametrize("side", ["tensor", "tile"])
+@pytest.mark.parametrize("arch", [None, "sm_80"])
+def test_a_safe_value(on, side, arch):
+    @T.prim_func
+    def main(X: T.Tensor((60, 60), "float32"), Y: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float32")
+            T.annotate_safe_value({X if side == "tensor" else tile: -5})
+            for _ in T.Pipelined(2, num_stages=2):
+                T.copy(X[0, 0], tile)
+                T.copy(tile, Y[0, 0, 0])
+            for i, j in T.Parallel(64, 64):
+                Y[1, i, j] = X[i, j]
+
+    x = on.randn(60, 60)
+    want = [torch.nn.functional.pad(x, (0, 4, 0, 4), value=value) for value in (-5, -5 * (side == "tensor"))]
+    assert torch.equal(on.compile(main, -1, arch)(x), torch.stack(want))
+
+
+def test_a_memory_order_survives_in_a_tile_atomic(on):
+    @T.prim_func
+    def main(X: T.Tensor((512,), "float32"), Y: T.Tensor((512,), "float32")):
+        with T.Kernel(2, threads=128):
+            tile = T.alloc_shared((512,), "float32")
+            T.copy(X, tile)
+            T.atomic_add(Y, tile, memory_order="release")
+
+    x, y, kernel = on.randn(512), on.zeros(512), on.compile(main)
+    kernel(x, y)
+    assert torch.equal(y, 2 * x) and "atomic_add<2>" in kernel.get_kernel_source()
+
+
+def test_a_coalescing_hint_that_does_not_divide(on):
+    @T.prim_func
+    def main(X: T.Tensor((8, 33), "float16"), Y: T.Tensor((8, 33), "float16")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((8, 33), "float16")
+            T.copy(X, tile, coalesced_width=2)
+            for i, j in T.Parallel(8, 33, coalesced_width=3):
+                Y[i, j] = tile[i, j]
+
+    x = on.randn(8, 33, dtype=torch.float16)
+    assert torch.equal(on.compile(main, -1)(x), x)
+
+
+# Index width. The large tensors are never filled, so only the pages that are touched take memory.
+
+
+def test_indices_past_32_bits(on):
+    rows, pitch = 16385, 131072
+
+    @T.prim_func
+    def main(
+        Flat: T.Tensor((rows * pitch,), "int8"),
+        Table: T.Tensor((rows, pitch), "int8"),
+        Strided: T.StridedTensor((4,), (600_000_000,), "int8"),
+        Row: T.Tensor((1,), "int32"),
+        Place: T.Tensor((1,), "int64"),
+        Y: T.Tensor((6, 4), "int8"),
+    ):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                Y[0, i] = Flat[2**31 + 5]
+                Y[1, i] = Table[Row[0], i + 4]
+                Y[2, i] = Flat[Row[0] * pitch + i + 4]
+                Y[3, i] = Flat[Place[0] + i]
+                Y[4, i] = Strided[i] + Flat[i * 600_000_000]
+            T.copy(Flat[Row[0] * pitch + 4], Y[5, :])
+
+    flat = torch.empty(rows * pitch, dtype=torch.int8, device=on.device)
+    flat[2**31 + 4 : 2**31 + 8], flat[::600_000_000] = on.tensor([4, 5, 6, 7]), on.tensor([1, 2, 3, 4])
+    where = on.tensor([16384], torch.int32), on.tensor([2**31 + 4])
+    y = on.compile(main, -1)(flat, flat.view(rows, pitch), flat[::600_000_000], *where)
+    assert y.tolist() == [[5] * 4, *[[4, 5, 6, 7]] * 3, [2, 4, 6, 8], [4, 5, 6, 7]]
+
+
+def test_run_time_shapes_past_32_bits(on):
+    rows, pitch = T.dynamic("rows, pitch")
+
+    @T.prim_func
+    def main(Table: T.Tensor((rows, pitch), "int8"), Y: T.Tensor((64,), "int8")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((64,), "int8")
+            T.copy(Table[rows - 1, 0], tile)
+            T.copy(tile, Y)
+
+    table = torch.empty(16385, 131072, dtype=torch.int8, device=on.device)
+    table[-1, :64] = on.tensor(range(64))
+    assert on.compile(main, -1)(table).tolist() == list(range(64))
+
+
+def test_an_index_of_64_bits_is_clipped_whole(on):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "int32"), Place: T.Tensor((3,), "int64"), Y: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(3):
+                Y[i] = X[Place[i]]
+
+    assert on.compile(main, -1)(on.tensor(range(1, 9), torch.int32), on.tensor([2, 2**32 + 2, 2 - 2**32])).tolist() == [
+        3,
+        0,
+        0,
+    ]
+
+
+# Install
+
+
+def test_lowering_needs_no_gpu_and_tvm_may_come_first(tmp_path):
+    script = tmp_path / "first.py"
+    script.write_text(
+        "import tvm\nimport tilelang\nimport tilelang.language as T\n"
+        "@T.prim_func\ndef main(X: T.Tensor((8,), 'float32')):\n    with T.Kernel(1):\n        T.clear(X)\n"
+        "print(tilelang.lower(main, {'kind': 'cuda', 'arch': 'sm_90a'}).kernel_source)\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=_without_gpus())
+    assert done.returncode == 0 and "__global__" in done.stdout, done.stderr
+
+
+def _without_gpus():
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}

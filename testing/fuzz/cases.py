@@ -1,0 +1,97 @@
+"""From a seed to a program, and from a program to a verdict."""
+
+from __future__ import annotations
+
+import linecache
+import random
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+import tilelang
+from tilelang.errors import TileLangWarning
+
+from .pipelines import pipeline_program
+from .program import Program
+from .reference import Inexact
+from .steps import tile_program
+
+_SWITCHES = (
+    "warp_specialized", "tma_lower", "wgmma", "gemm_overlap", "persistent", "multicast", "tma_store",
+    "tile_forwarding", "shared_memory_reuse",
+)  # fmt: skip
+_MAX_SHARED_BYTES = 160 << 10  # The rest is left to the compiler.
+FEATURES = {
+    "wgmma": "tl::wgmma", "mma.sync": "tl::mma(", "TMA load": "tl::tma_load", "multicast": "tl::tma_load<2",
+    "TMA store": "tl::tma_store<", "persistent": "grid_blocks", "cp.async": "tl::move_async", "staging": "_staged",
+}  # fmt: skip
+"""What the generated source shows of the paths that a case reached."""
+
+
+def generate(seed: int) -> tuple[Program, dict[str, np.ndarray]]:
+    """The seed's program and its expected tensors. Every third one is built around pipelined gemms."""
+    rng = random.Random(seed)
+    while True:
+        if seed % 3 == 0:
+            program = Program(rng, rng.choice((128, 128, 128, 256, 256, 384)))
+            pipeline_program(program)
+        else:
+            program = Program(rng, rng.choice((1, 20, 32, 32, 48, 64, 64, 96, 128, 128, 128, 160, 256, 512)))
+            tile_program(program)
+        program.configs = {f"tl.disable_{switch}": True for switch in _SWITCHES if rng.random() < 0.06}
+        try:
+            if program.shared_bytes <= _MAX_SHARED_BYTES:
+                return program, program.expected()
+        except Inexact:
+            continue
+
+
+def build(source: str, name: str) -> Any:
+    """The `main` that a module with this text defines."""
+    linecache.cache[name] = len(source), None, source.splitlines(True), name
+    scope: dict[str, Any] = {"__name__": "generated"}
+    exec(compile(source, name, "exec", dont_inherit=True), scope)
+    return scope["main"]
+
+
+def check(seed: int, target: str) -> list[str]:
+    """Run one case and return the features that it reached. A wrong result raises AssertionError."""
+    program, expected = generate(seed)
+    device, tensors = "cuda" if target == "cuda" else "cpu", {}
+    for name, (array, values) in program.tensors.items():
+        tensor = torch.from_numpy(values).to(getattr(torch, array.dtype))
+        # A tensor that starts off a 16-byte line makes the launcher ask for a more general build.
+        offset = int(program.chance(0.01))
+        room = torch.empty(array.size + offset, dtype=tensor.dtype, device=device)
+        tensors[name] = room[offset:].view(array.shape).copy_(tensor)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TileLangWarning)
+        func = build(program.source(), f"<seed {seed}>")
+        kernel = tilelang.compile(func, target=target, pass_configs=program.configs)
+        kernel(*tensors.values(), *program.scalars.values())
+    for name, tensor in tensors.items():
+        got, want = tensor.cpu().double().numpy(), expected[name]
+        wrong = np.argwhere(got != want)
+        if len(wrong):
+            at = tuple(wrong[0].tolist())
+            raise AssertionError(f"{len(wrong)} of {got.size} wrong in {name}: {got[at]} at {at}, not {want[at]}")
+    source = kernel.get_kernel_source()
+    return [feature for feature, mark in FEATURES.items() if mark in source]
+
+
+def prepare(target: str) -> None:
+    """Do once, before workers are forked, what each would otherwise do. It must not start CUDA."""
+    tilelang.disable_cache()
+    func = build(_TRIVIAL, "<trivial>")
+    tilelang.compile(func, target="sim") if target == "sim" else tilelang.lower(func, target="sim")
+
+
+_TRIVIAL = """
+import tilelang.language as T
+@T.prim_func
+def main(X: T.Tensor((8,), "float32")):
+    with T.Kernel(1):
+        T.clear(X)
+"""

@@ -1,0 +1,179 @@
+"""Kernels built around pipelined gemms, which reach TMA, wgmma, the producer warp, persistence and multicast."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from . import steps
+from .program import Array, Program, Window
+
+
+def _operand(p: Program, dtype: str, axes: Sequence[tuple[str, int, int]], flip: bool) -> tuple[Window, Array]:
+    """A tensor and the shared tile that walks over it. Each axis is (tile index, tile extent, tensor extent)."""
+    axes = axes[::-1] if flip else axes
+    tensor = p.tensor([size for *_, size in axes], dtype, -2, 2)
+    window = Window(tensor, tuple((f"({index}) * {extent}", extent, 1) for index, extent, _ in axes), True)
+    return window, p.allocate([extent for _, extent, _ in axes], dtype, "shared")
+
+
+def _loaded(p: Program, dtype: str, axes: Sequence[tuple[str, int, int]], flip: bool) -> Window:
+    window, tile = _operand(p, dtype, axes, flip)
+    steps.move(p, window, Window.whole(tile))
+    return Window.whole(tile)
+
+
+def _ragged(p: Program, tiles: int, extent: int) -> int:
+    return max(8, tiles * extent - p.pick(0, 0, 0, 0, 16, 16, 8, 3))
+
+
+def _each(p: Program, target: Array, value: str) -> None:
+    """`target[i, j] = value`, where the value has one text for the kernel and for NumPy."""
+    p.emit(
+        [f"for i, j in T.Parallel{target.shape}:", f"    {target.name}[i, j] = {value}"],
+        [f"i, j = np.indices({target.shape})", f"put({target.name}, (i, j), {value}, {target.dtype!r})"],
+    )
+
+
+class _Builder:
+    def __init__(self, p: Program) -> None:
+        self.p = p
+        self.m = p.pick(64, 64, 128) if p.threads == 128 else p.pick(p.threads // 2, p.threads // 2, 64)
+        self.n = p.pick(32, 64, 64, 128, 48, 96)
+        self.rows, self.columns = p.pick(1, 2, 2, 3, 4, 7), p.pick(1, 2, 2, 3, 4)
+        self.M, self.N = _ragged(p, self.rows, self.m), _ragged(p, self.columns, self.n)
+        self.dtype = p.pick("float16", "float16", "bfloat16", "bfloat16", "int8", "float8_e4m3fn")
+        self.total = "int32" if self.dtype == "int8" else "float32"
+        self.out = p.tensor([self.M, self.N], p.pick(self.total, self.total, "float16"), dynamic=0)
+
+    def flips(self) -> tuple[bool, bool]:
+        is_half = "16" in self.dtype or self.p.chance(0.1)
+        return (self.p.chance(0.25), self.p.chance(0.5)) if is_half else (False, True)
+
+    @contextlib.contextmanager
+    def grid(self) -> Iterator[None]:
+        p, rows = self.p, str(self.rows)
+        p.blocks = self.rows * self.columns
+        if p.chance(0.5):  # With a run-time number of tiles, blocks become persistent.
+            p.dynamic[self.out.name] = 0
+            rows = f"T.ceildiv(n{self.out.name}, {self.m})"
+        p.emit([], f"by, bx = divmod(b, {self.columns})")
+        p.counters += ["bx", "by"]
+        if p.chance(0.15):
+            workers = p.pick(1, 2, 3)
+            p.launch = f"with T.Kernel({workers}, threads={p.threads}) as worker:"
+            head = f"for by, bx in T.Persistent([{rows}, {self.columns}], {workers}, worker, {p.pick(1, 2, 8)}):"
+        else:
+            p.launch = f"with T.Kernel({self.columns}, {rows}, threads={p.threads}) as (bx, by):"
+            p.emit([f"T.use_swizzle({p.pick(2, 3)})"] * p.chance(0.2), [])
+            head = "if True:"
+        with p.block(head, "if True:"):
+            p.emit(f"b = by * {self.columns} + bx", [])
+            yield
+
+    @contextlib.contextmanager
+    def loop(self, most: int) -> Iterator[str]:
+        p, name = self.p, self.p.name("k")
+        trips = p.pick(most, most, most, p.scalar(0, most), f"T.min(by + 1, {most})", f"(bx + by) % {most + 1}", None)
+        trips = trips or f"{p.tensor([self.rows], 'int32', 0, most).name}[by]"
+        head = f"for {name} in T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 2, 3, 3, 4)}):"
+        with p.block(head, f"for {name} in range(int({trips})):", [name]):
+            yield name
+
+    @contextlib.contextmanager
+    def sometimes(self, counter: str, probability: float) -> Iterator[None]:
+        p = self.p
+        if not p.chance(probability):
+            yield
+            return
+        condition = p.pick(f"({counter} + bx) % 2 == 0", f"{counter} != 1", f"{counter} <= by", None)
+        with p.block(f"if {condition or f'{p.tensor([self.rows, 8], self.total, 0, 2).name}[by, {counter}] != 0'}:"):
+            yield
+
+    def products(self, sums: Sequence[Array]) -> None:
+        """One to three gemms per iteration, which may share their left operand."""
+        p, depth, most = self.p, self.p.pick(32, 32, 64, 64, 16), self.p.rng.randint(1, 6)
+        size, (flip_a, _) = _ragged(p, most, depth), self.flips()
+        with self.loop(most) as k, self.sometimes(k, 0.2):
+            a = None
+            for c in [*sums, *sums[:1] * p.chance(0.2)]:
+                if a is None or p.chance(0.4):
+                    a = _loaded(p, self.dtype, [("by", self.m, self.M), (k, depth, size)], flip_a)
+                    if p.chance(0.1):
+                        _each(p, a.array, f"T.cast({a.array.name}[i, j], 'int32') % 3 - 1")
+                    if p.chance(0.15):
+                        held = Window.whole(p.allocate(a.array.shape, self.dtype, "fragment"))
+                        steps.move(p, a, held)
+                        a = held
+                flip_b = self.flips()[1]
+                b = _loaded(p, self.dtype, [(k, depth, size), ("bx", self.n, self.N)], flip_b)
+                with self.sometimes(k, 0.1):
+                    steps.multiply(p, a, b, c, (flip_a, flip_b), p.pick(*[False] * 6, f"{k} == 0"))
+            if p.chance(0.2):
+                _each(p, sums[0], f"T.cast({sums[0].name}[i, j], 'int32') % 11")
+            if p.chance(0.15):
+                steps.chain(p, 1, True)
+
+    def attention(self, c: Array) -> None:
+        """The first gemm's result is masked and reduced, and feeds the second from registers or shared memory."""
+        p, depth, width, most = self.p, self.p.pick(32, 64), self.p.pick(32, 64, 64), self.p.rng.randint(1, 5)
+        size, flip = _ragged(p, most, width), self.flips()[1]
+        q = _loaded(p, self.dtype, [("by", self.m, self.M), ("0", depth, depth)], False)
+        top = p.allocate((self.m,), self.total, "fragment")
+        p.emit(f"T.fill({top.name}, -9)", f"{top.name}[...] = -9")
+        with self.loop(most) as k, self.sometimes(k, 0.15):
+            keys = _loaded(p, self.dtype, [(k, width, size), ("0", depth, depth)], False)
+            scores = p.allocate((self.m, width), self.total, "fragment")
+            mask, is_masked = f"by * {self.m} + i >= {k} * {width} + j", p.chance(0.4)
+            if is_masked:
+                _each(p, scores, f"T.if_then_else({mask}, 0, -50)")
+            steps.multiply(p, q, keys, scores, (False, True), not is_masked)
+            if p.chance(0.3):
+                _each(p, scores, f"T.if_then_else({mask}, {scores.name}[i, j], -50)")
+            p.emit(
+                f"T.reduce_max({scores.name}, {top.name}, dim=1, clear=False)",
+                f"{top.name} = np.maximum({top.name}, {scores.name}.max(1))",
+            )
+            weights = p.allocate(scores.shape, self.dtype, p.pick("fragment", "fragment", "shared"))
+            _each(p, weights, f"T.cast({scores.name}[i, j] - {top.name}[i], 'int32') % 3")
+            if p.chance(0.6):
+                _each(p, c, f"{c.name}[i, j] * (T.cast({top.name}[i], 'int32') % 3 - 1)")
+            values = _loaded(p, self.dtype, [(k, width, size), ("bx", self.n, self.N)], flip)
+            steps.multiply(p, Window.whole(weights), values, c, (False, flip))
+        steps.store(p, top)
+
+    def epilogue(self, c: Array) -> None:
+        p, result = self.p, Window.whole(c)
+        target = Window(self.out, ((f"by * {self.m}", self.m, 1), (f"bx * {self.n}", self.n, 1)), True)
+        if self.out.dtype == "float16" or p.chance(0.3):
+            _each(p, c, f"T.cast({c.name}[i, j], 'int32') % 100 + (i - j) % 3")
+        if p.chance(0.4):
+            staged = Window.whole(p.allocate(c.shape, self.out.dtype, "shared"))
+            steps.move(p, result, staged)
+            result = staged
+        if p.chance(0.2):
+            p.emit(f"T.atomic_add({target.text}, {result.text})", target.assigned(result.values, "add"))
+        else:
+            steps.move(p, result, target)
+        if p.chance(0.3) and c.size <= 4096:
+            p.tiles.append(result.array)
+            steps.chain(p, p.pick(1, 2), True)
+
+    def build(self) -> None:
+        p = self.p
+        with self.grid():
+            count = p.pick(1, 1, 1, 2) if self.m * self.n <= 64 * p.threads else 1
+            sums = [p.allocate((self.m, self.n), self.total, "fragment") for _ in range(count)]
+            for c in sums:
+                p.emit(f"T.clear({c.name})", f"{c.name}[...] = 0")
+            with p.block(f"for {p.name('k')} in range(2):" if p.chance(0.1) else "if True:"):
+                for _ in range(p.pick(1, 1, 1, 2, 2, 3)):
+                    if p.shared_bytes < 80 << 10:
+                        self.attention(sums[0]) if p.chance(0.35) else self.products(sums)
+            self.epilogue(sums[0])
+            for c in sums[1:]:
+                steps.store(p, c)
+
+
+def pipeline_program(p: Program) -> None:
+    _Builder(p).build()
