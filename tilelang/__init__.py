@@ -46,6 +46,7 @@ _HOMES = {
     **dict.fromkeys(("Profiler", "TensorSupplyType"), "profiler"),
     **dict.fromkeys(("Fragment", "Layout"), "language"),
     "autotune": "autotuner",
+    "register_cuda_postproc": "language.extern",
 }
 
 
@@ -65,7 +66,10 @@ def _import_tvm() -> Any:
 
 def __getattr__(name: str) -> Any:
     if name == "tvm":
-        return _import_tvm()
+        module = _import_tvm()
+        if not {"tilelang.ir", "tilelang.language"} & sys.modules.keys():  # Or it is they who ask, half imported.
+            importlib.import_module("tilelang.language.old_tvm")
+        return module
     if name in _HOMES:
         return getattr(importlib.import_module(f"tilelang.{_HOMES[name]}"), name)
     try:

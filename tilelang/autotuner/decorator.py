@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -18,13 +19,19 @@ from tilelang.runtime._launcher import call_key
 _REMEMBERED_CALLS = 4096
 
 
+@dataclass(eq=False, repr=False)
 class TunedFunction:
     """A `tilelang.jit` function whose tuned parameters are chosen on the first call with each problem."""
 
-    def __init__(self, function: JITFunction, configs: Any, do_not_specialize: Sequence[str], **options: Any) -> None:
+    jit_function: JITFunction
+    configs: Any
+    do_not_specialize: Sequence[str]
+    profile_options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        function, do_not_specialize = self.jit_function, self.do_not_specialize
         functools.update_wrapper(self, function.func)
-        self.jit_function, self.configs = function, configs
-        self.tuner = AutoTuner(function, configs).set_profile_args(**options)
+        self.tuner = AutoTuner(function, self.configs).set_profile_args(**self.profile_options)
         self.ignored = {do_not_specialize} if isinstance(do_not_specialize, str) else set(do_not_specialize)
         self._names = tuple(function.signature.parameters)
         for name in self.ignored - set(self._names):
@@ -119,6 +126,6 @@ def autotune(
     def decorate(function: Any) -> TunedFunction:
         if not isinstance(function, JITFunction):
             raise TuningError("@tilelang.autotune goes directly above @tilelang.jit")
-        return TunedFunction(function, configs, do_not_specialize or (), **options)
+        return TunedFunction(function, configs, do_not_specialize or (), options)
 
     return decorate if func is None else decorate(func)

@@ -154,3 +154,12 @@ class AutoTuner:
                 record |= {"latency": outcomes[winner], "ref_latency": reference}
                 memory.remember(key, record)
         return Choice(configs[record["winner"]], record["latency"], record["ref_latency"])
+
+
+def __getattr__(name: str) -> Any:
+    """TileLang programs import the decorator's class from here, and subclass it."""
+    if name != "AutoTuneImpl":
+        raise AttributeError(f"{__name__} has no `{name}`")
+    from tilelang.autotuner.decorator import TunedFunction
+
+    return TunedFunction

@@ -74,7 +74,8 @@ def output_positions(func: ir.PrimFunc, out_idx: Any) -> list[int]:
 
 def native_flags(compile_flags: Sequence[str] | str | None, config: Config) -> list[str]:
     """The flags for NVRTC or the host compiler."""
-    flags = nvrtc.usable_flags([compile_flags] if isinstance(compile_flags, str) else list(compile_flags or ()))
+    given = (compile_flags or (), config.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS) or ())
+    flags = nvrtc.usable_flags([flag for part in given for flag in ([part] if isinstance(part, str) else part)])
     if config.get(PassConfigKey.TL_ENABLE_FAST_MATH) and not config.get(PassConfigKey.TL_DISABLE_FAST_MATH):
         flags.append("--use_fast_math")
     if os.environ.get("TILELANG_LINE_INFO", "0") not in ("", "0"):
