@@ -5,11 +5,11 @@ is launched. Results are kept in a JSON file, so a second run tries only the cla
 """
 
 import argparse
-import contextlib
 import inspect
 import json
 import math
 import re
+import signal
 import time
 import traceback
 import warnings
@@ -133,8 +133,9 @@ class Census:
             if op_class is None or not any(map(self.wants, op_class.kernel_types.values())):
                 continue
             for call in calls_of(manifest, name, entry):
-                if any(map(self.wants, op_class.kernel_types.values())):
-                    self.try_call(op_class, call)
+                self.try_call(op_class, call)
+                if not any(map(self.wants, op_class.kernel_types.values())):
+                    break
 
     def try_call(self, op_class, call):
         self.current, before, start = None, set(self.tried), time.monotonic()
@@ -176,14 +177,36 @@ def describe(error):
     return f"{type(error).__name__}: {error}\n" + "\n".join(f"{frame.filename}:{frame.lineno}" for frame in frames)
 
 
+def size_of(value):
+    """A rough measure of a workload, which is cheaper than building it."""
+    if isinstance(value, dict | list):
+        return math.prod(map(size_of, value.values())) if isinstance(value, dict) else sum(map(size_of, value)) or 1
+    return math.prod(max(int(digits), 1) for digits in re.findall(r"\d+", str(value)))
+
+
 def calls_of(manifest, name, entry):
-    plan, calls = manifest.entry_plan(name, entry, manifest.load_adts()), []
-    for row in entry["workloads"]:
+    plan = manifest.entry_plan(name, entry, manifest.load_adts())
+    for row in sorted(entry["workloads"], key=lambda row: size_of(row | {"label": 1, "dtype_cases": 1})):
         for dtypes in row.get("dtype_cases", [{}]):
-            with contextlib.suppress(ValueError):
-                calls.append(manifest.instantiate(plan, row, dtypes))
-    sizes = {id(call): sum(map(call.bytes, call.tensors)) for call in calls}
-    return sorted((call for call in calls if sizes[id(call)] < MAX_WORKLOAD_BYTES), key=lambda call: sizes[id(call)])
+            call = instantiated(manifest, plan, row, dtypes)
+            if call is not None and sum(map(call.bytes, call.tensors)) < MAX_WORKLOAD_BYTES:
+                yield call
+
+
+def instantiated(manifest, plan, row, dtypes):
+    """None for a workload whose index tables take the package more than a moment to generate."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1.5)
+    try:
+        return manifest.instantiate(plan, row, dtypes)
+    except (TimeoutError, ValueError):
+        return None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def tensor_of(spec):

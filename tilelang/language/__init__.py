@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilelang import tvm as _tvm  # First, which keeps TVM from replacing `sys.excepthook`.
 from tilelang.language import fp8
 from tilelang.language.allocate import (
     alloc_buffer,

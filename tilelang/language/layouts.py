@@ -100,9 +100,13 @@ class Fragment(Layout):
         if registers:
             _require_distinct(_flattened([owners, *registers]))
         self.registers = _flattened(registers).reshape(*self.shape, -1)[..., 0] if registers else None
-        self.owners = owners[..., 0] if replicate > 1 else owners
+        # A fragment of one warp group names that group's threads, which count from 0 here.
+        self.thread_span = int(owners.max() - owners.min() + 1)
+        self.is_of_group = owners.min() > 0 or self.thread_span % 128 == 0
+        self.owners = (owners[..., 0] if replicate > 1 else owners) - owners.min()
 
     def resolve(self, buffer: Buffer, threads: int) -> Any:
+        threads = self.thread_span if self.is_of_group else threads
         return self.over(threads) if ir.space_of(buffer.var) == ir.FRAGMENT else None
 
     def equals(self, resolved: Any) -> bool:
@@ -113,11 +117,12 @@ class Fragment(Layout):
         """The layout with the same owners, or None if they are not digits of the thread index."""
         dims = []
         for dim in range(len(self.shape)):
-            line = self.owners[tuple(slice(None) if other == dim else 0 for other in range(len(self.shape)))]
-            links = links_of(dim, line[:, None])
+            line = tuple(slice(None) if other == dim else 0 for other in range(len(self.shape)))
+            links = self.registers is not None and links_of(dim, np.stack([self.owners[line], self.registers[line]], 1))
+            links = links or links_of(dim, self.owners[line][:, None])
             if links is None:
                 return None
-            dims.append([Mode(link.size, link.dim_weight or 1, link.dim is not None) for link in links])
+            dims.append([Mode(link.size, link.dim_weight or 1, link.dim == 0) for link in links])
         layout = FragmentLayout.of(self.shape, dims, threads)
         owners = math.prod(mode.size for modes in dims for mode in modes if mode.is_thread)
         is_exact = np.array_equal(
