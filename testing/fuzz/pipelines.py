@@ -40,7 +40,7 @@ class _Builder:
         self.p = p
         self.m = p.pick(64, 64, 128) if p.threads == 128 else p.pick(p.threads // 2, p.threads // 2, 64)
         self.n = p.pick(32, 64, 64, 128, 48, 96)
-        self.rows, self.columns = p.pick(1, 2, 2, 3, 4, 7), p.pick(1, 2, 2, 3, 4)
+        self.rows, self.columns = p.pick(1, 2, 2, 3, 4, 7), p.pick(1, 2, 2, 2, 3, 4)
         self.M, self.N = _ragged(p, self.rows, self.m), _ragged(p, self.columns, self.n)
         self.dtype = p.pick("float16", "float16", "bfloat16", "bfloat16", "int8", "float8_e4m3fn")
         self.total = "int32" if self.dtype == "int8" else "float32"
@@ -92,7 +92,7 @@ class _Builder:
 
     def products(self, sums: Sequence[Array]) -> None:
         """One to three gemms per iteration, which may share their left operand."""
-        p, depth, most = self.p, self.p.pick(32, 32, 64, 64, 16), self.p.rng.randint(1, 6)
+        p, depth, most = self.p, self.p.pick(32, 64, 64, 64, 16), self.p.rng.randint(1, 6)
         size, (flip_a, _) = _ragged(p, most, depth), self.flips()
         with self.loop(most) as k, self.sometimes(k, 0.2):
             a = None

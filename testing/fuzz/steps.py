@@ -49,7 +49,9 @@ def tensor_window(p: Program, shape: Sequence[int], dtype: str, per_block: bool)
     sizes, axes = [], []
     for extent in shape:
         step = 2 if extent > 1 and p.chance(0.08) else 1
-        start = p.pick(0, 0, 0, 1, 4, f"{p.pick(*p.counters)} % 3 * {extent}", f"{p.below(5)} - 2")
+        start = p.pick(0, 0, 0, 1, 4, f"{p.pick(*p.counters)} % 3 * {extent}", None)
+        # An index that is provably negative would count from the end.
+        start = p.scalar(-2, 2) if start is None else start
         sizes.append(max(1, extent * step * p.pick(1, 1, 2, 3) + p.pick(0, 0, 0, 8, 1, -1, -3)))
         axes.append((start, extent, step))
     if per_block:
@@ -137,7 +139,7 @@ def _expression(
     if not tiles or p.chance(0.15):
         names = p.rng.sample(list(ranges), min(len(ranges), p.pick(1, 2)))
         tensor = p.tensor([max(1, ranges[name] + p.pick(0, 0, -1, 4)) for name in names], p.pick(*TYPES))
-        indices = ", ".join(f"{name} + {p.pick(0, 0, 0, 1, 'b - 1')}" for name in names)
+        indices = ", ".join(f"{name} + {p.scalar(-1, 1) if p.chance(0.2) else p.pick(0, 0, 0, 1, 'b')}" for name in names)
         return f"T.cast({tensor.name}[{indices}], {dtype!r})", f"get({tensor.name}, {indices})"
     if p.chance(0.1):
         return (f"T.cast(({p.pick(*ranges)} + {p.pick(*p.counters)}) % 5, {dtype!r})",) * 2

@@ -94,3 +94,21 @@ def test_random_numbers(on):
     assert y[:2].min() > 0 and y[:2].max() <= 1 and len(y[1].unique()) == 4096
     moments = on.tensor([[0.5, 0.5, 0, 0], [12**-0.5, 12**-0.5, 1, 1]], torch.float64)
     assert ((torch.stack([y.mean(1), y.std(1)]) - moments).abs() < 4 * moments[1] / 64).all()  # Four standard errors.
+
+
+def test_tile_operations_under_a_broadcast_value(on):
+    @T.prim_func
+    def main(Next: T.Tensor(1, T.int32), X: T.Tensor((5, 64)), Y: T.Tensor((5, 64))):
+        with T.Kernel(2, threads=32):
+            tile = T.alloc_shared(64, T.float32)
+            row = T.alloc_var(T.int32)
+            while row < 5:
+                if T.get_thread_binding() == 0:
+                    row = T.atomic_add(Next[0], 1, return_prev=True)
+                row = T.shfl_sync(row, 0)
+                T.copy(X[row, :], tile)
+                for j in T.Parallel(64):
+                    Y[row, j] = tile[63 - j]
+
+    x = on.randn(5, 64)
+    assert torch.equal(on.compile(main, -1)(on.zeros(1, dtype=torch.int32), x), x.flip(1))

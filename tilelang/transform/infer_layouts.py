@@ -23,6 +23,7 @@ from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.layout.digits import pull_back
 from tilelang.layout.matrix import warp_grid
+from tilelang.layout.shared import SWIZZLE_ROWS
 from tilelang.layout.spread import spread
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity
@@ -270,7 +271,9 @@ class _Inference:
             lane_dim = next(iter(self.contiguity.vectors([loop.nest])), len(loop.nest.vars) - 1)
             for access in shared:
                 down_columns = loop.nest.vars[lane_dim] in walk.variables(*(access.indices or (0,))[:-1])
-                if down_columns or (loop.layout is not None and warp_grid(loop.layout) is not None):
+                # A swizzle pads a matrix to 8 rows, which a tile of a few rows would pay for in memory.
+                has_rows = (1, *ir.shape_of(access.buffer))[-2] >= SWIZZLE_ROWS
+                if has_rows and (down_columns or (loop.layout is not None and warp_grid(loop.layout) is not None)):
                     self.prefer_swizzle(access.buffer)
         for buffer in self.kernel.buffers:
             if ir.space_of(buffer) == ir.SHARED:
