@@ -6,6 +6,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.errors import CompileError, UnsupportedError
+from tilelang.utils.sparse import compress
 
 
 def decisions(kernel):
@@ -223,6 +224,23 @@ def test_async_copy_double_buffers(on, columns):
     assert torch.equal(on.compile(main, [1])(a), a.transpose(1, 2))
 
 
+def test_cp_async_in_a_parallel_loop_runs_on_into_the_next_row(on):
+    @T.prim_func
+    def main(A: T.Tensor((256, 2), "float32"), B: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=64):
+            S = T.alloc_shared((512,), "float32")
+            for i in T.Parallel(128):
+                T.ptx_cp_async(T.access_ptr(S[i * 4], "w"), T.access_ptr(A[i * 2, 0], "r"), 4)
+            T.ptx_commit_group()
+            T.sync_threads()
+            T.ptx_wait_group(0)
+            for i in T.Parallel(512):
+                B[i] = S[511 - i]
+
+    a = on.randn(256, 2)
+    assert torch.equal(on.compile(main, [1])(a), a.flatten().flip(0))
+
+
 @pytest.mark.parametrize("shift", [0, 2])
 def test_gathering_with_cp_async_feeds_the_tensor_cores(on, shift):
     @T.prim_func
@@ -339,6 +357,42 @@ def test_im2col_equals_unfold(on, channels, stride, dilation, pad):
 
     padding = (0, -expected.shape[1] % 32, 0, -expected.shape[0] % 32)
     assert torch.equal(on.compile(main, [1])(image), torch.nn.functional.pad(expected, padding))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "meta", "transposed"),
+    [("float16", "int16", False), ("int8", "int32", False), ("bfloat16", "uint8", True)],
+)
+def test_gemm_sp(on, dtype, meta, transposed):
+    a = torch.randint(-9, 10, (64, 16, 4)) * (torch.rand(64, 16, 4).argsort() < 2)
+    a, b = a.flatten(1).to(getattr(torch, dtype)), torch.randint(-9, 10, (32, 64)).to(getattr(torch, dtype))
+    kept, places = (part.T.contiguous() if transposed else part for part in compress(a, getattr(torch, meta)))
+    total = "int32" if dtype == "int8" else "float32"
+
+    @T.prim_func
+    def main(
+        A: T.Tensor(kept.shape, dtype),
+        E: T.Tensor(places.shape, meta),
+        B: T.Tensor(b.shape, dtype),
+        C: T.Tensor((64, 32), total),
+    ):
+        with T.Kernel(1, threads=128):
+            tiles = [T.alloc_shared(tensor.shape, tensor.dtype) for tensor in (A, E, B)]
+            sums = T.alloc_fragment((64, 32), total)
+            for tensor, tile in zip((A, E, B), tiles, strict=True):
+                T.copy(tensor, tile)
+            T.gemm_sp(*tiles, sums, transposed, True, transpose_E=transposed, clear_accum=True)
+            T.copy(sums, C)
+
+    result = on.compile(main, [3])(*map(on.tensor, (kept, places, b)))
+    assert torch.equal(result.cpu().double(), a.double() @ b.double().T)
+
+
+def test_compress_gives_the_documented_bits():
+    kept, places = compress(torch.tensor([[0, 7, 0, 3, 1, 5, 0, 0]]).half(), torch.uint8)
+    assert (kept.tolist(), places.tolist()) == ([[7, 3, 1, 5]], [[0b0100_1101]])
+    with pytest.raises(ValueError, match="more than two"):
+        compress(torch.ones(1, 16).half())
 
 
 MISUSES = {

@@ -13,13 +13,15 @@ from tilelang.ir.nodes import Stmt
 from tilelang.transform.context import Context
 
 _FEWEST, _MOST = 24, 248
+_THREADS_PER_SM = 2048
 
 
 def trade_registers(kernel: Kernel, context: Context) -> None:
     requests = list(_requests(kernel.body, kernel.all_threads))
     if not requests:
         return
-    blocks = kernel.notes.setdefault("min_blocks", 1)
+    # The CUDA compiler takes the count at entry from this bound, and ignores one that cannot be met.
+    blocks = kernel.notes["min_blocks"] = min(kernel.notes.get("min_blocks", 1), _THREADS_PER_SM // kernel.threads)
     at_entry = REGISTERS_PER_SM // (kernel.threads * blocks) // 8 * 8
     obstacle = _obstacle(requests, kernel.threads, at_entry) if context.machine.is_hopper else "it needs sm_90a"
     if obstacle:

@@ -76,15 +76,18 @@ def _started(stmt: Stmt) -> tuple[str, bool] | None:
         return "gemm", True
     if isinstance(op, BulkCopy) and not op.is_load:
         return "store", True
-    return ("copy", False) if type(stmt) is ir.For and ir.notes_of(stmt).get("unawaited") else None
+    loops = walk.substatements(stmt) if is_parallel(stmt) else [stmt]
+    is_copy = any(type(loop) is ir.For and ir.notes_of(loop).get("unawaited") for loop in loops)
+    return ("copy", False) if is_copy else None
 
 
 def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
     """The statements' accesses, widened to whole buffers as their indices may have changed since."""
     found = {}
     for stmt in started:
-        for access in ops.tile_op(stmt).accesses() if work != "copy" else effects_of(stmt).accesses:  # type: ignore[union-attr]
-            if work != "copy" or access.is_write:
+        op = ops.tile_op(stmt)
+        for access in effects_of(stmt).accesses if op is None else op.accesses():
+            if work != "copy" or (access.is_write and ir.space_of(access.buffer) == ir.SHARED):
                 whole = Access(
                     access.buffer, access.is_write, Region.whole(access.buffer), asynchronous=access.asynchronous
                 )

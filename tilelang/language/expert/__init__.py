@@ -34,6 +34,7 @@ from tilelang.language.expert.copies import (
     tma_store_arrive,
     tma_store_wait,
 )
+from tilelang.language.expert.sparse import gemm_sp
 from tilelang.language.expert.warp_groups import (
     annotate_consumer_reg_alloc,
     annotate_producer_reg_dealloc,
@@ -69,6 +70,7 @@ __all__ = [
     "cp_async_barrier_noinc",
     "dec_max_nreg",
     "fence_proxy_async",
+    "gemm_sp",
     "im2col",
     "inc_max_nreg",
     "mbarrier_arrive",

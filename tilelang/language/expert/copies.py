@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tilelang.errors import DTypeError, ShapeError
@@ -126,12 +125,13 @@ def _run_from(pointer: Any, space: str, count: int, lane: Expr) -> Expr:
     if element is None or ir.space_of(element.source) != space:
         raise refuse(f"T.ptx_cp_async needs a pointer to {space} memory here", "Use T.access_ptr.", DTypeError)
     shape, indices = ir.shape_of(element.source), list(element.indices)
-    # A global row is clipped at its end, but a run in shared memory goes on into the next row.
-    stays_in_row = builder.facts.is_multiple(indices[-1], count) and builder.facts.is_multiple(shape[-1], count)
-    is_flat = space == ir.SHARED or (ir.static(shape[-1]) or math.inf) < count or type(indices[-1]) is ir.FloorMod
-    if is_flat and not stays_in_row:
-        return ir.load(element.source, ir.unflatten(ir.flatten(indices, shape) + lane, shape))
-    return ir.load(element.source, [*indices[:-1], indices[-1] + lane])
+    # Rows of a run-time length must be whole runs too, or the instruction's addresses would be misaligned.
+    stays_in_row = builder.facts.is_multiple(indices[-1], count) and (ir.static(shape[-1]) or 0) % count == 0
+    indices[-1] += lane
+    if not (stays_in_row or len(element.source.ty.strides)):
+        for dim in reversed(range(1, len(shape))):
+            indices[dim - 1], indices[dim] = indices[dim - 1] + indices[dim] // shape[dim], indices[dim] % shape[dim]
+    return ir.load(element.source, indices)
 
 
 def ptx_commit_group() -> None:
