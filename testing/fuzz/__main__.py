@@ -70,7 +70,7 @@ def run(seeds: Sequence[int], target: str, jobs: int, timeout: float) -> Iterato
                 if verdict is None:
                     continue
                 # After an error a GPU context may be unusable.
-                if waiting and (verdict[1] in ("right", "wrong") or (verdict[1], target) == ("error", "sim")):
+                if waiting and (verdict[1] in ("right", "wrong") or (verdict[1] == "error" and target != "cuda")):
                     worker.begin(waiting.pop())
                 else:
                     worker.stop()
@@ -83,7 +83,7 @@ def run(seeds: Sequence[int], target: str, jobs: int, timeout: float) -> Iterato
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m testing.fuzz", description=__doc__)
-    parser.add_argument("--target", choices=("sim", "cuda"), default="sim")
+    parser.add_argument("--target", choices=("sim", "cuda", "nvrtc"), default="sim", help="nvrtc only compiles")
     parser.add_argument("--count", type=int, default=100, help="how many kernels")
     parser.add_argument("--seed", type=int, default=0, help="of the first kernel; the others count on from it")
     parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these")

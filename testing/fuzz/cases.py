@@ -69,8 +69,12 @@ def check(seed: int, target: str) -> list[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TileLangWarning)
         func = build(program.source(), f"<seed {seed}>")
-        kernel = tilelang.compile(func, target=target, pass_configs=program.configs)
-        kernel(*tensors.values(), *program.scalars.values())
+        machine = {"kind": "cuda", "arch": "sm_90a"} if target == "nvrtc" else target
+        kernel = tilelang.compile(func, target=machine, pass_configs=program.configs)
+        if target == "nvrtc":
+            tensors = {}
+        else:
+            kernel(*tensors.values(), *program.scalars.values())
     for name, tensor in tensors.items():
         got, want = tensor.cpu().double().numpy(), expected[name]
         wrong = np.argwhere(got != want)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tilelang.config import Config, PassConfigKey
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP, Arch
@@ -82,8 +83,7 @@ def plan_gemm(arch: Arch, gemm: Gemm, kernel: Kernel, group: Group, config: Conf
 
     declined = ""
     if arch.is_hopper and not config.get(PassConfigKey.TL_DISABLE_WGMMA):
-        facts = kernel.facts()
-        declined = _wgmma_obstacle(gemm, kernel, group, facts)
+        declined = _wgmma_obstacle(gemm, kernel, group, _facts_of(kernel, kernel.body))
         widths = (
             {}
             if declined
@@ -101,6 +101,12 @@ def plan_gemm(arch: Arch, gemm: Gemm, kernel: Kernel, group: Group, config: Conf
         return rows * columns, rows if by_rows else columns if gemm.policy == _FULL_COLUMN else rows + columns
 
     return plan(established or min(grids, key=cost), 0, declined)
+
+
+@lru_cache(maxsize=1)
+def _facts_of(kernel: Kernel, body: ir.Stmt) -> Facts:
+    """Gathered once for all the gemms of a body."""
+    return kernel.facts()
 
 
 def _wgmma_obstacle(gemm: Gemm, kernel: Kernel, group: Group, facts: Facts) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import tirx
 
+from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
@@ -16,6 +18,7 @@ from tilelang.ir.facts import Facts
 from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
+MAX_BLOCKS = 2**31 - 1
 KERNEL = "tl.kernel"
 THREAD_GROUP = "tl.thread_group"
 """Scope whose node is (first thread, thread count): only those threads run its body."""
@@ -88,6 +91,10 @@ class Kernel:
         return dataclasses.replace(self, **{name: getattr(self, name).copy() for name in tables})
 
     def to_stmt(self) -> Stmt:
+        blocks = math.prod(extent for extent in self.grid if isinstance(extent, int))
+        if blocks > MAX_BLOCKS:
+            message = f"The grid has {blocks} blocks; the limit is {MAX_BLOCKS}"
+            raise ResourceError(message, ir.location_of(self.span), "Give each block more of the work.")
         stmt = ir.seq([ir.AllocBuffer(buffer) for buffer in self.buffers], self.body)
         tags = [f"blockIdx.{axis}" for axis in "xyz"[: len(self.grid)]] + ["threadIdx.x"]
         axes = zip((*self.block_vars, self.thread_var), (*self.grid, self.threads), tags, strict=True)

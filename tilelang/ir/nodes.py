@@ -251,6 +251,11 @@ def same(a: Any, b: Any) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
 
 
+def fingerprint(*exprs: Expr) -> tuple[int, ...]:
+    """A key that is equal for expressions that are written alike, and nearly always differs for others."""
+    return tuple(int(expr.value) if type(expr) is IntImm else tvm_ffi.structural_hash(expr) for expr in exprs)
+
+
 def variable(name: str, dtype: str = "int32") -> Expr:
     return Var(name, dtype)
 

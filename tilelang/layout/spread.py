@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from tilelang.layout.fragment import FragmentLayout, register_mode, thread_mode
 
@@ -21,6 +21,14 @@ def spread(
     would like; neighbouring threads go along the first of them. Dims in `combined` are reduced
     or scanned, which is cheaper within a warp.
     """
+    return _spread(tuple(shape), threads, tuple(vectors.items()), frozenset(combined))
+
+
+@lru_cache(maxsize=1024)
+def _spread(
+    shape: tuple[int, ...], threads: int, wanted: tuple[tuple[int, int], ...], combined: frozenset[int]
+) -> FragmentLayout:
+    vectors = dict(wanted)
     order = [*vectors, *(dim for dim in reversed(range(len(shape))) if dim not in vectors)]
     widths = [1] * len(shape)
     for dim, width in vectors.items():

@@ -45,6 +45,7 @@ class _Placer:
         self.kernel = kernel
         self.automatic = automatic
         self.hazards = Hazards(kernel)
+        self.placed: dict[tuple[Stmt, Group], list[Touch]] = {}
         self.lock_step = LockStep(kernel, self.hazards.uniformity, self.hazards.facts)
         accesses = effects_of(kernel.body).accesses
         self.engine_buffers = {
@@ -83,7 +84,14 @@ class _Placer:
                 inner, pending = self.block(stmt.body, pending, group)
                 stmt = walk.rebuild(stmt, bodies=[inner])
             elif touches and walk.children(stmt) and not is_parallel(stmt):
-                stmt, left = self.compound(stmt, touches, group)
+                # A loop's body is visited twice, but what is nested in it needs its barriers only once.
+                stmt, left = (
+                    (stmt, self.placed[stmt, group])
+                    if (stmt, group) in self.placed
+                    else self.compound(stmt, touches, group)
+                )
+                if self.hazards.spaces != (ir.SHARED,):
+                    self.placed[stmt, group] = left
                 pending = pending + left
             else:
                 pending = pending + [touch for touch in touches if touch.ends]

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
+from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
@@ -27,27 +28,36 @@ def distribute_loops(kernel: Kernel, context: Context) -> None:
         if nest is None or "layout" in nest.notes:
             return nest and stmt
         vectors = contiguity.vectors([nest])
-        if nest.is_static:
+        if nest.is_static and math.prod(nest.extents) <= _MAX_UNROLLED * group.count:
             layout = spread(nest.extents, group.count, vectors)
             is_tight = layout.registers <= 1.25 * -(-math.prod(nest.extents) // group.count) or len(nest.vars) == 1
             if is_tight and layout.registers <= _MAX_UNROLLED:
                 return nest.with_notes(layout=layout).to_stmt()
-        return _flattened(nest, group.count, *next(iter(vectors.items()), (len(nest.vars) - 1, 1)))
+        return _flattened(nest, group.count, contiguity.facts, *next(iter(vectors.items()), (len(nest.vars) - 1, 1)))
 
     kernel.rewrite_in_groups(visit)
 
 
-def _flattened(nest: Nest, threads: int, fast: int, width: int) -> Stmt:
+def _flattened(nest: Nest, threads: int, facts: Facts, fast: int, width: int) -> Stmt:
     """Number the nest's vectors in one sequence and deal them out, a round at a time."""
     order = [dim for dim in range(len(nest.vars)) if dim != fast] + [fast]
     counts = [ir.ceildiv(nest.extents[dim], width) if dim == fast else nest.extents[dim] for dim in order]
     if not nest.is_static:
         counts = [ir.maximum(count, 0) for count in counts]
+    # The count of iterations may not fit the type of any one extent.
+    is_long = math.prod(facts.bounds(count)[1] for count in counts) > 2**31 - 1 - threads * _VECTORS_PER_ROUND
+    is_long = is_long and (nest.is_static or sum(not isinstance(count, int) for count in counts) > 1)
+    if is_long:
+        counts = [count if isinstance(count, int) else ir.cast(count, "int64") for count in counts]
     total: Expr = math.prod(counts)
     per_round = threads * _VECTORS_PER_ROUND
     if isinstance(total, int) and total * width <= threads * _MAX_UNROLLED:
         per_round = total
-    turn, vector, lane = ir.variable("round", ir.dtype_of(total)), ir.variable("vector"), ir.variable("lane")
+    turn, vector, lane = (
+        ir.variable("round", "int64" if is_long else ir.dtype_of(total)),
+        ir.variable("vector"),
+        ir.variable("lane"),
+    )
     is_single = ir.static(total) == per_round
     number = vector if is_single else turn * per_round + vector
     values = dict(zip((nest.vars[dim] for dim in order), ir.unflatten(number, counts), strict=True))

@@ -31,6 +31,7 @@ def expand_ops(kernel: Kernel, context: Context) -> None:
     def visit(stmt: Stmt, group: Group) -> Any:
         op = ops.tile_op(stmt)
         method = getattr(expander, type(op).__name__.lower(), None)
+        expander.span = stmt.span
         return None if method is None else method(op, group)
 
     kernel.rewrite_in_groups(visit)
@@ -53,11 +54,15 @@ class _Expander:
         self.kernel = kernel
         self.context = context
         self.facts = kernel.facts()
+        self.span = kernel.span
+        """Of the operation being expanded."""
 
     def temporary(
         self, like: Region, suffix: str, shape: Sequence[int], dtype: str, space: str = ir.FRAGMENT
     ) -> Region:
-        return Region.whole(self.kernel.allocate(f"{like.buffer.name}_{suffix}", shape or [1], dtype, space))
+        buffer = self.kernel.allocate(f"{like.buffer.name}_{suffix}", shape or [1], dtype, space)
+        self.kernel.notes.setdefault("declared_at", {})[buffer] = self.span
+        return Region.whole(buffer)
 
     def is_plain_fragment(self, region: Region) -> bool:
         return region.space == ir.FRAGMENT and region.is_whole and region.buffer not in self.kernel.views

@@ -13,11 +13,11 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
-from tilelang.errors import ResourceError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.limits import MAX_ELEMENTS_PER_THREAD, require_fitting_block, too_many_elements
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.layout import FragmentLayout, SharedLayout
@@ -30,7 +30,6 @@ from tilelang.transform.contiguity import Contiguity
 from tilelang.transform.ownership import Use, fragment_uses, misfits, static_loops
 from tilelang.transform.uniformity import Uniformity
 
-MAX_ELEMENTS_PER_THREAD = 4096
 _CHEAP_REGISTERS = 32
 _MAX_REPLICATED = 128  # Elements. Per-thread code writes a larger fragment through shared memory.
 _MAX_PEERS = 32
@@ -46,6 +45,7 @@ class _Loop:
 
 
 def infer_layouts(kernel: Kernel, context: Context) -> None:
+    require_fitting_block(kernel, context.machine.shared_bytes)
     _Inference(kernel, context).run()
 
 
@@ -102,7 +102,7 @@ class _Inference:
         for access in (access for access in accesses if ir.space_of(access.buffer) == ir.FRAGMENT):
             size = math.prod(ir.shape_of(access.buffer))
             if size > MAX_ELEMENTS_PER_THREAD * group.count:
-                raise self.too_large(access.buffer, size // group.count)
+                raise too_many_elements(self.kernel, access.buffer, size // group.count)
             if nest is not None or access.region is not None:
                 self.homes[access.buffer] = group
             elif not access.by_pointer:
@@ -124,18 +124,10 @@ class _Inference:
                 self.combined[op.src.extents].add(op.dim)
         return None
 
-    def too_large(self, buffer: Buffer, count: int) -> Exception:
-        return ResourceError(
-            f"Each thread would hold {count} elements of the fragment `{buffer.name}`; "
-            f"the limit is {MAX_ELEMENTS_PER_THREAD}",
-            ir.location_of(self.kernel.notes.get("declared_at", {}).get(buffer, self.kernel.span)),
-            "Use a smaller tile or more threads, and write to it only in T.Parallel loops.",
-        )
-
     def assign(self, buffer: Buffer, layout: FragmentLayout) -> None:
         if buffer not in self.layouts:
             if layout.registers > MAX_ELEMENTS_PER_THREAD:
-                raise self.too_large(buffer, layout.registers)
+                raise too_many_elements(self.kernel, buffer, layout.registers)
             self.layouts[buffer] = layout
             self.work.append(buffer)
 
@@ -166,14 +158,14 @@ class _Inference:
         self.context.decide(loop.nest.span, "`loop_layout` is not followed, as it does not fit the loop or its threads")
 
     def fix_roots(self) -> None:
-        replicated = self.replicated_fragments()
+        replicated = dict.fromkeys(self.replicated_fragments())
         for buffer, layout in list(self.layouts.items()):
             if ir.space_of(buffer) == ir.SHARED:
                 if buffer in self.aliased or not isinstance(layout, SharedLayout):
                     del self.layouts[buffer]
             elif (
                 buffer not in self.homes
-                or buffer in set(replicated)
+                or buffer in replicated
                 or getattr(layout, "threads", 0) != self.homes[buffer].count
             ):
                 del self.layouts[buffer]

@@ -6,6 +6,7 @@ Every proposed layout is checked here by enumerating threads and registers.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,19 +109,18 @@ class Use:
 
 def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
     """The distinct uses in a nest; a write stands for the reads of the same element too."""
-    uses: list[Use] = []
+    uses: dict[Any, list[Use]] = defaultdict(list)
     for access in effects_of(nest.body).accesses:
         if not ir.is_tile_fragment(access.buffer) or access.indices is None:
             continue
-        twin = next(
-            (use for use in uses if use.buffer.same_as(access.buffer) and ir.same(use.indices, access.indices)), None
-        )
+        similar = uses[access.buffer, ir.fingerprint(*access.indices)]
+        twin = next((use for use in similar if ir.same(use.indices, access.indices)), None)
         if twin is None:
             counters = {var: loops[var] for var in walk.variables(*access.indices) if var in loops}
-            uses.append(Use(nest, access.buffer, access.indices, access.is_write, counters))
+            similar.append(Use(nest, access.buffer, access.indices, access.is_write, counters))
         else:
             twin.is_write |= access.is_write
-    return uses
+    return [use for similar in uses.values() for use in similar]
 
 
 def replicas_run(nest: Nest) -> bool:

@@ -11,13 +11,14 @@ from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.limits import MAX_UNROLLED_COPIES
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.layout import FragmentLayout, Mode
 from tilelang.transform.ownership import replicas_run
 
 _MAX_VECTOR = 16
-_MAX_UNROLLED_COPIES = 512
+_MAX_REGISTER_COPIES = 512
 _MAX_INDEXING_LOOP = 128
 
 
@@ -82,7 +83,7 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
     stmt = ir.when(is_inside(layout, element), body, span=nest.span)
     if not loops and walk.leaves_early(body):
         loops = [(ir.variable("once"), 1, False)]
-    is_rolled = layout.registers > _MAX_UNROLLED_COPIES
+    is_rolled = layout.registers > _MAX_REGISTER_COPIES
     for var, extent, is_vector in reversed(loops):
         kind = ir.ForKind.VECTORIZED if is_vector else ir.ForKind.SERIAL if is_rolled else ir.ForKind.UNROLLED
         stmt = ir.loop(var, extent, stmt, kind, nest.span, unawaited=nest.notes.get("unawaited") if is_vector else None)
@@ -141,7 +142,13 @@ def lower_loose_fragments(kernel: Kernel, registers: Registers) -> None:
         if type(stmt) is not ir.For or ir.static(stmt.extent) is None:
             return walk.rebuild(stmt, bodies=[child for child, _ in results]) if results else stmt, copies
         extent, kind, body = int(stmt.extent.value), stmt.kind, results[0][0]
-        if kind == ir.ForKind.SERIAL and extent <= _MAX_INDEXING_LOOP and extent * copies <= _MAX_UNROLLED_COPIES:
+        if (
+            kind == ir.ForKind.UNROLLED
+            and extent * copies > MAX_UNROLLED_COPIES
+            and not ir.notes_of(stmt).get("unroll_factor")
+        ):
+            kind = ir.ForKind.SERIAL
+        if kind == ir.ForKind.SERIAL and extent <= _MAX_INDEXING_LOOP and extent * copies <= _MAX_REGISTER_COPIES:
             private = (access for access in effects_of(body).accesses if ir.space_of(access.buffer) == ir.LOCAL)
             if any(stmt.loop_var in walk.variables(*access.indices or ()) for access in private):
                 kind = ir.ForKind.UNROLLED

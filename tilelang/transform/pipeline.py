@@ -8,6 +8,7 @@ from typing import Any
 
 import tvm
 
+from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import Kernel, map_kernels
 
@@ -35,7 +36,16 @@ def run_pass(name: str, rewrite: Callable[[ir.PrimFunc], ir.PrimFunc], func: ir.
 
 
 def _edit_kernels(edit: KernelPass, context: Any, func: ir.PrimFunc) -> ir.PrimFunc:
-    return map_kernels(func, lambda kernel: edit(kernel, context))
+    def guarded(kernel: Kernel) -> None:
+        try:
+            edit(kernel, context)
+        except RecursionError:
+            message = "This kernel's branches, loops or expressions are nested too deeply"
+            raise ResourceError(
+                message, ir.location_of(kernel.span), "Use a table or a loop for a long `elif` chain."
+            ) from None
+
+    return map_kernels(func, guarded)
 
 
 def run_passes(

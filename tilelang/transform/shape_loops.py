@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
-from tilelang.errors import ShapeError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Kernel
+from tilelang.ir.limits import MAX_ELEMENTS_PER_THREAD
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Expr, Stmt
+
+_ITERATIONS_PER_ROUND = 16  # For each thread.
 
 
 def shape_loops(kernel: Kernel, context: Any) -> None:
@@ -24,9 +27,9 @@ def shape_loops(kernel: Kernel, context: Any) -> None:
         if not is_parallel(stmt):
             return None
         nest = _without_unit_dims(_merged(stmt))
-        if not nest.is_static and any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
-            nest = _bounded(nest, facts)
-        return nest.to_stmt()
+        if not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
+            return nest.to_stmt()
+        return _in_rounds(nest if nest.is_static else _bounded(nest, facts), kernel.threads)
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
     kernel.drop_unused_buffers()
@@ -107,11 +110,32 @@ def _bounded(nest: Nest, facts: Facts) -> Nest:
         for index, extent in zip(access.indices or (), ir.shape_of(access.buffer), strict=False):
             if ir.space_of(access.buffer) == ir.FRAGMENT and type(index) is ir.Var and bounds.get(index, 0) > 2**20:
                 bounds[index] = extent
-    if max(bounds.values()) > 2**20:
-        raise ShapeError(
-            "A T.Parallel loop that indexes a fragment needs static extents",
-            ir.location_of(nest.span),
-            "Loop over the whole tile and guard the body with `if`.",
-        )
-    guard = ir.all_of(var < extent for var, extent in nest.ranges.items() if not isinstance(extent, int))
-    return dataclasses.replace(nest, extents=tuple(bounds.values()), body=ir.when(guard, nest.body, span=nest.span))
+    bounded = {
+        var: max(bounds[var], 1)
+        for var, extent in nest.ranges.items()
+        if bounds[var] <= 2**20 and not isinstance(extent, int)
+    }
+    guard = ir.all_of(var < nest.ranges[var] for var in bounded)
+    extents = tuple(bounded.get(var, extent) for var, extent in nest.ranges.items())
+    return dataclasses.replace(nest, extents=extents, body=ir.when(guard, nest.body, span=nest.span))
+
+
+def _in_rounds(nest: Nest, threads: int) -> Stmt:
+    """Cut the dims of run-time extent, and then the longest, into rounds until the nest is small enough to lay out."""
+    size = math.prod(extent for extent in nest.extents if isinstance(extent, int))
+    unbounded = [dim for dim, extent in enumerate(nest.extents) if not isinstance(extent, int)]
+    if not unbounded and size <= MAX_ELEMENTS_PER_THREAD * threads:
+        return nest.to_stmt()
+    dim = unbounded[0] if unbounded else nest.extents.index(max(nest.extents))
+    var, extent = nest.vars[dim], nest.extents[dim]
+    chunk = max(2, _ITERATIONS_PER_ROUND * threads // (size if unbounded else size // extent))
+    chunk = 2 if len(unbounded) > 1 else 1 << (chunk.bit_length() - 1)
+    turn, offset = ir.variable("round", ir.dtype_of(var)), ir.variable(var.name)
+    body = walk.substitute(ir.when(var < extent, nest.body, span=nest.span), {var: turn * chunk + offset})
+    inner = dataclasses.replace(
+        nest,
+        vars=(*nest.vars[:dim], offset, *nest.vars[dim + 1 :]),
+        extents=(*nest.extents[:dim], chunk, *nest.extents[dim + 1 :]),
+        body=body,
+    )
+    return ir.loop(turn, ir.ceildiv(extent, chunk), _in_rounds(inner, threads), span=nest.span)

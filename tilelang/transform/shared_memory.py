@@ -10,6 +10,7 @@ from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.limits import declared_at
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.context import Context
@@ -37,7 +38,7 @@ def require_room(kernel: Kernel, context: Context) -> None:
         raise ResourceError(
             f"The kernel needs {total} bytes of shared memory, "
             f"but a block has {context.machine.shared_bytes} ({listed})",
-            ir.location_of(kernel.notes.get("declared_at", {}).get(sizes[0][1], kernel.span)),
+            declared_at(kernel, sizes[0][1]),
             "Use smaller tiles.",
         )
 

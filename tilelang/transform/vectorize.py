@@ -7,9 +7,11 @@ those, and wide stores empty them after it.
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
 from typing import Any
 
 from tilelang.ir import dtypes, walk
@@ -18,12 +20,14 @@ from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.facts import FactsRewriter, conjuncts, holds_throughout
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.region import Access
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity
 
 MOVE = "move"
 """`move(to, from, condition)` copies `count` elements, or stores zeros if the condition fails."""
 _MAX_LANES = 64
+_MAX_MASKS = 16
 
 
 def vectorize(kernel: Kernel, context: Context) -> None:
@@ -54,6 +58,7 @@ class _Vectorizer(FactsRewriter):
         self.kernel = kernel
         self.context = context
         self.contiguity = Contiguity(kernel, context, self.facts)
+        self._changes: dict[Stmt, tuple[set[Expr], set[Any]]] = {}
 
     def rewrite(self, stmt: Stmt) -> Stmt:
         if type(stmt) is not ir.For or not _is_vector_loop(stmt):
@@ -106,19 +111,32 @@ class _Vectorizer(FactsRewriter):
                 whole = self.vector_loop(lanes, body.then_case, span, unawaited)
                 return ir.when(everywhere, whole, walk.with_fresh_variables(_loops(lanes, body, span)), span)
         items = ir.statements(body)
-        if len(items) > 1 and type(items[0]) is ir.Bind and self.is_invariant(items[0].value, lanes, body):
-            return ir.seq(items[0], self.vector_loop(lanes, ir.seq(items[1:]), span, unawaited))
+        fixed = list(
+            takewhile(lambda item: type(item) is ir.Bind and self.is_invariant(item.value, lanes, body), items[:-1])
+        )
+        if fixed:
+            return ir.seq(fixed, self.vector_loop(lanes, ir.seq(items[len(fixed) :]), span, unawaited))
         body = walk.map_expressions(body, lambda expr: self.settle_choices(expr, lanes))
+        whole = body
+        tests: list[Expr] = []
+        while len(tests) < _MAX_MASKS and (mask := self.liftable_mask(lanes, whole)) is not None:
+            whole = walk.map_expressions(whole, partial(_taking, choice=mask[1]))
+            tests.append(mask[0])
+        wide = self.direct_move(lanes, whole, span, unawaited) or self.through_registers(lanes, whole, span)
+        return (
+            ir.when(ir.all_of(tests), wide, walk.with_fresh_variables(_loops(lanes, body, span)), span)
+            if tests
+            else wide
+        )
+
+    def liftable_mask(self, lanes: dict[Expr, int], body: Stmt) -> tuple[Expr, Expr] | None:
+        """A test that can be made before the loop, and the choice whose first side all lanes then take."""
         for condition, chosen in _masked_loads(body):
-            everywhere = (
-                holds_throughout(condition, lanes, self.facts) if walk.variables(condition) & lanes.keys() else None
-            )
+            varies = walk.variables(condition) & lanes.keys()
+            everywhere = holds_throughout(condition, lanes, self.facts) if varies else None
             if everywhere is not None and self.is_invariant(ir.as_expr(everywhere), lanes, body):
-                whole = self.vector_loop(
-                    lanes, walk.map_expressions(body, partial(_taking, choice=chosen)), span, unawaited
-                )
-                return ir.when(everywhere, whole, walk.with_fresh_variables(_loops(lanes, body, span)), span)
-        return self.direct_move(lanes, body, span, unawaited) or self.through_registers(lanes, body, span)
+                return everywhere, chosen
+        return None
 
     def settle_choices(self, expr: Expr, lanes: dict[Expr, int]) -> Expr:
         expr = walk.map_operands(expr, lambda operand: self.settle_choices(operand, lanes))
@@ -128,17 +146,20 @@ class _Vectorizer(FactsRewriter):
             else expr
         )
 
+    def changes(self, body: Stmt) -> tuple[set[Expr], set[Any]]:
+        """The variables that a body binds, and the storage that it writes."""
+        if body not in self._changes:
+            self._changes[body] = walk.defined_variables(body), self.kernel.storages(effects_of(body).writes)
+        return self._changes[body]
+
     def is_invariant(self, expr: Expr, lanes: Any, body: Stmt) -> bool:
         effects = expression_effects(expr)
-        changing = walk.variables(expr) & {*lanes, *walk.defined_variables(body)}
+        defined, written = self.changes(body)
+        changing = any(var in lanes or var in defined for var in walk.variables(expr))
         has_lane_calls = any(
             type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE for node in walk.subexpressions(expr)
         )
-        return (
-            not changing
-            and not has_lane_calls
-            and not self.kernel.storages(effects.reads) & self.kernel.storages(effects_of(body).writes)
-        )
+        return not changing and not has_lane_calls and not self.kernel.storages(effects.reads) & written
 
     def run_of(self, buffer: Buffer, indices: Sequence[Expr], lanes: dict[Expr, int], body: Stmt) -> _Run | None:
         if not all(self.is_invariant(index, (), body) for index in indices):
@@ -200,6 +221,12 @@ class _Vectorizer(FactsRewriter):
         runs = self.runs(lanes, body)
         before: list[Stmt] = []
         after: list[Stmt] = []
+        cells: dict[Any, list[tuple[_Run, Expr]]] = defaultdict(list)
+
+        def redirect(buffer: Buffer, indices: list[Expr]) -> Any:
+            found = (cell for run, cell in cells[buffer, ir.fingerprint(*indices)] if ir.same(indices, run.indices))
+            return next(((cell.source, cell.indices) for cell in found), None)
+
         for run in runs:
             order = [
                 *(lane for lane in lanes if not lane.same_as(run.lane) and lane in walk.variables(*run.indices)),
@@ -208,15 +235,7 @@ class _Vectorizer(FactsRewriter):
             shape = [lanes[lane] for lane in order]
             held = ir.new_buffer(f"{run.buffer.name}_lanes", [math.prod(shape)], ir.dtype_of(run.buffer), ir.LOCAL)
             cell, element = ir.load(held, [ir.flatten(order, shape)]), ir.load(run.buffer, run.indices)
-
-            def redirect(buffer: Buffer, indices: list[Expr], run: _Run = run, cell: Expr = cell) -> Any:
-                return (
-                    (cell.source, cell.indices)
-                    if buffer.same_as(run.buffer) and ir.same(indices, run.indices)
-                    else None
-                )
-
-            body = walk.redirect_elements(body, redirect)
+            cells[run.buffer, ir.fingerprint(*run.indices)].append((run, cell))
             before.append(ir.AllocBuffer(held))
             for wanted, stmts, stmt in (
                 (run.is_read, before, move(cell, element, run.width, run.condition, span)),
@@ -225,55 +244,44 @@ class _Vectorizer(FactsRewriter):
                 stmts += (
                     [self.moves(run, lanes, lambda at, stmt=stmt: walk.substitute(stmt, at), span)] if wanted else []
                 )
+        body = walk.redirect_elements(body, redirect) if runs else body
         return ir.seq(before, self.packed_conversions(lanes, body, span), after)
 
     def runs(self, lanes: dict[Expr, int], body: Stmt) -> list[_Run]:
-        accesses = effects_of(body).accesses
-        written = self.kernel.storages(effects_of(body).writes)
-        runs: list[_Run] = []
+        """The runs for which registers can stand in every access that the loop makes."""
+        alike: dict[Any, list[Access]] = defaultdict(list)
+        for access in effects_of(body).accesses:
+            alike[access.buffer, ir.fingerprint(*access.indices or ())].append(access)
+        kinds = Counter(self.kernel.storage(buffer) for buffer, _ in alike)
+        plain: dict[Any, list[tuple[tuple[Expr, ...], bool, Expr]]] = defaultdict(list)
         for buffer, indices, is_write, condition in _plain_accesses(body):
-            if ir.space_of(buffer) not in (ir.GLOBAL, ir.SHARED) or not self.is_invariant(condition, lanes, body):
+            if ir.space_of(buffer) in (ir.GLOBAL, ir.SHARED):
+                plain[buffer, ir.fingerprint(*indices)].append((indices, is_write, condition))
+        runs = []
+        for key, uses in plain.items():
+            storage, indices = self.kernel.storage(key[0]), uses[0][0]
+            if (
+                len(uses) != len(alike[key])
+                or (storage in self.changes(body)[1] and kinds[storage] > 1)
+                or not all(ir.same(other, indices) and self.is_invariant(test, lanes, body) for other, _, test in uses)
+            ):
                 continue
-            run = next((run for run in runs if run.buffer.same_as(buffer) and ir.same(run.indices, indices)), None)
+            run = self.run_of(key[0], indices, lanes, body)
             if run is None:
-                run = self.run_of(buffer, indices, lanes, body)
-                if run is None:
-                    continue
-                runs.append(run)
-            run.is_written |= is_write
-            if not is_write:
-                run.is_read = True
-                run.condition = condition if run.condition is None or ir.static(condition) == 1 else run.condition
-                run.condition = (
-                    run.condition
-                    if ir.same(run.condition, condition) or ir.static(run.condition) == 1
-                    else ir.Or(run.condition, condition)
-                )
-
-        def is_whole(run: _Run) -> bool:
-            """Whether the registers can stand for every access of this kind in the loop."""
-            own = [
-                access
-                for access in accesses
-                if self.kernel.storage(access.buffer) in self.kernel.storages([run.buffer])
-            ]
-            alike = [
-                access
-                for access in own
-                if access.buffer.same_as(run.buffer) and ir.same(access.indices or (), run.indices)
-            ]
-            plain = [
-                item for item in _plain_accesses(body) if item[0].same_as(run.buffer) and ir.same(item[1], run.indices)
-            ]
-            is_seen = len(plain) == len(alike) and all(self.is_invariant(item[3], lanes, body) for item in plain)
-            return is_seen and (self.kernel.storage(run.buffer) not in written or len(alike) == len(own))
-
-        return [run for run in runs if is_whole(run)]
+                continue
+            tests = [test for _, is_write, test in uses if not is_write]
+            run.is_read, run.is_written = bool(tests), len(tests) < len(uses)
+            run.condition = ir.as_expr(True)
+            if tests and all(ir.static(test) != 1 for test in tests):
+                run.condition = reduce(lambda a, b: a if ir.same(a, b) else ir.Or(a, b), tests)
+            runs.append(run)
+        return runs
 
     def packed_conversions(self, lanes: dict[Expr, int], body: Stmt, span: Span) -> list[Stmt]:
         """The scalar loop, with narrowing from float32 done two elements at a time after it."""
         before, after, items = [], [], ir.statements(body)
         lane, extent = list(lanes.items())[-1]
+        counts = Counter(self.kernel.storage(access.buffer) for access in effects_of(body).accesses)
         for place, stmt in enumerate(items):
             if (
                 type(stmt) is not ir.BufferStore
@@ -285,13 +293,7 @@ class _Vectorizer(FactsRewriter):
                 *dtypes.HALVES,
                 *dtypes.FLOAT8,
             )
-            is_alone = (
-                sum(
-                    self.kernel.storage(access.buffer) in self.kernel.storages([stmt.buffer])
-                    for access in effects_of(body).accesses
-                )
-                == 1
-            )
+            is_alone = counts[self.kernel.storage(stmt.buffer)] == 1
             run = self.run_of(stmt.buffer, stmt.indices, {lane: extent}, body) if is_narrowing and is_alone else None
             if run is None:
                 continue

@@ -11,6 +11,7 @@ from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Kernel
+from tilelang.ir.limits import declared_at
 from tilelang.ir.nodes import Buffer, Expr
 
 
@@ -27,9 +28,8 @@ def resolve_views(kernel: Kernel) -> None:
         if ir.dtype_of(owner) != ir.dtype_of(buffer):
             if ir.space_of(buffer) == ir.FRAGMENT:
                 message = f"The fragment `{owner.name}` cannot be viewed as {ir.dtype_of(buffer)}"
-                where = kernel.notes.get("declared_at", {}).get(owner, kernel.span)
                 hint = "Use T.reinterpret on its elements, or view a shared copy."
-                raise UnsupportedError(message, ir.location_of(where), hint)
+                raise UnsupportedError(message, declared_at(kernel, owner), hint)
             return None
         offset = sum(index * stride for index, stride in zip(indices, ir.strides_of(buffer), strict=True))
         return owner, [facts.simplify(index) for index in ir.unflatten(offset, ir.shape_of(owner))]
