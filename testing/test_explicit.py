@@ -245,18 +245,21 @@ def test_cp_async_in_a_parallel_loop_runs_on_into_the_next_row(on):
 def test_gathering_with_cp_async_feeds_the_tensor_cores(on, shift):
     @T.prim_func
     def main(A: T.Tensor((100, 72), "float16"), rows: T.Tensor((64,), "int32"), C: T.Tensor((64, 64), "float32")):
-        with T.Kernel(1, threads=256):
+        with T.Kernel(1, threads=288):
             a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
-            landed = T.alloc_barrier(128)
+            landed, relayed = T.alloc_barrier(128), T.alloc_barrier(32)
             tx = T.get_thread_binding()
-            if tx >= 128:
+            if tx >= 256:
+                T.barrier_wait(landed, 0)
+                T.barrier_arrive(relayed)
+            elif tx >= 128:
                 for step in T.unroll(4):
                     i, j = step * 16 + (tx - 128) // 8, tx % 8 * 8
                     source = A.access_ptr("r", offset=T.max(rows[i], 0) * 72 + j + shift)
                     T.ptx_cp_async(a.access_ptr("w", offset=i * 64 + j), source, 8, rows[i] >= 0)
                 T.cp_async_barrier_noinc(landed)
             else:
-                T.barrier_wait(landed, 0)
+                T.barrier_wait(landed if shift else relayed, 0)
                 T.gemm(a, a, c, transpose_B=True, clear_accum=True)
                 T.copy(c, C)
 

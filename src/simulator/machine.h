@@ -62,6 +62,7 @@ struct Copy {
 struct Fence {
   uint64_t time;
   uint32_t step;
+  Clock seen;  // Kept only where a fence follows a wait, and so is meant for other threads' stores.
 };
 // Registers that belong to the tensor cores until the warp has awaited its `group`.
 struct Accumulator {
@@ -79,6 +80,7 @@ struct Thread : Registers {
   const char* waits_for = nullptr;
   Clock clock;
   std::vector<Fence> fences;
+  bool has_waited = false;  // For an mbarrier, since its last fence.
   std::vector<Accumulator> accumulators;
   uint32_t spins = 0;
   const char *last_read = nullptr, *polled = nullptr;  // Now, and when its previous turn in a loop ended.

@@ -51,15 +51,21 @@ template <class Visit> void for_histories(Block& block, int offset, int bytes, b
   }
 }
 
-// The writer's first fence after its store must be ordered before the issue, or the issuer must fence in between.
+// A fence must lie between the store and the issue: in the writer, in the issuer, or in a thread that passes the data on.
 bool is_fenced(const Block& block, const History& history, const Actor& actor) {
   const auto first_fence = [&](const Thread& thread) {
-    const auto found = std::partition_point(thread.fences.begin(), thread.fences.end(), [&](const Fence& fence) { return fence.time < history.written_at; });
-    return found != thread.fences.end() && found->time < actor.issued_at ? &*found : nullptr;
+    return std::partition_point(thread.fences.begin(), thread.fences.end(), [&](const Fence& fence) { return fence.time < history.written_at; });
+  };
+  const auto precedes_issue = [&](const Thread& thread, auto fence) {
+    return fence != thread.fences.end() && fence->time < actor.issued_at && is_ordered({thread.agent, fence->step}, actor);
   };
   const int threads = block.threads.size(), agent = history.write.agent;
-  const Fence* const fence = first_fence(block.cluster->blocks[agent / threads]->threads[agent % threads]);
-  return (fence && is_ordered({agent, fence->step}, actor)) || first_fence(*actor.issuer);
+  const Thread& writer = block.cluster->blocks[agent / threads]->threads[agent % threads];
+  if (precedes_issue(writer, first_fence(writer)) || precedes_issue(*actor.issuer, first_fence(*actor.issuer))) return true;
+  for (const Warp& warp : block.warps)
+    for (auto fence = first_fence(*warp.lanes[0]); precedes_issue(*warp.lanes[0], fence); ++fence)
+      if (is_ordered(history.write, {{}, &fence->seen})) return true;
+  return false;
 }
 
 void read_of_nothing(const Block& block, int offset, const Actor& actor) {
@@ -175,6 +181,10 @@ void mbarrier_arrive_after_copies(Address barrier) {
   mbarrier_arrive(barrier, -1, 0);
 }
 
-void fence_proxy_async() { self().fences.push_back({++machine->time, self().actor().event.step}); }
+void fence_proxy_async() {
+  Thread& thread = self();
+  thread.fences.push_back({++machine->time, thread.actor().event.step, thread.has_waited && thread.index % 32 == 0 ? thread.clock : Clock()});
+  thread.has_waited = false;
+}
 
 }  // namespace tl::sim

@@ -105,6 +105,7 @@ void mbarrier_wait(Address address, int parity) {
     block_until_woken("an mbarrier");
   }
   join(self().clock, barrier.completed);
+  self().has_waited = true;
 }
 
 void tma_load(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, int blocks) {
