@@ -309,6 +309,21 @@ def test_blocks_of_a_cluster_pass_tiles_round(on, signal):
     assert torch.equal(on.compile(main, [1])(a), a.view(2, 4, 4, columns).roll(1, 1).view_as(a))
 
 
+def test_the_largest_cluster(on):
+    @T.prim_func
+    def main(B: T.Tensor((16,), "int32")):
+        with T.Kernel(16, cluster_dims=16, threads=32) as bx:
+            mine, theirs = T.alloc_shared((1,), "int32"), T.alloc_shared((1,), "int32")
+            mine[0] = bx
+            T.copy_cluster(mine, theirs, dst_block=15 - bx)
+            T.cluster_sync()
+            B[bx] = theirs[0]
+
+    b = on.zeros(16, dtype=torch.int32)
+    on.compile(main)(b)
+    assert b.tolist() == list(range(16))[::-1]
+
+
 def test_sync_grid(on):
     @T.prim_func
     def main(A: T.Tensor((12, 64), "int32")):

@@ -76,6 +76,21 @@ def test_a_missing_barrier_between_a_read_and_the_next_write():
     assert "tile[tx // 2]" in text
 
 
+def test_all_threads_may_store_the_same_values():
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32"), B: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            sums = T.alloc_shared((5,), "int32")
+            sums[0] = 0
+            for k in T.serial(4):
+                sums[k + 1] = sums[k] + A[k]
+            B[T.get_thread_binding()] = sums[4]
+
+    b = torch.zeros(64).int()
+    run(main, torch.arange(4).int(), b, pass_configs={"tl.disable_thread_storage_sync": True})
+    assert b.tolist() == [6] * 64
+
+
 def matmul(prelude, stages):
     @T.prim_func
     def main(A: T.Tensor((64, 128), "float16"), B: T.Tensor((128, 64), "float16"), C: T.Tensor((64, 64), "float16")):

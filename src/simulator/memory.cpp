@@ -118,12 +118,14 @@ void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is
   const uint64_t time = actor.is_engine ? 0 : ++machine->time;
   if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor))
     race(block, early.offset, early.event, "a read", actor, "a write", "a barrier or a wait");
-  for_histories(block, offset, bytes, true, [&](History& history, int at) {
+  for_histories(block, offset, bytes, !is_unchanged, [&](History& history, int at) {
     if (is_atomic && history.write.agent < 0) note_read(block, at, 1, actor);
     const bool commutes = is_atomic ? history.is_atomic : is_unchanged;
     if (history.is_in_flight) race(block, at, history.write, "an asynchronous write", actor, "a write", "a wait");
     if (!commutes && !is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a write", "a barrier or a wait");
     for (Event& read : history.reads) {
+      // Storing the value that is there already cannot disturb a reader, though the next store may.
+      if (is_unchanged && !is_ordered(read, actor)) continue;
       if (!is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
       read = {};
     }

@@ -17,7 +17,7 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Stmt
 from tilelang.transform.context import Context
 
-_MAX_CLUSTER = 8
+_MAX_CLUSTER = 16
 _HEADER = "#include <tl/explicit.h>"
 _IN_HEADER = frozenset({
     "cluster_arrive", "cluster_arrive_relaxed", "cluster_wait", "leader_copy", "mbarrier_arrive_after_copies",
