@@ -41,19 +41,27 @@ class Result:
 
 
 def prepared(job: Job) -> Case:
-    """The case, once every configuration has been compiled and has matched the reference."""
+    """The case, with the configurations that compile and match the reference. All of ours must."""
     torch.manual_seed(0)
     case = OPERATORS[job[0]].make(*job[1])
     expected = case.reference(*(tensor.clone() for tensor in case.inputs))
     for name, configurations in case.contenders.items():
-        for run in configurations:
-            actual = run(*(tensor.clone() for tensor in case.inputs))
-            context = partial("{} {}: {}".format, name, run.keywords)
-            torch.testing.assert_close(actual, expected, rtol=case.tolerance, atol=case.tolerance, msg=context)
+        for run in list(configurations):
+            try:
+                actual = run(*(tensor.clone() for tensor in case.inputs))
+                torch.testing.assert_close(actual, expected, rtol=case.tolerance, atol=case.tolerance)
+            except Exception as error:
+                if name == OURS:
+                    raise
+                print(f"{job}: {name} {run.keywords} is left out: {str(error)[:600]}", file=sys.stderr)
+                configurations.remove(run)
+    case.contenders = {name: configurations for name, configurations in case.contenders.items() if configurations}
     return case
 
 
 def measured(case: Case) -> Result:
+    if len(case.contenders) < 2:
+        raise RuntimeError("No baseline works.")
     best, tuning = {}, []
     for name, configurations in case.contenders.items():
         runs = {str(run.keywords): partial(run, *case.inputs) for run in configurations}
@@ -109,14 +117,14 @@ def run_all(jobs: list[Job], workers: int) -> dict[Job, Result | str]:
 def row(shape: tuple[Any, ...], result: Result, baselines: list[str]) -> list[str]:
     timings = result.timings
     ours = sorted(sample * 1e3 for sample in timings[OURS].samples)
-    best = min(baselines, key=lambda name: timings[name].median)
+    best = min(timings.keys() & baselines, key=lambda name: timings[name].median)
     is_slower = min(timings[OURS].medians) > max(timings[best].medians)
     return [
         ", ".join(map(str, shape)),
         result.dtype,
         f"{result.moved_bytes / 1e6:.0f}" if result.moved_bytes else "",
         *(f"{value:.1f}" for value in (statistics.mean(ours), timings[OURS].median * 1e3, ours[len(ours) * 9 // 10])),
-        *(f"{timings[name].median * 1e3:.1f}" for name in baselines),
+        *(f"{timings[name].median * 1e3:.1f}" if name in timings else "failed" for name in baselines),
         f"{timings[best].median / timings[OURS].median:.2f}" + (" (slower)" if is_slower else ""),
         f"{timings[CLONE].median / timings[OURS].median:.2f}" if CLONE in timings else "",
     ]
@@ -124,7 +132,8 @@ def row(shape: tuple[Any, ...], result: Result, baselines: list[str]) -> list[st
 
 def table(name: str, results: dict[tuple[Any, ...], Result]) -> str:
     operator = OPERATORS[name]
-    baselines = [other for other in next(iter(results.values())).timings if other not in (OURS, CLONE)]
+    timed = dict.fromkeys(other for result in results.values() for other in result.timings)
+    baselines = [other for other in timed if other not in (OURS, CLONE)]
     head = [operator.dims, "dtype", "MB", "mean", "p50", "p90", *(f"`{other}` p50" for other in baselines)]
     head += ["speed-up", "of `clone`"]
     rows = [head, ["---"] * len(head), *(row(shape, result, baselines) for shape, result in results.items())]

@@ -55,25 +55,25 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
+def _configs(names: str, *rows: tuple[int, ...]) -> list[dict[str, Any]]:
+    return [dict(zip(names.split(), row, strict=True)) for row in rows]
+
+
 def glu_case(N: int, D: int) -> Case:
     x = randn(N, 2 * D, dtype=torch.float32)
     case = Case((x,), glu.reference, 1e-4, x.nbytes * 3 // 2)
-    case.add(OURS, glu.glu, [{"elements": count, "threads": 128} for count in (512, 1024, 2048)])
+    case.add(OURS, glu.glu, _configs("elements threads", (512, 128), (1024, 128), (1024, 256), (2048, 256)))
     return case.add("Triton", plain.glu, plain.GLU_CONFIGS).add_compiled(glu.reference)
 
 
 def depthwise_conv_case(H: int, W: int, C: int) -> Case:
     x, weight = randn(H, W, C, dtype=torch.float32), randn(5, 5, C, dtype=torch.float32)
     case = Case((x, weight), depthwise_conv.reference, 1e-3, x.nbytes + weight.nbytes + (H - 4) * (W - 4) * C * 4)
-    names = "bh", "bw", "bc", "steps", "stages", "threads"
-    rows = (
-        (4, 8, 64, 1, 1, 128),
-        (8, 8, 64, 1, 1, 128),
-        (8, 16, 32, 1, 1, 128),
-        (8, 8, 64, 1, 2, 128),
-        (8, 8, 64, 2, 2, 128),
-    )
-    case.add(OURS, depthwise_conv.depthwise_conv, [dict(zip(names, row, strict=True)) for row in rows])
+    rows = [
+        (4, 8, 64, 1, 1, 128), (4, 8, 32, 1, 1, 64), (8, 8, 64, 1, 1, 128), (8, 16, 32, 1, 1, 128),
+        (4, 8, 64, 1, 2, 128), (8, 8, 64, 1, 2, 128), (8, 8, 64, 4, 2, 128), (8, 16, 32, 2, 3, 128),
+    ]  # fmt: skip
+    case.add(OURS, depthwise_conv.depthwise_conv, _configs("bh bw bc steps stages threads", *rows))
     case.add("Triton", plain.depthwise_conv, plain.DEPTHWISE_CONV_CONFIGS)
     return case.add_compiled(depthwise_conv.reference)
 
@@ -107,7 +107,7 @@ def conv1d_varlen_case(dim: int, batch: int, total: int) -> Case:
     x, states = randn(dim, total), randn(batch, dim, 3)
     inputs = x, randn(dim, 4), randn(dim), states, starts, slots, has_history
     case = Case(inputs, causal_conv1d.varlen_reference, 1e-2, 2 * (x.nbytes + states.nbytes))
-    configs = [{"elements": count, "threads": threads} for count, threads in ((4096, 128), (8192, 256), (16384, 256))]
+    configs = _configs("elements threads", (4096, 128), (8192, 256), (16384, 256), (16384, 512), (32768, 512))
     case.add(OURS, _with_states(causal_conv1d.causal_conv1d_fn, 3), configs)
     case.add("Triton", _with_states(plain.conv1d_varlen, 3), plain.CONV1D_VARLEN_CONFIGS)
     return case.add("torch.compile", _with_states(torch.compile(_varlen_in_torch, dynamic=False, fullgraph=True), 3))
@@ -126,7 +126,7 @@ def conv1d_update_case(batch: int, dim: int) -> Case:
     # Outputs are fed back while timing. Small weights keep them finite.
     inputs = x, states, randn(dim, 4) / 8, randn(dim), torch.randperm(batch, device=DEVICE).int()
     case = Case(inputs, _update_in_torch, 1e-2, 2 * (x.nbytes + states.nbytes))
-    configs = [{"channels": count, "threads": threads} for count, threads in ((256, 128), (512, 128), (1024, 128))]
+    configs = _configs("channels threads", (256, 128), (512, 128), (512, 64), (1024, 128), (2048, 256))
     case.add(OURS, ours, configs).add("Triton", _with_states(plain.conv1d_update, 1), plain.CONV1D_UPDATE_CONFIGS)
     return case.add_compiled(_update_in_torch)
 
@@ -141,7 +141,7 @@ def rope_case(B: int, S: int, Hq: int, Hk: int, D: int, pairs: str, result: str)
     q, k, (cos, sin) = randn(B, S, Hq, D), randn(B, S, Hk, D), rope.tables(S, D, DEVICE)
     case = Case((q, k, cos, sin), in_torch, 1e-2, 2 * (q.nbytes + k.nbytes + cos.nbytes))
     ours = partial(rope.rope, rotary_interleaved=interleaved, in_place=in_place)
-    case.add(OURS, ours, [{"threads": threads} for threads in (64, 128, 256)])
+    case.add(OURS, ours, _configs("tokens threads", (1, 64), (1, 128), (1, 256), (1, 512)))
     case.add("Triton", partial(plain.rope, interleaved=interleaved, in_place=in_place), plain.ROPE_CONFIGS)
     return case.add_compiled(in_torch)
 

@@ -13,7 +13,12 @@ def _glu(X, Y, size, D: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(Y + at, value * tl.sigmoid(gate), at < size)
 
 
-GLU_CONFIGS = [{"block": 512, "warps": 4}, {"block": 1024, "warps": 4}, {"block": 2048, "warps": 8}]
+GLU_CONFIGS = [
+    {"block": 512, "warps": 4},
+    {"block": 1024, "warps": 4},
+    {"block": 1024, "warps": 8},
+    {"block": 2048, "warps": 8},
+]
 
 
 def glu(x, block, warps):
@@ -44,6 +49,8 @@ DEPTHWISE_CONV_CONFIGS = [
     {"bh": 4, "bw": 8, "warps": 4},
     {"bh": 8, "bw": 8, "warps": 4},
     {"bh": 4, "bw": 16, "warps": 8},
+    {"bh": 8, "bw": 2, "warps": 1},
+    {"bh": 8, "bw": 16, "warps": 8},
 ]
 
 
@@ -138,7 +145,12 @@ def _conv1d_update(X, States, Weight, Bias, Slots, DIM: tl.constexpr, BLOCK: tl.
         tl.store(state + 2, z3, live)
 
 
-CONV1D_UPDATE_CONFIGS = [{"block": 256, "warps": 4}, {"block": 512, "warps": 4}, {"block": 1024, "warps": 4}]
+CONV1D_UPDATE_CONFIGS = [
+    {"block": 128, "warps": 4},
+    {"block": 256, "warps": 4},
+    {"block": 512, "warps": 4},
+    {"block": 1024, "warps": 4},
+]
 
 
 def conv1d_update(x, states, weight, bias, slots, block, warps):
@@ -172,7 +184,7 @@ def _rope(
     _rotate(K, KOut, token, cos, sin, HK, D, INTERLEAVED)
 
 
-ROPE_CONFIGS = [{"warps": 2}, {"warps": 4}, {"warps": 8}]
+ROPE_CONFIGS = [{"warps": 2}, {"warps": 4}, {"warps": 8}, {"warps": 16}]
 
 
 def rope(q, k, cos, sin, interleaved, in_place, warps):

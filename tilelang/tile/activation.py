@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from tilelang.language import control, values
 from tilelang.language.activation import Activation
 from tilelang.language.builder import Builder, refuse, user_location, user_span
 from tilelang.language.loop import LoopSpec
-from tilelang.language.source import definition_of
 from tilelang.tile import nests
-from tilelang.tile.carries import Cell, describe, is_scalar, leaves, settled
+from tilelang.tile.carries import Cell, describe, is_scalar, leaves, settled, unchanged
+from tilelang.tile.outline import Outline
 from tilelang.tile.tensors import Reference, Tensor
 from tilelang.tile.value import Tile, binary
 
@@ -33,36 +33,6 @@ class _Lost:
 
 
 _ENDED = _Lost("was first set inside a nest or on one side of a run-time `if`")
-
-
-class Outline:
-    """What must be known of a function before it runs."""
-
-    def __init__(self, function: Any) -> None:
-        tree = definition_of(function)
-        loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-        self.assigned = {loop.lineno: _assigned(loop.body) for loop in loops}
-        """The names that the body of the loop on each line assigns."""
-        inner = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node is not tree]
-        self.captured = {name for node in inner for name in _free_names(node)}
-        """The names that inner `def`s read. Those run as plain Python, so they would miss a carry."""
-
-
-def _assigned(body: list[ast.stmt]) -> list[str]:
-    found: list[str] = []
-    stack: list[ast.AST] = list(reversed(body))
-    while stack:
-        node = stack.pop()
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            found.append(node.id)
-        elif not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.comprehension):
-            stack += ast.iter_child_nodes(node)
-    return list(dict.fromkeys(found))
-
-
-def _free_names(function: ast.FunctionDef) -> set[str]:
-    own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} | set(_assigned(function.body))
-    return {node.id for node in ast.walk(function) if isinstance(node, ast.Name)} - own
 
 
 class ValueActivation(Activation):
@@ -100,26 +70,6 @@ class ValueActivation(Activation):
             value.named(name)
         return self.bind(name, self.hold(value, name))
 
-    def set_item(self, value: Any, container: Any, key: Any) -> None:
-        if not isinstance(container, Tile | Tensor):
-            with contextlib.suppress(LookupError):
-                self._refuse_hidden_carry(container[key])
-        super().set_item(value, container, key)
-
-    def set_attribute(self, value: Any, owner: Any, name: str) -> None:
-        self._refuse_hidden_carry(getattr(owner, name, None))
-        super().set_attribute(value, owner, name)
-
-    def _refuse_hidden_carry(self, old: Any) -> None:
-        frame = self.builder.frames[-1]
-        if frame.is_control and any(
-            item.home is not frame if isinstance(item, Tile) else is_scalar(item) for item in leaves(old)
-        ):
-            raise refuse(
-                "An item or an attribute cannot be replaced inside a nest or a run-time `if`",
-                "Only variables are carried. Assign a new tuple or list to the variable.",
-            )
-
     def take_from(self, cells: dict[str, Cell]) -> None:
         for name, cell in cells.items():
             if name in self.outline.captured:
@@ -128,11 +78,6 @@ class ValueActivation(Activation):
             self.names[name] = cell.read()
 
     # Operators
-
-    def update(self, name: str, a: Any, b: Any) -> Any:
-        if isinstance(a, list) and self.builder.frames[-1].is_control:
-            return self.binary(name, a, b)
-        return super().update(name, a, b)
 
     def binary(self, name: str, a: Any, b: Any) -> Any:
         if name in ("is_", "is_not", "in", "not in") or isinstance(a, list | tuple):
@@ -169,7 +114,7 @@ class ValueActivation(Activation):
     # Statements
 
     def branch(self, condition: Any) -> _Branch:
-        return _Branch(self, condition)
+        return _Branch(self, _single(condition))
 
     def range(self, function: Any) -> Any:
         return _range if function is builtins.range else function
@@ -200,7 +145,7 @@ class ValueActivation(Activation):
         with self._carrying((), True) as cells:
             with self.builder.frame("loop") as frame:
                 self.take_from(cells)
-                condition = values.truth(test())
+                condition = values.truth(_single(test()))
                 self.builder.emit(ir.when(ir.negate(condition), ir.Break(span), span=span))
                 yield _Loop(self, [] if condition is False else [None], cells, is_ordered=True)
                 self.commit(cells)
@@ -219,7 +164,8 @@ class ValueActivation(Activation):
                     tile.use()
                 cells[name] = Cell(name, before[name])
                 self.builder.emit(ir.seq(cells[name].write(before[name])))
-        yield cells
+        with unchanged(before):
+            yield cells
         self.names = {name: value if before.get(name) is value else _ENDED for name, value in self.names.items()}
         self.names |= dict.fromkeys(targets, _ENDED)
         self.take_from(cells)
@@ -241,6 +187,10 @@ class ValueActivation(Activation):
         if len(self.builder.frames) > self.depth:
             raise refuse("`return` cannot be inside a nest or a run-time `if`", "Guard the rest with `if`.")
         return super().leave(value)
+
+
+def _single(condition: Any) -> Any:
+    return condition.item() if isinstance(condition, Tile) and math.prod(condition.shape) == 1 else condition
 
 
 def _range(*bounds: Any) -> Any:
@@ -292,7 +242,7 @@ class _Branch(control.Branch):
         activation = self.activation
         del self.builder.frames[-1].statements[self.position :]
         activation.names = dict(self.before)
-        with self.builder.frame("branch") as frame:
+        with unchanged(self.before), self.builder.frame("branch") as frame:
             yield
         self.sides[side] = frame.statements, activation.names
         (then, first), (otherwise, second) = self.sides[True], self.sides[False]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import numbers
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Stmt
 from tilelang.language import values
-from tilelang.language.builder import current, user_span
+from tilelang.language.builder import current, refuse, user_span
 from tilelang.tile.storage import Place
 from tilelang.tile.value import Tile
 
@@ -80,6 +83,30 @@ def _kind_of(value: Any, dtype: str) -> str:
     """`dtype`, if the value is of the same family: a float for a float, an integer for an integer."""
     own = ir.dtype_of(value)
     return dtype if dtypes.is_float(own) == dtypes.is_float(dtype) else own
+
+
+def _contents(value: Any, seen: set[int]) -> list[Any]:
+    """Everything inside lists, dicts and the program's own objects."""
+    if id(value) in seen:
+        return []
+    seen.add(id(value))
+    is_record = hasattr(value, "__dict__") and not (callable(value) or is_scalar(value) or inspect.ismodule(value))
+    if is_record and not type(value).__module__.startswith(("tilelang.", "tvm")):
+        value = vars(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list | set) else ()
+    return [inner for item in items for inner in (item, *_contents(item, seen))]
+
+
+@contextlib.contextmanager
+def unchanged(variables: Mapping[str, Any]) -> Iterator[None]:
+    """Around run-time control. Its body runs once in Python, so changing a list there would not follow the control."""
+    before = {name: _contents(value, set()) for name, value in variables.items()}
+    yield
+    for name, old in before.items():
+        new = _contents(variables[name], set())
+        if len(old) != len(new) or not all(map(operator.is_, old, new)):
+            message = f"`{name}` is changed in place inside this nest or run-time `if`"
+            raise refuse(message, "Only variables are carried. Assign a new tuple or list to the variable.")
 
 
 def settled(value: Any) -> Any:

@@ -19,7 +19,8 @@ from tilelang.language.eager import EagerFunction, Interface
 from tilelang.language.functions import annotations_of, finish
 from tilelang.language.parameters import TensorType
 from tilelang.language.rewrite import rewritten
-from tilelang.tile.activation import Outline, ValueActivation
+from tilelang.tile.activation import ValueActivation
+from tilelang.tile.outline import Outline
 from tilelang.tile.tensors import Tensor
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from tilelang.ir import dtypes, ops, walk
@@ -11,7 +12,9 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, is_parallel
-from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.region import Region
+from tilelang.language.builder import current
 from tilelang.language.gemm_op import GemmWarpPolicy
 from tilelang.math import next_power_of_2
 from tilelang.tile.storage import Temporaries
@@ -40,7 +43,37 @@ def plan_storage(kernel: Kernel, body: Stmt, known: Temporaries) -> Stmt:
         replacements |= dict.fromkeys(group, first)
     kernel.buffers = [buffer for buffer in kernel.buffers if buffer not in known.names or buffer in known.explicit]
     body = walk.replace_buffers(body, {old: new for old, new in replacements.items() if not old.same_as(new)})
-    return _with_policies(walk.rewrite_statements(body, _without_self_copy))
+    body = walk.rewrite_statements(body, _without_self_copy)
+    return _with_policies(walk.rewrite_statements(body, _as_tile_operation))
+
+
+def _as_tile_operation(stmt: Stmt) -> Stmt | None:
+    """A loop that is a fill, or a copy to or from a tensor, as that operation: targets have engines for those."""
+    nest = Nest.match(stmt)
+    if nest is None or type(nest.body) is not ir.BufferStore or nest.notes.get("leads"):
+        return nest and stmt
+    store = nest.body
+    value = store.value.value if type(store.value) is ir.Cast else store.value
+    target = _swept(store.buffer, store.indices, nest)
+    if target is not None and target.space != ir.GLOBAL and type(store.value) in (ir.IntImm, ir.FloatImm):
+        return ops.Fill(target, store.value, span=nest.span).to_stmt()
+    source = _swept(value.source, value.indices, nest) if isinstance(value, ir.TensorLoad) else None
+    if source is None or target is None or (source.space == ir.GLOBAL) == (target.space == ir.GLOBAL):
+        return stmt
+    return ops.Copy(source, target, "dst" if source.space == ir.GLOBAL else "src", span=nest.span).to_stmt()
+
+
+def _swept(buffer: Buffer, indices: Sequence[Expr], nest: Nest) -> Region | None:
+    """The region that the indices cover, if each of the loop's variables steps one dim by one, in order."""
+    starts, extents, order = [], [], []
+    for index in indices:
+        form = current().facts.affine(index, nest.vars) if walk.is_pure(index) else None
+        if form is None or not set(form[1]) <= {0, 1} or sum(form[1]) > 1:
+            return None
+        starts.append(form[0])
+        order += [form[1].index(1)] if 1 in form[1] else []
+        extents.append(nest.extents[order[-1]] if 1 in form[1] else 1)
+    return Region(buffer, tuple(starts), tuple(extents)) if order == list(range(len(nest.vars))) else None
 
 
 def _operations(body: Stmt, kind: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tilelang.errors import DTypeError, ShapeError
 from tilelang.ir import dtypes
@@ -269,6 +270,16 @@ class Tile:
 
     def __repr__(self) -> str:
         return f"the {self.shape} {self.dtype} tile" + (f" `{self._name}`" if self._name else "")
+
+
+def _let_tiles_answer(name: str) -> None:
+    """Some of TVM's operators raise on an unknown operand, where Python's protocol would ask the tile."""
+    method = getattr(tvm.ir.expr.ExprWithOp, name)
+    setattr(tvm.ir.expr.ExprWithOp, name, lambda a, b: NotImplemented if isinstance(b, Tile) else method(a, b))
+
+
+for _name in (*_COMPARISONS, "and", "or", "xor", "lshift", "rshift"):
+    _let_tiles_answer(f"__{_name}__")
 
 
 def _spread(arguments: tuple[Any, ...]) -> Sequence[Any]:
