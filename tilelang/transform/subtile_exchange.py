@@ -113,15 +113,17 @@ def _stagings(
 ) -> list[_Staging]:
     found = []
     for staged in kernel.buffers:
-        is_own = ir.space_of(staged) == ir.SHARED and staged not in kernel.notes.get("declared_at", {})
-        if not is_own or len(writers[staged]) != 1 or len(readers[staged]) != 1:
+        if ir.space_of(staged) != ir.SHARED or len(writers[staged]) != 1 or len(readers[staged]) != 1:
             continue
         copy, reader = Nest.match(writers[staged][0]), Nest.match(readers[staged][0])
         if copy is None or reader is None or not reader.notes.get("leads") or type(copy.body) is not ir.BufferStore:
             continue
         value = copy.body.value
+        # A staging copy has the very span of the loop that it serves; a copy that the program wrote has its own.
         if (
-            isinstance(value, ir.TensorLoad)
+            reader.span is not None
+            and reader.span.same_as(copy.span)
+            and isinstance(value, ir.TensorLoad)
             and ir.space_of(value.source) == ir.FRAGMENT
             and copy.extents == ir.shape_of(staged) == ir.shape_of(value.source)
             and ir.same(tuple(value.indices), copy.vars)
