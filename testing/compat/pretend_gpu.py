@@ -1,5 +1,6 @@
 """Lets a library that insists on CUDA run on CPU tensors, by answering its questions as an H200 would."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 
 import torch
@@ -41,7 +42,7 @@ def pretend(multiprocessors):
     torch.cuda.current_stream = lambda device=None: SimpleNamespace(cuda_stream=0)
     torch.cuda.synchronize = lambda device=None: None
     torch.cuda.device = lambda device: torch.device("cpu")
-    torch.cuda.default_generators = (torch.default_generator,)
+    torch.cuda.default_generators = defaultdict(lambda: SimpleNamespace(initial_seed=int, get_offset=int, set_offset=int))
     for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "eye", "as_tensor"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     torch.Tensor.to = _on_cpu(torch.Tensor.to)

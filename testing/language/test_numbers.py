@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_fills_and_negations_reach_every_lane(on):
             T.fill(Y[0, :], -7)
             for i in T.Parallel(1024):
                 Y[1, i] = ~X[i]
-                C[i] = not B[i]
+                C[i] = T.Not(operator.and_(B[i], B[i]))  # TVM's own operator, as in a plain helper function.
 
     x, b = on.randint(-128, 128, 1024, dtype=torch.int8), on.randn(1024) > 0
     y, c = on.compile(main, [2, 3])(x, b)

@@ -50,3 +50,18 @@ def test_other_hardware_is_refused_at_the_call(name, reason):
     operation = getattr(T, name)
     with pytest.raises(UnsupportedError, match=rf"(?s){reason}.*operation\(1\)"):
         operation(1)
+
+
+def test_a_program_rewrites_its_own_tir(on):
+    from tvm import tir
+    from tvm.tir.stmt_functor import ir_transform, post_order_visit
+
+    @T.prim_func
+    def main(X: T.Tensor(4), Y: T.Tensor(4)):
+        with T.Kernel(1), T.Parallel(4) as i:
+            Y[i] = X[i] + 2.0
+
+    stores = []
+    post_order_visit(main.body, lambda node: isinstance(node, tir.BufferStore) and stores.append(node.buffer.name))
+    doubling = main.with_body(ir_transform(main.body, None, lambda add: add.a * add.b, ["tir.Add"]))
+    assert stores == ["Y"] and on.compile(doubling, -1)(on.tensor([1.0, 2, 3, 4])).tolist() == [2, 4, 6, 8]

@@ -33,6 +33,7 @@ _INFIX = {
 }  # fmt: skip
 _FUNCTIONS = {ir.Min: "min", ir.Max: "max", ir.FloorDiv: "floor_div", ir.FloorMod: "floor_mod"}
 _OTHER_SPELLINGS = {"round": "nearbyint", "fabs": "abs", "max_nan": "nanmax", "min_nan": "nanmin"}
+_TESTS = (ir.LT, ir.LE, ir.GT, ir.GE, ir.EQ, ir.NE, ir.And, ir.Or, ir.Not)
 _ATOM, _UNARY = 12, 11
 _ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 3}
 
@@ -250,11 +251,8 @@ class _KernelPrinter:
             return self.call(expr, dtype)
         text, precedence = self.operator(expr, dtype)
         # C computes narrow integers in int.
-        return (
-            (f"{c_type(dtype)}({text})", _ATOM)
-            if dtypes.is_integer(dtype) and dtypes.bits(dtype) < 32
-            else (text, precedence)
-        )
+        is_narrow = dtypes.bits(dtype) < 32 and not dtypes.is_float(dtype) and kind not in _TESTS
+        return (f"{c_type(dtype)}({text})", _ATOM) if is_narrow else (text, precedence)
 
     def operator(self, expr: Expr, dtype: str) -> tuple[str, int]:
         kind = type(expr)

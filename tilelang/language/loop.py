@@ -42,6 +42,13 @@ class LoopSpec:
             stmt = ir.loop(counters[depth], extents[depth], stmt, self.kind, span, **({} if depth else self.notes))
         builder.emit(stmt)
 
+    def __enter__(self) -> Any:
+        self._opened = self.open()
+        return self._opened.__enter__()
+
+    def __exit__(self, *exception: Any) -> Any:
+        return self._opened.__exit__(*exception)
+
     def __iter__(self) -> Iterator[Any]:
         with self.open() as indices:
             yield indices

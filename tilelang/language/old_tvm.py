@@ -14,6 +14,7 @@ from tvm import tirx
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.nodes import Expr
+from tilelang.language import stmt_functor
 
 _FOREIGN_NODES = (tirx.Let, tirx.Broadcast, tirx.Ramp)
 
@@ -21,11 +22,12 @@ _FOREIGN_NODES = (tirx.Let, tirx.Broadcast, tirx.Ramp)
 def _add_old_names() -> None:
     modules = {"tvm.tir": tirx, "tvm.arith": tvm.sym}
     modules |= {f"tvm.tir.{name}": getattr(tirx, name) for name in ("op", "expr", "stmt", "buffer", "function")}
+    modules |= {f"tvm.{name}.stmt_functor": stmt_functor for name in ("tir", "tirx")}
     for name, module in modules.items():
         sys.modules.setdefault(name, module)
     names = [(tvm, "tir", tirx), (tvm, "arith", tvm.sym), (tirx, "Call", ir.Call), (tirx, "StringImm", ir.StringImm)]
     names += [(owner, "PrimExpr", tvm.ir.Expr) for owner in (tvm.ir, tirx, tirx.expr)]
-    names += [(tirx.op, "Op", tvm.ir.Op), (tirx, "SizeVar", ir.Var)]
+    names += [(tirx.op, "Op", tvm.ir.Op), (tirx, "SizeVar", ir.Var), (tirx, "stmt_functor", stmt_functor)]
     for owner, name, value in names:
         if not hasattr(owner, name):
             setattr(owner, name, value)

@@ -8,6 +8,10 @@
 #include <cuda_fp16.h>
 #endif
 
+// nvcc has these, and NVRTC has them under their C names.
+#define __builtin_memcpy memcpy
+#define __builtin_memset memset
+
 namespace tl {
 
 // Programs call this by name: add `bytes` of shared floats to global ones, as part of the open bulk group.
