@@ -5,7 +5,9 @@ is launched. Results are kept in a JSON file, so a second run tries only the cla
 """
 
 import argparse
+import importlib
 import inspect
+import itertools
 import json
 import math
 import re
@@ -25,9 +27,26 @@ from tilelang.ir.facts import evaluate
 from tilelang.jit import JITFunction
 
 TARGET = {"kind": "cuda", "arch": "sm_90a"}
-MAX_WORKLOAD_BYTES = 8 << 30
+MAX_WORKLOAD_BYTES = 20 << 30
 PRIVATE_HEADER = re.compile(r"#include <(tl_templates|cute|cutlass)/")
-PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_(?:wgmma|mma)|T\.create_tma_descriptor")
+PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_wgmma|T\.create_tma_descriptor")
+# Kernels that no workload of the manifest leads to.
+DIRECT_BUILDS = {
+    "attention/gqa/paged_rope_prepare.py:_gqa_paged_rope_prepare_kernel": lambda make: make(
+        2, 8, 2, 128, 64, 16, 16, 132, 4096, 128, "neox", "float16"
+    ),
+    "attention/varlen_rope.py:_varlen_rope_keys_kernel": lambda make: make(
+        2, 2, 128, 4096, 128, "neox", "float16", "float16", 64, 128
+    )(),
+    "attention/paged_cache_gather.py:_paged_cache_gather_kernel": lambda make: make(
+        64, 576, "float16", "float16", True
+    )(8, 64, 128),
+    "gemm/w4a16_repack.py:_w4a16_repack_kernel": lambda make: make(4096, 2048)(),
+    "gemm/w4a8_repack.py:_w4a8_repack_kernel": lambda make: make(4096, 4096)(),
+    "linear_attention/deltanet/partition_scan.py:_partition_scan_kernel": lambda make: make(
+        4, 128, 32, 2, True, "float32", "bfloat16"
+    ),
+}
 
 
 class NothingNew(Exception):
@@ -67,7 +86,8 @@ class Census:
         self.results = json.loads(store.read_text()) if store.exists() else {}
         """For each kernel class, the outcome for each file: "" or the error."""
         self.tried = {name for name, outcome in self.results.items() if outcome and not any(outcome.values())}
-        self.current = None
+        self.current = []
+        """The new classes that the running call has chosen."""
 
     def name(self, path):
         return str(Path(path).resolve().relative_to(self.root)) if str(path).startswith(str(self.root)) else None
@@ -87,11 +107,11 @@ class Census:
         return label not in self.tried and bool(self.pattern.search(label))
 
     def note(self, files, outcome):
-        for name in files:
-            self.results[self.current][name] = self.results[self.current].get(name) or outcome
+        for label, name in itertools.product(self.current, files):
+            self.results[label][name] = self.results[label].get(name) or outcome
 
     def compile(self, function, *args, **kwargs):
-        files, is_new = {self.name(inspect.getfile(function.func))}, self.current is not None
+        files, is_new = {self.name(inspect.getfile(function.func))}, bool(self.current)
         try:
             func = function.get_tir(*args, **kwargs)
             locations = (ir.location_of(stmt) for stmt in walk.substatements(func.body))
@@ -110,15 +130,19 @@ class Census:
         """The key of a class that is still to be tried and accepts the call."""
         classes = {key: op._installed_kernel_types[key] for key in op._keys_by_interface[interface]}
         for key, kernel_class in classes.items():
-            if self.wants(kernel_class) and not (kernel_class.unavailable(call) or kernel_class.refusal(call)):
-                self.current = self.label(kernel_class)
-                self.tried.add(self.current)
-                self.results[self.current] = {}
+            if self.wants(kernel_class) and not kernel_class.refusal(call):
+                kernel_class.supported_archs = None  # Those meant for older GPUs count too.
+                self.begin(self.label(kernel_class))
                 return key
-        if not any(self.wants(other) for other in op.kernel_types.values() if other not in classes.values()):
+        others = (other for other in op.kernel_types.values() if other not in classes.values())
+        if not self.current and not any(map(self.wants, others)):
             raise NothingNew
-        self.current = None
         return usual(op, interface, call)
+
+    def begin(self, label):
+        self.current.append(label)
+        self.tried.add(label)
+        self.results[label] = {}
 
     def run(self):
         import tileops
@@ -133,26 +157,32 @@ class Census:
             if op_class is None or not any(map(self.wants, op_class.kernel_types.values())):
                 continue
             for call in calls_of(manifest, name, entry):
-                self.try_call(op_class, call)
+                self.attempt(call_op, op_class, call)
                 if not any(map(self.wants, op_class.kernel_types.values())):
                     break
 
-    def try_call(self, op_class, call):
-        self.current, before, start = None, set(self.tried), time.monotonic()
+        for label, build in DIRECT_BUILDS.items():
+            if label not in self.tried and self.pattern.search(label):
+                self.attempt(self.build_directly, label, build)
+
+    def build_directly(self, label, build):
+        self.begin(label)
+        file, name = label.split(":")
+        module = importlib.import_module("tileops._kernels." + file.removesuffix(".py").replace("/", "."))
+        build(getattr(module, name))
+
+    def attempt(self, action, *args):
+        self.current, start = [], time.monotonic()
         try:
-            tensors = {name: tensor_of(spec) for name, spec in call.specs.items() if name in call.signature.inputs}
-            held = {name: tensor_of(call.specs[name]) for name in call.signature.ctor_tensors}
-            op_class(**call.arguments(held))(*tensors.values())
+            action(*args)
         except NothingNew:
             pass
         except Exception as error:
-            if self.current is not None:
-                self.note([self.current.split(":")[0]], f"outside the compiler: {describe(error)}")
-        for label in sorted(self.tried - before):
-            outcome = next(filter(None, self.results[label].values()), "ok")
+            self.note([label.split(":")[0] for label in self.current], f"outside the compiler: {describe(error)}")
+        for label in self.current:
+            outcome = next(filter(None, self.results[label].values()), "ok" if self.results[label] else "built nothing")
             print(f"{time.monotonic() - start:5.1f} s  {label}: {outcome.splitlines()[0]}", flush=True)
-            stored = json.loads(self.store.read_text()) if self.store.exists() else {}
-            self.store.write_text(json.dumps(stored | {label: self.results[label]}, indent=1))
+            self.store.write_text(json.dumps(self.results, indent=1))
 
     def report(self):
         outcomes = {
@@ -170,6 +200,11 @@ class Census:
         classes = sum(bool(found) and not any(found.values()) for found in self.results.values())
         print(f"{good} of {len(counted)} files compile, and {len(left_out)} are left out.")
         print(f"{classes} of {len(self.results)} kernel classes compile, those of left-out files included.")
+
+
+def call_op(op_class, call):
+    tensors = [tensor_of(spec) for name, spec in call.specs.items() if name in call.signature.inputs]
+    op_class(**call.arguments({name: tensor_of(call.specs[name]) for name in call.signature.ctor_tensors}))(*tensors)
 
 
 def describe(error):

@@ -42,7 +42,9 @@ def pretend(multiprocessors):
     torch.cuda.current_stream = lambda device=None: SimpleNamespace(cuda_stream=0)
     torch.cuda.synchronize = lambda device=None: None
     torch.cuda.device = lambda device: torch.device("cpu")
-    torch.cuda.default_generators = defaultdict(lambda: SimpleNamespace(initial_seed=int, get_offset=int, set_offset=int))
+    generator = SimpleNamespace(initial_seed=int, get_offset=int, set_offset=int)
+    torch.cuda.default_generators = defaultdict(lambda: generator)
+    torch.Tensor.is_cuda = True
     for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "eye", "as_tensor"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     torch.Tensor.to = _on_cpu(torch.Tensor.to)

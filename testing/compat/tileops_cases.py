@@ -51,7 +51,10 @@ def latent_attention(q, q_pe, k, k_pe):
 
 
 def varlen_latent_attention(q, k, k_pe, v, bounds):
-    k = torch.cat([k, k_pe[:, None].expand(-1, k.shape[1], -1)], -1)
+    return varlen_attention(q, torch.cat([k, k_pe[:, None].expand(-1, k.shape[1], -1)], -1), v, bounds)
+
+
+def varlen_attention(q, k, v, bounds, _=None):
     spans = [slice(a, b) for a, b in itertools.pairwise(bounds)]
     return torch.cat([attention(q[None, at], k[None, at], v[None, at], True)[0] for at in spans])
 
@@ -188,8 +191,9 @@ def all_cases():
          lambda a, b, row, column: a.float() @ b.float().T * row * column),
         ("gemm", "GroupedGEMM", {}, [f16(100, 64), f16(2, 72, 64), ints([30, 70]), ints([0, 30])],
          lambda a, b, *_: torch.cat([a[:30] @ b[0].T, a[30:] @ b[1].T])),
-        ("attention", "GQADense", {"is_causal": True}, [f16(1, 200, 4, 64), f16(1, 200, 2, 64), f16(1, 200, 2, 64)],
-         lambda *qkv: attention(*qkv, True)),
+        ("attention", "GQAVarlen", {"is_causal": True},
+         [f16(200, 4, 128), f16(200, 2, 128), f16(200, 2, 128), ints([0, 70, 200]), ints([0, 70, 200])],
+         varlen_attention),
         ("attention", "GQADense", {}, [f16(2, 1, 8, 128), f16(2, 512, 2, 128), f16(2, 512, 2, 128)], attention),
         ("attention", "MHAPaged", {"page_size": 64},
          [f16(2, 1, 4, 64), f16(512, 4, 64), f16(512, 4, 64), ints([[5, 0, 3, 6], [1, 7, 2, 4]]), ints([200, 77])],
@@ -207,7 +211,7 @@ def all_cases():
          delta_step),
         ("linear_attention", "GLAChunk", {}, [*(f16(1, 128, 2, 64) for _ in "qkv"), gates],
          lambda *inputs: over_time(gated_step, 1, *inputs)),
-        ("linear_attention", "GLA", {}, [*(f16(1, 128, 2, 64) for _ in "qkv"), gates],
+        ("linear_attention", "GLA", {}, [*(bf16(1, 128, 2, 64) for _ in "qkv"), gates.bfloat16()],
          lambda *inputs: over_time(gated_step, 1, *inputs)),
         ("linear_attention", "DeltaNetChunk", {},
          [*(unit(f16(1, 2, 128, 64)) for _ in "qkv"), f16(1, 2, 128).sigmoid()],
@@ -228,7 +232,7 @@ def all_cases():
         ("rope", "RoPE", {}, [f32(50, 64)], rotated),
         ("sampling", "TopKMask", {}, [f32(3, 4096), ints([1, 50, 700])], top_k_masked),
         ("sampling", "MinPMask", {}, [f32(3, 4096), torch.tensor([0.5, 0.1, 0.01])], min_p_masked),
-        ("transform", "HadamardTransform", {}, [f32(8, 256)], hadamard),
+        ("transform", "HadamardTransform", {}, [f16(8, 256)], hadamard),
         ("fft", "FFTC2C", {}, [torch.randn(4, 256, dtype=torch.complex64)], torch.fft.fft),
     ]
     # fmt: on

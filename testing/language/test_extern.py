@@ -108,3 +108,21 @@ def test_print(on, capfd):
         ctypes.CDLL(None).fflush(None)
     lines = [f'100%s "sure": block (0, 0, 0), thread (0, 0, 0): tile[{i}] = {x}' for i, x in enumerate((1.5, -2, 3))]
     assert sorted(capfd.readouterr().out.splitlines()) == [*lines, f"block (0, 0, 0), thread (5, 0, 0): {-(2**40)}"]
+
+
+def test_ptx_mma(on):
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), T.float16), B: T.Tensor((8, 16), T.float16), C: T.Tensor((16, 8))):
+        with T.Kernel(1, threads=32):
+            row, column = T.get_lane_idx() // 4, T.get_lane_idx() % 4 * 2
+            a, b, c = T.alloc_local(4, T.uint32), T.alloc_local(8, T.float16), T.alloc_local(4, T.float32)
+            for i in T.unroll(4):
+                first = column + i // 2 * 8
+                a[i] = T.reinterpret(A[row + i % 2 * 8, first : first + 2], T.uint32)
+                b[4 + i], c[i] = B[row, first + i % 2], 1
+            T.ptx_mma("float32", "m16n8k16", "row", "col", "fp16", "fp16", "fp32", a.data, 0, b.data, 4, c.data, 0)
+            for i in T.unroll(4):
+                C[row + i // 2 * 8, column + i % 2] = c[i]
+
+    a, b = on.randint(-4, 5, 16, 16, dtype=torch.float16), on.randint(-4, 5, 8, 16, dtype=torch.float16)
+    assert torch.equal(on.compile(main, -1)(a, b), a.float() @ b.float().T + 1)

@@ -6,15 +6,24 @@ from collections.abc import Sequence
 
 from tilelang.errors import UnsupportedError
 from tilelang.ir import nodes as ir
+from tilelang.ir import walk
 from tilelang.ir.kernel import Kernel
+
+EXTERN_CALLS = ("call_extern", "call_pure_extern")
 
 
 class ForeignCode:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.preludes = list(dict.fromkeys(text for kernel in kernels for text in kernel.notes["prelude"]))
-        self.functions = [name for kernel in kernels for name in kernel.notes.get("externs", ())]
+        calls = [
+            (kernel, node)
+            for kernel in kernels
+            for node in walk.expressions(kernel.body)
+            if ir.call_name(node) in EXTERN_CALLS
+        ]
+        self.functions = [str(call.args[0].value) for _, call in calls]
         self.postprocessors = list(dict.fromkeys(kernel.notes.get("postprocess") for kernel in kernels))
-        callers = [kernel for kernel in kernels if kernel.notes.get("reads_thread_index")]
+        callers = [kernel for kernel, call in calls if ir.call_effect(call) is not ir.Effect.PURE]
         shapes = {_block_dims(kernel) for kernel in callers}
         if len(shapes) > 1:
             raise UnsupportedError(

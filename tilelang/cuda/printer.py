@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilelang.cuda import wgmma
-from tilelang.cuda.foreign import ForeignCode
+from tilelang.cuda.foreign import EXTERN_CALLS, ForeignCode
 from tilelang.cuda.spelling import Names, c_string, c_type
 from tilelang.cuda.tma import TensorMap
 from tilelang.errors import Location, UnsupportedError
@@ -282,8 +282,8 @@ class _KernelPrinter:
             return f"{self.bytes(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
         if name == "address":
             return f"{self.buffer(args[0].source)} + {self.expr(args[0].indices[0], 10)}", 9
-        if name in ("extern", "pure_extern"):
-            text = f"{attrs['function']}({', '.join(map(self.foreign_argument, args))})"
+        if name in EXTERN_CALLS:
+            text = f"{args[0].value}({', '.join(map(self.foreign_argument, args[1:]))})"
             return text if dtype in ("", "void", "handle") else f"tl::from_foreign<{c_type(dtype)}>({text})", _ATOM
         if name == "pointer_value":
             return f"{c_type(dtype)}(tl::plain_pointer({self.expr(args[0])}))", _ATOM

@@ -215,6 +215,7 @@ from tilelang.language.threads import (
 )
 from tilelang.language.types import dtype
 from tilelang.language.vectors import Broadcast, Ramp
+from tilelang.language.warp_mma import ptx_mma
 
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor

@@ -6,6 +6,9 @@ import math
 import re
 from typing import Any
 
+import tvm
+import tvm_ffi
+
 from tilelang.errors import DTypeError, UnsupportedError
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
@@ -34,7 +37,7 @@ def import_source(source: str | None = None) -> None:
 def call_extern(dtype: Any, func_name: str, *args: Any) -> Expr:
     """Call a CUDA function. The dtype "handle" means that it has no result."""
     builder = current()
-    notes = builder.kernel("T.call_extern").notes
+    builder.kernel("T.call_extern")
     operands = [_argument(arg) for arg in args]
     for pointer in (operand for operand in operands if ir.call_name(operand) == "address"):
         if pointer.args[0].source in builder.loosely_laid_out:
@@ -44,17 +47,14 @@ def call_extern(dtype: Any, func_name: str, *args: Any) -> Expr:
                 UnsupportedError,
             )
     result = "void" if dtype in ("handle", "void", "") else types.ir_dtype(dtype)
-    notes["externs"] = tuple(dict.fromkeys([*notes.get("externs", ()), str(func_name)]))
-    if _PURE.fullmatch(func_name):
-        return ir.pure("pure_extern", operands, result, function=str(func_name))
-    notes["reads_thread_index"] = True
-    return ir.call("extern", operands, result, function=str(func_name))
+    op = tvm.ir.Op.get("tirx.call_pure_extern" if _PURE.fullmatch(func_name) else "tirx.call_extern")
+    return ir.Call(op, [ir.StringImm(func_name), *operands], ret_ty=result)
 
 
 def _argument(value: Any) -> Any:
     if isinstance(value, Buffer | Slice):
         return access_ptr(value, "rw")
-    return value if isinstance(value, str) else values.scalar(value)
+    return ir.StringImm(value) if isinstance(value, str) else values.scalar(value)
 
 
 def call_intrin(dtype: Any, op: Any, *args: Any) -> Any:
@@ -117,8 +117,6 @@ def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any
 
 def register_cuda_postproc(func: Any, override: bool = True) -> Any:
     """Pass the source of every kernel defined from now on through `func(code, target)`."""
-    import tvm_ffi
-
     tvm_ffi.register_global_func("tilelang_callback_cuda_postproc", func, override=override)
     _postprocessor[:] = [func]
     return func

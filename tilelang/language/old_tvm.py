@@ -36,6 +36,18 @@ def _add_old_names() -> None:
         ir.op(name, ir.Effect.PURE)
 
 
+def _add_buffer_maps() -> None:
+    """A function's buffers are now its parameters. They used to be in a map, keyed by handles."""
+    construct = ir.PrimFunc.__init__
+
+    def with_buffer_map(func: Any, params: Any, *args: Any, buffer_map: Any = None, **kwargs: Any) -> None:
+        construct(func, [buffer_map.get(param, param) for param in params] if buffer_map else params, *args, **kwargs)
+
+    ir.PrimFunc.__init__ = with_buffer_map
+    ir.PrimFunc.buffer_map = property(lambda func: {param: param for param in func.params if ir.is_buffer(param)})
+
+
+_add_buffer_maps()
 _add_old_names()
 
 
@@ -45,11 +57,11 @@ def adopted(expr: Expr) -> Expr:
 
 
 def _is_foreign(node: Any) -> bool:
-    return type(node) in _FOREIGN_NODES or ir.call_name(node) in ("call_extern", "call_pure_extern", "likely")
+    return type(node) in _FOREIGN_NODES or ir.call_name(node) == "likely"
 
 
 def _adopt(expr: Any) -> Expr:
-    from tilelang.language import extern, vectors
+    from tilelang.language import vectors
 
     kind, name = type(expr), ir.call_name(expr)
     if kind is tirx.Let:
@@ -59,6 +71,4 @@ def _adopt(expr: Any) -> Expr:
     if kind is tirx.Ramp:
         return vectors.pack([_adopt(expr.base + expr.stride * lane) for lane in range(int(expr.lanes))])
     expr = walk.map_operands(expr, _adopt)
-    if name in ("call_extern", "call_pure_extern"):
-        return extern.call_extern(ir.dtype_of(expr), expr.args[0].value, *expr.args[1:])
     return expr.args[0] if name == "likely" else expr

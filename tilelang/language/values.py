@@ -54,12 +54,11 @@ def once(value: Any) -> Any:
     builder = active()
     if builder is None or builder.open_kernel is None or not ir.is_expr(value):
         return value
-    has_calls = builder.open_kernel.notes.get("externs") and any(map(is_extern, walk.subexpressions(value)))
-    return builder.snapshot(value) if has_calls else value
+    return builder.snapshot(value) if any(map(is_extern, walk.subexpressions(value))) else value
 
 
 def is_extern(node: Any) -> bool:
-    return ir.call_name(node) == "extern"
+    return ir.call_name(node) == "call_extern"
 
 
 def integer(value: Any, what: str) -> Expr:

@@ -26,6 +26,7 @@ TL_VECTOR_TYPES(int, int) TL_VECTOR_TYPES(uint, unsigned) TL_VECTOR_TYPES(float,
 #define __log2f log2f
 #define __ldg(pointer) (*(pointer))
 
+inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - tl::sim::now->shared; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fmaf_ieee_rn(float a, float b, float c) { return fmaf(a, b, c); }
