@@ -31,6 +31,9 @@ MAX_WORKLOAD_BYTES = 20 << 30
 PRIVATE_HEADER = re.compile(r"#include <(tl_templates|cute|cutlass)/")
 PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_wgmma|T\.create_tma_descriptor")
 # Kernels that no workload of the manifest leads to.
+EXTRA_WORKLOADS = {
+    "GroupNormFwdOp": [{"B": 1, "C": 64, "L": [256, 256], "num_groups": 2, "dtype_cases": [{"T": "float16"}]}],
+}
 DIRECT_BUILDS = {
     "attention/gqa/paged_rope_prepare.py:_gqa_paged_rope_prepare_kernel": lambda make: make(
         2, 8, 2, 128, 64, 16, 16, 132, 4096, 128, "neox", "float16"
@@ -221,7 +224,10 @@ def size_of(value):
 
 def calls_of(manifest, name, entry):
     plan = manifest.entry_plan(name, entry, manifest.load_adts())
-    for row in sorted(entry["workloads"], key=lambda row: size_of(row | {"label": 1, "dtype_cases": 1})):
+    for row in sorted(
+        entry["workloads"] + EXTRA_WORKLOADS.get(name, []),
+        key=lambda row: size_of(row | {"label": 1, "dtype_cases": 1}),
+    ):
         for dtypes in row.get("dtype_cases", [{}]):
             call = instantiated(manifest, plan, row, dtypes)
             if call is not None and sum(map(call.bytes, call.tensors)) < MAX_WORKLOAD_BYTES:

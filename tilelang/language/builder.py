@@ -16,8 +16,8 @@ from typing import Any
 import tvm
 
 from tilelang.errors import LanguageError, Location, TileLangError
+from tilelang.ir import limits, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
 from tilelang.ir.facts import Facts, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
@@ -91,6 +91,7 @@ class Builder:
         self.random_state: Any = None
         self.explicit_branches: list[Any] = []
         self.open_kernel: Kernel | None = None
+        self._emitted = 0
         self._homes: dict[Expr, Frame] = {}
 
     @contextlib.contextmanager
@@ -134,6 +135,9 @@ class Builder:
         return var
 
     def emit(self, stmt: Stmt) -> None:
+        self._emitted += 1
+        limits.require_few_statements(self._emitted, user_location)
+        limits.require_small_expressions(walk.own_expressions(stmt), user_location)
         stmt = walk.map_own_expressions(stmt, adopted)
         for var in walk.variables(*walk.own_expressions(stmt)):
             if var in self._homes and not self._homes[var].is_open:
@@ -167,6 +171,7 @@ class Builder:
         """An expression that keeps the value that `value` has now."""
         if not ir.is_expr(value) or type(value) in (ir.IntImm, ir.FloatImm, ir.Var):
             return value
+        limits.require_small_expressions([value], user_location)
         value = adopted(value)
         if ir.call_name(value) == "address":
             return walk.with_operands(value, [walk.map_operands(value.args[0], self.snapshot)])

@@ -1,0 +1,220 @@
+"""Past a limit, a refusal at the user's line comes quickly. Within them, compile time grows with the body."""
+
+import functools
+import sys
+import time
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang.errors import ResourceError
+from tilelang.ir import limits
+
+HOPPER = {"kind": "cuda", "arch": "sm_90a"}
+
+
+def refused(build, message, line):
+    began = time.process_time()
+    with pytest.raises(ResourceError, match=message) as caught:
+        tilelang.lower(build(), HOPPER)
+    assert caught.value.location.file == __file__ and line in caught.value.location.text
+    assert time.process_time() - began < 20
+
+
+@pytest.mark.parametrize(
+    ("allocate", "shape", "message"),
+    [
+        (T.alloc_shared, (256, 256), "262144 bytes of shared memory"),
+        (T.alloc_shared, (10**6, 10**6), "bytes of shared memory"),
+        (T.alloc_fragment, (1024, 1024), "8192 elements"),
+        (T.alloc_fragment, (10**6, 10**6), "elements of the fragment"),
+        (T.alloc_local, (10**8,), "local arrays"),
+        (T.alloc_fragment, (2,) * 13, "13 dims"),
+    ],
+)
+def test_a_buffer_that_is_too_large(allocate, shape, message):
+    def build():
+        @T.prim_func
+        def main(X: T.Tensor(shape, "float32")):
+            with T.Kernel(1, threads=128):
+                tile = allocate(shape, "float32")
+                T.copy(X, tile)
+                T.fill(tile[(slice(0, 1),) * len(shape)], 0)
+                T.copy(tile, X)
+
+        return main
+
+    refused(build, message, "allocate(shape")
+
+
+def test_a_reduction_that_is_too_large():
+    def build():
+        @T.prim_func
+        def main(X: T.Tensor((10**9,), "float32"), Y: T.Tensor((1,), "float32")):
+            with T.Kernel(1):
+                T.reduce_sum(X, Y)
+
+        return main
+
+    refused(build, "elements of the fragment", "T.reduce_sum")
+
+
+@pytest.mark.parametrize("grid", [(2**31,), (70000, 70000)])
+def test_too_many_blocks(grid):
+    def build():
+        @T.prim_func
+        def main(X: T.Tensor((1,), "float32")):
+            with T.Kernel(*grid):
+                X[0] = 0
+
+        return main
+
+    refused(build, "blocks; the limit", "T.Kernel")
+
+
+def test_a_grid_taller_than_the_hardware_allows(on):
+    @T.prim_func
+    def main(X: T.Tensor((66000,), "int32")):
+        with T.Kernel(1, 66000, threads=1) as (_, row):
+            X[row] = row
+
+    assert on.compile(main, -1)().tolist() == list(range(66000))
+
+
+def test_too_many_statements(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STATEMENTS", 500)
+
+    def build():
+        @T.prim_func
+        def main(X: T.Tensor((1,), "float32")):
+            with T.Kernel(1):
+                for _ in iter(int, 1):
+                    X[0] += 1
+
+        return main
+
+    refused(build, "500 statements", "X[0] += 1")
+
+
+def folded(step, count):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                Y[i] = functools.reduce(step, [X[i]] * count)
+
+    return main
+
+
+def test_expressions_that_are_too_large(on):
+    refused(lambda: folded(lambda total, _: total * total, 60), "An expression has over", "Y[i] =")
+    refused(lambda: folded(lambda total, term: total + term, 5000), "An expression has over", "Y[i] =")
+    x, count = on.randint(0, 9, 256, dtype=torch.float32), limits.MAX_EXPRESSION_DEPTH - 2
+    assert torch.equal(on.compile(folded(lambda total, term: total + term, count), -1)(x), x * count)
+
+
+def test_a_huge_unrolled_loop_stays_a_loop(on):
+    @T.prim_func
+    def main(Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            total = T.alloc_var("int32")
+            for i in T.unroll(1000):
+                for j in T.unroll(1000):
+                    total += (i + j) % 2
+            Y[0] = total
+
+    kernel = on.compile(main, -1)
+    assert kernel().item() == 500_000 and kernel.get_kernel_source().count("#pragma unroll") == 1
+
+
+@pytest.mark.parametrize("rows", [T.dynamic("rows"), 3000])
+def test_a_long_parallel_loop_reads_a_fragment(on, rows):
+    @T.prim_func
+    def main(X: T.Tensor((rows, 48), "int32"), Scale: T.Tensor((48,), "int32")):
+        with T.Kernel(1, threads=32):
+            scale = T.alloc_fragment((48,), "int32")
+            T.copy(Scale, scale)
+            for i, j in T.Parallel(rows, 48):
+                X[i, j] *= scale[j]
+
+    x, scale = on.randint(0, 99, 3000, 48), on.randint(0, 99, 48)
+    want = x * scale
+    on.compile(main)(x, scale)
+    assert torch.equal(x, want)
+
+
+def test_a_parallel_loop_of_more_iterations_than_int32_counts():
+    @T.prim_func
+    def main(X: T.Tensor((200_000, 200_001), "int8")):
+        with T.Kernel(1):
+            T.clear(X)
+
+    assert "for (int64_t round" in tilelang.lower(main, HOPPER).kernel_source
+
+
+def tile_chain(count):
+    @T.prim_func
+    def main(X: T.Tensor((count, 64, 64), "float16"), Y: T.Tensor((count, 64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            for k in list(range(count)):
+                a = T.alloc_shared((64, 64), "float16")
+                c = T.alloc_fragment((64, 64), "float32")
+                top = T.alloc_fragment((64,), "float32")
+                T.copy(X[k, 0, 0], a)
+                T.gemm(a, a, c, clear_accum=True)
+                T.reduce_max(c, top)
+                for i, j in T.Parallel(64, 64):
+                    Y[k, i, j] = c[i, j] - top[i]
+
+    return main
+
+
+def long_loop_body(count):
+    @T.prim_func
+    def main(X: T.Tensor((count * 2, 1024), "float32"), Y: T.Tensor((count * 2, 1024), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                for k in list(range(count * 2)):
+                    x = X[k, i]
+                    Y[k, i] = x * x
+
+    return main
+
+
+def nested_loops(count):
+    @T.macro
+    def nest(depth, cells, Y, tx):
+        if depth == 0:
+            cells[tx] = Y[tx]
+            Y[tx] = cells[127 - tx]
+        else:
+            for _ in T.serial(2):
+                nest(depth - 1, cells, Y, tx)
+
+    @T.prim_func
+    def main(Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            nest(count // 3, T.alloc_shared((128,), "float32"), Y, T.get_thread_binding())
+
+    return main
+
+
+@pytest.mark.parametrize("program", [tile_chain, long_loop_body, nested_loops])
+def test_ten_times_the_body_is_about_ten_times_the_work(program):
+    def calls(count):
+        """Function calls measure the work, whatever else the machine is doing."""
+        func, counted = program(count), [0]
+
+        def count_call(frame, event, arg):
+            counted[0] += 1
+
+        sys.settrace(count_call)
+        try:
+            tilelang.lower(func, HOPPER)
+        finally:
+            sys.settrace(None)
+        return counted[0]
+
+    assert calls(40) < 13 * calls(4)
