@@ -1,6 +1,7 @@
 """What the operations of the value style compute, against torch."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -217,3 +218,47 @@ def test_errors_name_the_line(on, function, error, message):
     with pytest.raises(error, match=message) as caught:
         evaluate(on, function, on.randn(4, 6))
     assert caught.value.location.line == function.__code__.co_firstlineno
+
+
+def random_formula(seed, x, index, is_tile):
+    """A chain of rearrangements, sub-tiles and reductions, the same on tiles and on torch tensors."""
+    generator, pool = random.Random(seed), [x]
+    for _ in range(7):
+        x = generator.choice(pool[-2:])
+        shape, kind, axis = tuple(x.shape), generator.randrange(7), generator.randrange(x.ndim)
+        if kind == 0:
+            order = generator.sample(range(x.ndim), x.ndim)
+            y = x.transpose(order) if is_tile else x.permute(order)
+        elif kind == 1:
+            size = math.prod(shape)
+            y = x.reshape(generator.choice([count for count in range(1, size + 1) if size % count == 0]), -1)
+        elif kind == 2:
+            y = x - (tile.max(x, axis, True) if is_tile else x.amax(axis, True))
+        elif kind == 3:
+            y = (tile.cumsum(x, axis) if is_tile else x.cumsum(axis)) % 101
+        else:
+            part = [generator.choice([size, max(1, size // 2), max(1, size - 2)]) for size in shape]
+            origins = [[generator.randint(0, a - b) for a, b in zip(shape, part, strict=True)] for _ in "ab"]
+            if generator.random() < 0.25:
+                origins[1][axis] = index % (shape[axis] - part[axis] + 1)
+            ones = (1,) * x.ndim
+            windows = [tuple(slice(a, a + b) for a, b in zip(at, part, strict=True)) for at in origins]
+            a, b = (tile.extract_tile(x, at, part, ones) for at in origins) if is_tile else (x[at] for at in windows)
+            y = a * 2 + b
+            if kind == 4 and is_tile:
+                y = tile.insert_tile(x, y, origins[generator.randrange(2)], ones)
+            elif kind == 4:
+                y, inserted = x.clone(), y
+                y[windows[generator.randrange(2)]] = inserted
+        pool.append(y)
+    return y
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_formulas_match_torch(on, seed):
+    shape = [(16, 64), (10, 34), (4, 6, 32), (66, 16), (3, 130)][seed % 5]
+    x, index = on.randint(-99, 99, *shape), on.tensor([seed + 3], torch.int32)
+    result = evaluate(
+        on, lambda x, i: random_formula(seed, x, i.item(), True), x, index, threads=(None, 32, 96)[seed % 3]
+    )
+    assert torch.equal(result, random_formula(seed, x, seed + 3, False).int())
