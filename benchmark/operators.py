@@ -30,6 +30,7 @@ from timing import Timing, interleaved
 
 Job = tuple[str, tuple[Any, ...]]
 CLONE = "clone"
+FLUSH_BYTES = 640 << 20  # The flush must outlast the host's work for a call, which is long under torch.compile.
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ def measured(case: Case) -> Result:
     best, tuning = {}, []
     for name, configurations in case.contenders.items():
         runs = {str(run.keywords): partial(run, *case.inputs) for run in configurations}
-        times = {config: timing.median for config, timing in interleaved(runs, rounds=2, round_ms=0.6).items()}
+        times = {config: timing.median for config, timing in interleaved(runs, 2, 0.4, FLUSH_BYTES).items()}
         best[name] = runs[min(times, key=times.__getitem__)]
         tuning += [f"{name} {config}: {median * 1e3:.1f} µs" for config, median in times.items()]
     if case.moved_bytes:
         best[CLONE] = torch.randn(case.moved_bytes // 8, device="cuda").clone
-    timings = interleaved(best, rounds=6, round_ms=2.0 if case.moved_bytes else 6.0)
+    timings = interleaved(best, 6, 2.0 if case.moved_bytes else 6.0, FLUSH_BYTES)
     return Result(str(case.inputs[0].dtype).removeprefix("torch."), case.moved_bytes, timings, tuning)
 
 

@@ -20,14 +20,16 @@ def _fill_cache(number: int) -> None:
     WORKLOADS[number].compile()
 
 
-def measure(workload: Workload, rounds: int) -> report.Result:
+def measure(workload: Workload, rounds: int) -> report.Result | None:
+    """The timings, or None if the kernel's result is wrong."""
     kernel, problem = workload.compile(), workload.prepare()
     run = partial(kernel, *problem.arguments)
     outputs = run()
     for ours, expected in zip(outputs if isinstance(outputs, list) else [outputs], problem.expected, strict=False):
         error = float((ours - expected).norm() / expected.norm())
         if not error <= problem.tolerance:
-            raise SystemExit(f"{workload.family}, {workload.name}: the relative error is {error:.2g}")
+            print(f"WRONG: {workload.family}, {workload.name}: the relative error is {error:.2g}")
+            return None
     timings = interleaved({"ours": run, "baseline": problem.baseline}, rounds, round_ms=20)
     return report.Result(workload, timings["ours"], timings["baseline"])
 
@@ -46,12 +48,16 @@ def main() -> None:
 
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
-    results = [measure(WORKLOADS[number], options.rounds) for number in chosen]
+    results = [result for number in chosen if (result := measure(WORKLOADS[number], options.rounds))]
     print(report.kernel_tables(results))
     if options.plot:
         report.plot(results, card, options.plot)
-    if options.only:
-        return
+    if not options.only:
+        print_overheads()
+    raise SystemExit(len(results) < len(chosen))
+
+
+def print_overheads() -> None:
     launches = overheads.launch_times()
     yardstick = next(iter(launches.values()))
     rows = [[name, f"{value:.2f}", f"{value / yardstick:.2f}"] for name, value in launches.items()]

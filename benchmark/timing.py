@@ -41,14 +41,17 @@ def _time_launches(run: Callable[[], object], count: int, flush: torch.Tensor) -
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, round_ms: float = 15.0
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 5,
+    round_ms: float = 15.0,
+    flush_bytes: int = _FLUSH_BYTES,
 ) -> dict[str, Timing]:
     """Time each launch with CUDA events after flushing L2.
 
     Contenders take turns of about `round_ms`, in an order that rotates, because a power-limited
     GPU's clock drifts with what ran before.
     """
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(flush_bytes, dtype=torch.uint8, device="cuda")
     names = list(contenders)
     estimates = {name: min(_time_launches(contenders[name], 3, flush)) for name in names}
     counts = {name: max(3, min(60, round(round_ms / (estimates[name] + 0.1)))) for name in names}

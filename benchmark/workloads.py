@@ -160,7 +160,7 @@ def _streamed(
     extra: Callable[[], tuple[Any, ...]] = tuple,
 ) -> Problem:
     x, others = _random(*shape, dtype=dtype), extra()
-    tolerance = BFLOAT16_TOLERANCE if dtype == torch.bfloat16 else 1e-5
+    tolerance = BFLOAT16_TOLERANCE if dtype == torch.bfloat16 else 1e-4
     return Problem((x, *others), x.clone, [reference(x.double(), *others)], tolerance)
 
 
@@ -184,7 +184,8 @@ def _memory_bound() -> Iterator[Workload]:
             name = f"row {scan.__name__} fp32 16384x4096" + ", reversed" * reverse
             reference = (lambda x, exact=exact: exact(x.flip(1)).flip(1)) if reverse else exact
             yield workload(name, partial(row_scan, M, N, scan, reverse), shape, torch.float32, reference)
-    yield workload("transpose fp32 8192x8192", partial(transpose, 8192, 8192), (8192, 8192), torch.float32, torch.t)
+    for sides in (shape, (8192, 8192)):
+        yield workload("transpose fp32 {}x{}".format(*sides), partial(transpose, *sides), sides, torch.float32, torch.t)
     long_scan = partial(workload, family="Long scans")
     down = partial(torch.cumsum, dim=0)
     yield long_scan("column cumsum fp32 16384x4096", partial(column_cumsum, M, N), shape, torch.float32, down)

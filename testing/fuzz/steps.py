@@ -139,7 +139,9 @@ def _expression(
     if not tiles or p.chance(0.15):
         names = p.rng.sample(list(ranges), min(len(ranges), p.pick(1, 2)))
         tensor = p.tensor([max(1, ranges[name] + p.pick(0, 0, -1, 4)) for name in names], p.pick(*TYPES))
-        indices = ", ".join(f"{name} + {p.scalar(-1, 1) if p.chance(0.2) else p.pick(0, 0, 0, 1, 'b')}" for name in names)
+        indices = ", ".join(
+            f"{name} + {p.scalar(-1, 1) if p.chance(0.2) else p.pick(0, 0, 0, 1, 'b')}" for name in names
+        )
         return f"T.cast({tensor.name}[{indices}], {dtype!r})", f"get({tensor.name}, {indices})"
     if p.chance(0.1):
         return (f"T.cast(({p.pick(*ranges)} + {p.pick(*p.counters)}) % 5, {dtype!r})",) * 2

@@ -9,7 +9,7 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.occupancy import OVERHEAD_REGISTERS, fragment_registers, most_registers
-from tilelang.cuda.rings import Acquire, Release
+from tilelang.cuda.rings import Acquire, Boundary, Release, Ring, RingOp
 from tilelang.cuda.specialize import Roles
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -90,6 +90,12 @@ def _is(stmt: Stmt, kind: Any) -> bool:
     return isinstance(ops.tile_op(stmt), kind)
 
 
+def _ring(stmt: Stmt) -> Ring:
+    op = ops.tile_op(stmt)
+    assert isinstance(op, RingOp)
+    return op.ring
+
+
 def _holds(stmt: Stmt, kind: Any) -> bool:
     return not is_parallel(stmt) and any(_is(inner, kind) for inner in walk.substatements(stmt))
 
@@ -142,6 +148,9 @@ class _Scheduler:
         for stmt in items:
             gemm = _gemm(stmt)
             blocking = [place for place, flight in enumerate(flying) if self.must_wait(flight, stmt)]
+            held = [_ring(release) for flight in flying for release in flight.releases]
+            if _is(stmt, Boundary) and _ring(stmt) not in held:
+                continue
             if blocking and _is(stmt, Release):
                 flying[blocking[-1]].releases.append(stmt)
                 continue
@@ -161,7 +170,7 @@ class _Scheduler:
         if gemm is None and _holds(stmt, (ops.Gemm, ops.Await)):
             return True
         # The producer may be stuck on a single stage that is still held, and never reach the awaited tile.
-        holds_only_stage = any(ops.tile_op(release).ring.stages(self.kernel) == 1 for release in flight.releases)  # type: ignore[union-attr]
+        holds_only_stage = any(_ring(release).stages(self.kernel) == 1 for release in flight.releases)
         return (holds_only_stage and _holds(stmt, Acquire)) or not self.kernel.commute(flight.stmt, stmt)
 
     def streamed(self, loop: Stmt) -> list[Stmt] | None:
@@ -169,7 +178,7 @@ class _Scheduler:
         items = ir.statements(loop.body)
         gemms = [gemm for gemm in map(_gemm, items) if gemm]
         releases = [stmt for stmt in items if _is(stmt, Release)]
-        rings = [ops.tile_op(stmt).ring for stmt in releases]  # type: ignore[union-attr]
+        rings = [_ring(stmt) for stmt in releases]
         is_plain = all(
             _gemm(stmt)
             or _is(stmt, (Acquire, Release))
@@ -256,8 +265,12 @@ class _Scheduler:
         def fresh(stmts: list[Stmt]) -> list[Stmt]:
             return ir.statements(walk.with_fresh_variables(ir.seq(stmts)))
 
+        held = [op.ring for op in map(ops.tile_op, tail) if isinstance(op, Acquire)]
+        boundary = [Boundary(held[0], span=loop.span).to_stmt()] if held else []
         first = fresh(at(0, [*self.in_turn(head, middle), *early, *late]))
-        steady = at(loop.loop_var + 1, self.in_turn([*head, *at(loop.loop_var - 1, tail)], middle) + early + late)
+        steady = at(
+            loop.loop_var + 1, self.in_turn([*head, *at(loop.loop_var - 1, tail)], middle) + early + boundary + late
+        )
         rest = (
             self.split(walk.rebuild(loop, [loop.extent - 1], [self.awaited(steady)]))
             if ir.static(loop.extent) != 1

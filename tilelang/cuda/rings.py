@@ -109,6 +109,22 @@ class Acquire(RingOp):
 
 
 @dataclass(frozen=True, eq=False)
+class Boundary(RingOp):
+    """Wait again for the stage in hand, which returns at once but ends the basic block.
+
+    Within a block, ptxas moves a wait for gemms up over the arithmetic that was meant to overlap them.
+    """
+
+    names = ("ring_boundary",)
+
+    def accesses(self) -> list[Access]:
+        return []
+
+    def lower(self, at: Lowering) -> list[Stmt]:
+        return [device("mbarrier_wait", _pointer(self.ring.full), ir.load(self.ring.reading, [1]), span=self.span)]
+
+
+@dataclass(frozen=True, eq=False)
 class Release(RingOp):
     names = ("ring_release",)
     after_loads: bool = True

@@ -48,6 +48,7 @@ def _specialized(nest: Nest, facts: Facts, kernel: Kernel, context: Context) -> 
             type(side) is ir.BufferStore and ir.same(side.value, ir.load(side.buffer, side.indices))
         )
         test = holds_throughout(holds, nest.ranges, facts) if does_nothing or _stores_zero(side) else None
+        test = None if test is None else facts.simplify(test)
         if test is not None and ir.static(test) != 0:
             context.decide(nest.span, f"mask: skipped where `{test}`")
             trivial = None if does_nothing else walk.with_fresh_variables(nest.with_body(side).to_stmt())
