@@ -32,6 +32,10 @@ PRIVATE_HEADER = re.compile(r"#include <(tl_templates|cute|cutlass)/")
 PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_wgmma|T\.create_tma_descriptor")
 # Kernels that no workload of the manifest leads to.
 EXTRA_WORKLOADS = {
+    "GQADenseFwdOp": [
+        {"B": 1, "S_q": 1, "S_kv": 4096, "H": 8, "H_kv": 2, "D": 128, "out_dtype": "float16", "some": ["q_scale"]}
+        | {"dtype_cases": [{"T": "float8_e4m3fn"}]}
+    ],
     "GroupNormFwdOp": [{"B": 1, "C": 64, "L": [256, 256], "num_groups": 2, "dtype_cases": [{"T": "float16"}]}],
 }
 DIRECT_BUILDS = {
@@ -60,8 +64,8 @@ class Unlaunched:
     """Stands for a compiled kernel: a call only allocates the outputs."""
 
     def __init__(self, func, out_idx):
-        self.params = list(func.params)
-        chosen = [out_idx] if isinstance(out_idx, int) else out_idx or ()
+        self.params = list(func.params)[: len(func.params) - len(func.attrs["tl.workspaces"])]
+        chosen = [out_idx] if isinstance(out_idx, int) else out_idx or map(int, func.attrs["tl.outputs"])
         self.outputs = [self.params[position] for position in chosen]
 
     def __call__(self, *args):

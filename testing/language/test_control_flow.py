@@ -227,3 +227,16 @@ def test_assertions(on):
     if on.target == "sim":  # A failed check ends a GPU's context.
         with pytest.raises(RuntimeError, match=r'n is "100%s" \\ wrong\?\?/'):
             kernel(0)
+
+
+def test_if_then_else_runs_only_the_chosen_side(on):
+    @T.prim_func
+    def main(handle: T.handle, Y: T.Tensor(8, T.float32)):
+        Count = T.match_buffer(handle, (1,), T.int32)
+        with T.Kernel(1, threads=8):
+            t = T.get_thread_binding()
+            Y[t] = T.if_then_else(t == 5, T.atomic_add(Count[0], 1, return_prev=True), 0.5)
+            Y[t] += T.if_then_else(False, T.atomic_add(Count[0], 1, return_prev=True), 1)
+
+    count = on.tensor([7], torch.int32)
+    assert on.compile(main, -1)(count).tolist() == [1.5] * 5 + [8] + [1.5] * 2 and count.item() == 8

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilelang
 import tilelang.language as T
 from tilelang.errors import UnsupportedError
 
@@ -65,3 +66,32 @@ def test_a_program_rewrites_its_own_tir(on):
     post_order_visit(main.body, lambda node: isinstance(node, tir.BufferStore) and stores.append(node.buffer.name))
     doubling = main.with_body(ir_transform(main.body, None, lambda add: add.a * add.b, ["tir.Add"]))
     assert stores == ["Y"] and on.compile(doubling, -1)(on.tensor([1.0, 2, 3, 4])).tolist() == [2, 4, 6, 8]
+
+
+def test_helpers_by_path():
+    from tilelang.utils.target import determine_target
+
+    target = determine_target({"kind": "cuda", "arch": "sm_90a"}, return_object=True)
+    version = tilelang.contrib.nvcc.get_target_compute_version(target)
+    assert version == "9.0" and tilelang.contrib.nvcc.parse_compute_version(version) == (9, 0)
+    assert tilelang.carver.arch.driver.get_num_sms() > 0 and T.fp8.determine_fp8_type("e5m2") == T.float8_e5m2
+    one_in_four = torch.tensor([1.0, 2, 3, 4]), torch.tensor([1.0, 2, 3, 5])
+    assert tilelang.testing.torch_assert_close(*one_in_four, max_mismatched_ratio=0.25)
+    with pytest.raises(AssertionError, match="1 of 4"):
+        tilelang.testing.torch_assert_close(*one_in_four)
+
+
+def test_a_written_layout_keeps_its_register_order(on):
+    @T.prim_func
+    def main(X: T.Tensor((128, 4)), Y: T.Tensor((128, 4))):
+        with T.Kernel(1, threads=256, prelude="__device__ float slot(const float* own, int i) { return own[i]; }"):
+            tile = T.alloc_fragment((128, 4), T.float32)
+            layout = tilelang.layout.Fragment((128, 4), lambda i, j: (128 + i, j % 2 * 2 + j // 2))
+            T.annotate_layout({tile: layout})
+            with T.ws(1):
+                T.copy(X, tile)
+                for i in T.unroll(4):
+                    Y[T.get_thread_binding() - 128, i] = T.call_extern("float32", "slot", T.access_ptr(tile, "r"), i)
+
+    x = on.randn(128, 4)
+    assert torch.equal(on.compile(main, -1)(x), x[:, [0, 2, 1, 3]])

@@ -15,6 +15,7 @@ from tilelang.language.allocate import (
     alloc_var,
     empty,
     make_tensor,
+    match_buffer,
     reshape,
     view,
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilelang.errors import warn
 from tilelang.ir import nodes as ir
-from tilelang.language import control, debug, extern, values, vectors
+from tilelang.language import control, debug, extern, math_op, values, vectors
 from tilelang.language.buffers import Buffer, Slice, Variable, store
 from tilelang.language.builder import Builder, Frame, out_of_scope, refuse, user_location
 from tilelang.language.loop import LoopSpec, serial
@@ -220,6 +220,11 @@ class Activation:
         if isinstance(condition, bool):
             return if_true() if condition else if_false()
         return control.conditional_value(condition, if_true, if_false)
+
+    def call_choice(self, function: Any, test: Any, *sides: Callable[[], Any]) -> Any:
+        if function is not math_op.if_then_else or vectors.lane_count(test) > 1:
+            return function(test, *(side() for side in sides))
+        return control.conditional_value(ir.as_expr(values.truth(test)), *sides)
 
     # Statements
 

@@ -112,6 +112,11 @@ def reshape(src: Buffer, shape: Any) -> Buffer:
     return view(src, shape)
 
 
+def match_buffer(param: Any, shape: Any, dtype: Any = "float32", *, strides: Any = None) -> Buffer:
+    """The tensor behind a `T.handle` parameter."""
+    return make_tensor(param, shape, dtype, strides)
+
+
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
     """The global tensor at an address."""
     builder = current()

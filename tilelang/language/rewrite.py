@@ -302,6 +302,14 @@ class _Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return _hook("choose", self.visit(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """`T.if_then_else` runs only the chosen side, even if that holds a macro or an atomic."""
+        is_choice = getattr(node.func, "attr", getattr(node.func, "id", "")) == "if_then_else"
+        if not is_choice or node.keywords or len(node.args) != 3 or any(type(arg) is ast.Starred for arg in node.args):
+            return self.generic_visit(node)
+        function, test, *sides = map(self.visit, (node.func, *node.args))
+        return _hook("call_choice", function, test, *map(_thunk, sides))
+
     def visit_inner_scope(self, node: ast.AST) -> ast.AST:
         own = {item.arg for item in ast.walk(node) if isinstance(item, ast.arg)}
         own |= {
