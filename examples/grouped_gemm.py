@@ -21,7 +21,8 @@ def grouped_gemm(A, W, offsets, block_M=128, block_N=128, block_K=64):
         a = T.alloc_shared((block_M, block_K), T.bfloat16)
         w = T.alloc_shared((block_N, block_K), T.bfloat16)
         sums = T.alloc_fragment((block_M, block_N), T.float32)
-        group, first, end, tiles_before = (T.alloc_var(T.int32) for _ in range(4))
+        group, tiles_before = T.alloc_var(T.int32), T.alloc_var(T.int32)
+        first, end = T.alloc_var(T.int32), T.alloc_var(T.int32)
 
         for g in T.serial(G):
             if by >= tiles_before:

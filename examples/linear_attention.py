@@ -21,7 +21,8 @@ def linear_attention(Q, K, V, gates, chunk=64):
     Out = T.empty((heads, length, dim), T.float16)
 
     with T.Kernel(heads, threads=128) as head:
-        q, k, v, faded_k = (T.alloc_shared((chunk, dim), T.float16) for _ in range(4))
+        q, k = T.alloc_shared((chunk, dim), T.float16), T.alloc_shared((chunk, dim), T.float16)
+        v, faded_k = T.alloc_shared((chunk, dim), T.float16), T.alloc_shared((chunk, dim), T.float16)
         past = T.alloc_shared((dim, dim), T.float16)
         decay = T.alloc_shared((chunk,), T.float32)
         scores, weights = T.alloc_fragment((chunk, chunk), T.float32), T.alloc_fragment((chunk, chunk), T.float16)

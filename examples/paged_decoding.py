@@ -13,6 +13,7 @@ import tilelang.language as T
 
 @tilelang.jit
 def paged_decoding(Q, K, V, page_table, lengths, splits=4):
+    """Every length is at least 1, and the unused rows of a last page hold finite values."""
     batch, pool, max_pages = T.dynamic("batch, pool, max_pages")
     kv_heads, group, page, dim = T.const("kv_heads, group, page, dim")
     Q: T.Tensor((batch, kv_heads, group, dim), T.float16)
@@ -31,7 +32,8 @@ def paged_decoding(Q, K, V, page_table, lengths, splits=4):
         k, v = T.alloc_shared((page, dim), T.float16), T.alloc_shared((page, dim), T.float16)
         scores, weights = T.alloc_fragment((rows, page), T.float32), T.alloc_fragment((rows, page), T.float16)
         out = T.alloc_fragment((rows, dim), T.float32)
-        peak, old_peak, total, added = (T.alloc_fragment((rows,), T.float32) for _ in range(4))
+        peak, old_peak = T.alloc_fragment((rows,), T.float32), T.alloc_fragment((rows,), T.float32)
+        total, added = T.alloc_fragment((rows,), T.float32), T.alloc_fragment((rows,), T.float32)
 
         length = lengths[b]
         pages = T.ceildiv(length, page)

@@ -1,12 +1,30 @@
 """Programs that schedule their own copies, gemms and barriers."""
 
+import contextlib
+
 import pytest
 import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang.cuda import nvrtc
 from tilelang.errors import CompileError, UnsupportedError
 from tilelang.utils.sparse import compress
+
+
+@pytest.fixture(autouse=True)
+def _every_kernel_also_assembles(monkeypatch):
+    """The simulator runs twins of the instructions, so without a GPU nothing else would check the real ones."""
+    build = tilelang.compile
+
+    def build_and_assemble(func, *args, **options):
+        for arch in ("sm_90a", "sm_80"):
+            with contextlib.suppress(UnsupportedError) if arch == "sm_80" else contextlib.nullcontext():
+                source = tilelang.lower(func, {"kind": "cuda", "arch": arch}).kernel_source
+                assert nvrtc.compile_source(source, arch, []).cubin.startswith(b"\x7fELF")
+        return build(func, *args, **options)
+
+    monkeypatch.setattr(tilelang, "compile", build_and_assemble)
 
 
 def decisions(kernel):

@@ -115,6 +115,7 @@ REMOVALS = {
     "proxy_fence": ("fence_proxy_async", 0, None, (TILE, "a proxy fence is missing", "thread", COPY, "thread", GEMM)),
     "gemm_wait": ("wgmma_wait", 2, None, ("a wait is missing", GEMM, r"sums\[i, j\] \+ 1")),
     "tma_wait": ("mbarrier_wait", 2, None, ("mbarrier|`left`|`right`", COPY)),
+    "setup": ("sync_threads", 2, None, ("mbarrier", "initialis", "thread", COPY)),
     "release": ("mbarrier_arrive", 2, None, ("Deadlock", "thread 0 .* an mbarrier", "thread 128 .* an mbarrier", COPY)),
 }
 

@@ -113,6 +113,7 @@ struct Mbarrier {
   int expected = 0, pending = 0, agent = -1;
   int64_t bytes = 0;
   uint32_t phase = 0;
+  Event initialised;
   Clock arriving, completed;
   std::vector<Thread*> waiting;
 };
@@ -175,6 +176,7 @@ void leave_barriers(Thread& thread);
 void across_warp(uint32_t mask, void* offer, const char* what, const std::function<void(uint32_t)>& finish);
 void order_lanes(Warp& warp, uint32_t lanes);
 
+bool is_ordered(const Event& earlier, const Actor& actor);
 Block& block_of_cluster(int rank);
 void check_bounds(const Address& address, int bytes, const char* verb);
 void note_read(Block& block, int offset, int bytes, const Actor& actor);

@@ -24,10 +24,6 @@ std::string agent_name(const Block& block, int agent) {
   return "thread " + std::to_string(agent % threads) + (blocks > 1 ? " of the cluster's block " + std::to_string(agent / threads) : "");
 }
 
-bool is_ordered(const Event& earlier, const Actor& actor) {
-  return earlier.agent < 0 || (size_t(earlier.agent) < actor.clock->size() && earlier.step <= (*actor.clock)[earlier.agent]);
-}
-
 [[noreturn]] void race(const Block& block, int offset, const Event& earlier, const char* did, const Actor& actor, const char* does, const char* missing) {
   machine->early_read.report.clear();
   fail("Race on `%s`, at byte %d of shared memory: %s is missing between\n%s by %s @%d@\nand %s by %s @%d@", name_at(block, offset), offset, missing,
@@ -91,6 +87,10 @@ void land(const Copy& copy) {
 }
 
 }  // namespace
+
+bool is_ordered(const Event& earlier, const Actor& actor) {
+  return earlier.agent < 0 || (size_t(earlier.agent) < actor.clock->size() && earlier.step <= (*actor.clock)[earlier.agent]);
+}
 
 void check_bounds(const Address& address, int bytes, const char* verb) {
   if (address.at < address.low || address.at + bytes > address.high) {

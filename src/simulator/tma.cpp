@@ -54,6 +54,9 @@ Mbarrier& mbarrier_at(Block& block, int offset) {
   if (!block.alive) fail("An mbarrier is signalled in a block that has already ended");
   const auto found = block.mbarriers.find(offset);
   if (found == block.mbarriers.end()) fail("An mbarrier is used before it is initialised");
+  const Event& setup = found->second.initialised;
+  if (machine->checks_races && !is_ordered(setup, self().actor()))
+    fail("Race on an mbarrier: a barrier is missing between\nits initialisation @%d@\nand a use by thread %d @%d@", setup.line, self().index, now->line);
   return found->second;
 }
 
@@ -80,6 +83,7 @@ void mbarrier_init(Address address, int arrivals) {
   check_bounds(address, 8, "mbarrier");
   Mbarrier& barrier = self().block->mbarriers[address.at - now->shared] = {};
   barrier.expected = barrier.pending = arrivals;
+  barrier.initialised = self().actor().event;
   barrier.agent = self().block->cluster->agents++;
 }
 

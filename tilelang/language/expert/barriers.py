@@ -59,7 +59,7 @@ def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
     """Wait until the phase of this parity has ended. The first phase has parity 0."""
-    intrinsic("mbarrier_wait", barrier_pointer(mbarrier, "A wait"), values.convert(parity, "int32"))
+    intrinsic("mbarrier_wait", barrier_pointer(mbarrier, "A wait"), values.convert(parity, "int32") % 2)
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
