@@ -61,6 +61,28 @@ def test_the_package_alone_loads_nothing_heavy():
     assert run("import tilelang; print([name for name in ('torch', 'tvm', 'cuda') if name in sys.modules])") == "[]"
 
 
+def test_the_compiler_imports_without_cuda_and_leaves_the_process_alone():
+    program = """
+import os, torch
+sys.modules["cuda"] = None
+before = sys.excepthook, sys.getrecursionlimit(), torch.get_rng_state().tolist()
+import tilelang.language, tilelang.autotuner
+print(before == (sys.excepthook, sys.getrecursionlimit(), torch.get_rng_state().tolist()), torch.cuda.is_initialized())
+"""
+    assert run(program) == "True False"
+
+
+def test_a_tvm_that_does_not_load_is_explained():
+    program = """
+sys.modules["tvm_ffi"] = None
+try:
+    import tilelang.language
+except ImportError as error:
+    print(error)
+"""
+    assert "Reinstall them with" in run(program)
+
+
 def test_every_public_name_exists():
     assert all(getattr(tilelang, name) is not None for name in tilelang.__all__)
     with pytest.raises(AttributeError, match="tilelang has no `complie`"):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from functools import cache
 from typing import Any
 
 import torch
 
 from tilelang.errors import ToolchainError
+
+_PORTABLE_CLUSTER = 8
 
 
 @cache
@@ -82,6 +85,10 @@ class GpuModule:
                 function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch["shared_bytes"]
             )
         )
+        if math.prod(launch["cluster"]) > _PORTABLE_CLUSTER:
+            _checked(
+                driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            )
         if (
             _checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function))
             < launch["entry_registers"]
