@@ -37,6 +37,19 @@ def test_a_layout_never_trims_a_loop(on):
     assert on.compile(main, -1)().tolist() == [i + 1000 * (i < 80) for i in range(256)]
 
 
+def test_iterations_past_the_end_of_a_fragment_store_nothing(on):
+    @T.prim_func
+    def main(Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            f = T.alloc_fragment((64, 64), "float32")
+            T.fill(f, 1)
+            for i, j in T.Parallel(64, 128):
+                f[i, j] *= 2
+            T.copy(f, Y)
+
+    assert on.compile(main, -1)().eq(2).all()
+
+
 def test_an_accumulator_feeds_a_second_gemm(on):
     @T.prim_func
     def main(A: T.Tensor((64, 64), "float16"), Y: T.Tensor((64, 64), "float32")):

@@ -195,6 +195,28 @@ def test_run_time_trips_and_skipped_steps_inside_a_while_loop(on, arch):
         assert torch.equal(kernel(a.half(), keep, trips).double(), 2 * used @ used.T)
 
 
+def test_a_plain_load_among_overlapped_gemms(on):
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float16"), V: T.Tensor((256, 68), "float16"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            q, keys, values = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            scores, total = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            weights = T.alloc_fragment((64, 64), "float16")
+            T.copy(A[0, 0], q)
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=1):
+                T.copy(A[k * 64, 0], keys)
+                T.gemm(q, keys, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    weights[i, j] = T.max(scores[i, j], 0)
+                T.copy(V[k * 64, 0], values)  # Its rows are too far from 16-byte lines for TMA.
+                T.gemm(weights, values, total)
+            T.copy(total, Y)
+
+    a, v = on.randint(-2, 3, 256, 64, dtype=torch.float64), on.randint(-2, 3, 256, 68, dtype=torch.float64)
+    assert torch.equal(on.compile(main, -1)(a.half(), v.half()).double(), (a[:64] @ a.T).relu() @ v[:, :64])
+
+
 # The producer warp
 
 

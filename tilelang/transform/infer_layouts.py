@@ -174,15 +174,17 @@ class _Inference:
         for buffer in replicated:
             self.assign(buffer, FragmentLayout.replicated(ir.shape_of(buffer), self.homes[buffer].count))
 
-    def prefer_swizzle(self, buffer: Buffer) -> None:
-        if ir.space_of(buffer) == ir.SHARED and buffer not in self.aliased and buffer not in self.addressed:
+    def prefer_swizzle(self, buffer: Buffer, is_operand: bool = False) -> None:
+        # CUDA code that is given a pointer expects rows, except in a gemm's operand, which is always swizzled.
+        is_free = buffer not in self.aliased and (is_operand or buffer not in self.addressed)
+        if ir.space_of(buffer) == ir.SHARED and is_free:
             self.layouts.setdefault(
                 buffer, SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
             )
 
     def plan(self, gemm: ops.Gemm, group: Group) -> Stmt:
-        self.prefer_swizzle(gemm.a.buffer)
-        self.prefer_swizzle(gemm.b.buffer)
+        self.prefer_swizzle(gemm.a.buffer, is_operand=True)
+        self.prefer_swizzle(gemm.b.buffer, is_operand=True)
         plan = self.context.machine.plan_gemm(gemm, self.kernel, group, self.context.config)
         self.context.decide(gemm.span, f"gemm: {plan}")
         self.assign(gemm.c.buffer, plan.c_layout)

@@ -124,8 +124,10 @@ def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
 
 
 def replicas_run(nest: Nest) -> bool:
-    """Whether every replica runs an iteration, to keep its copy of a fragment up to date. Otherwise the first does."""
-    return any(map(ir.is_tile_fragment, effects_of(nest.body).writes))
+    """Whether every replica runs an iteration, to keep its registers up to date. Otherwise the first does."""
+    writes = effects_of(nest.body).writes
+    only_locals = bool(writes) and all(ir.space_of(buffer) == ir.LOCAL for buffer in writes)
+    return any(map(ir.is_tile_fragment, writes)) or (only_locals and not must_run_once(nest))
 
 
 def must_run_once(nest: Nest) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -9,7 +12,7 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import SLOT, Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Expr, Stmt
-from tilelang.ir.region import Region
+from tilelang.ir.region import Access, Region
 from tilelang.transform.context import Context
 from tilelang.transform.lookahead import Lookahead, lifetimes
 from tilelang.transform.shared_memory import place_buffers
@@ -54,13 +57,35 @@ def _unawaited(stmt: Stmt) -> Stmt:
     return nest.with_notes(unawaited=True).to_stmt()
 
 
-def _commit() -> Stmt:
-    return ir.Evaluate(ir.call("commit_copies", effect=ir.Effect.MEMORY))
+@dataclass(frozen=True, eq=False)
+class Commit(ops.TileOp):
+    """Close a group of asynchronous copies. It declares their writes, so that it stays between them and their wait."""
+
+    names = ("commit",)
+    starts_accesses = ends_accesses = False
+    issued: tuple[Access, ...]
+
+    @property
+    def is_collective(self) -> bool:
+        return False
+
+    def accesses(self) -> list[Access]:
+        return list(self.issued)
+
+    def lower(self, at: Any) -> list[Stmt]:
+        return [ir.Evaluate(ir.call("commit_copies", effect=ir.Effect.MEMORY))]
+
+
+def _written(loads: list[Stmt]) -> tuple[Access, ...]:
+    return tuple(Region.whole(buffer).write() for load in loads for buffer in effects_of(load).writes)
+
+
+def _commit(loads: list[Stmt]) -> Stmt:
+    return Commit(_written(loads)).to_stmt()
 
 
 def _await_copies(pending: int, loads: list[Stmt]) -> Stmt:
-    written = tuple(Region.whole(buffer).write() for load in loads for buffer in effects_of(load).writes)
-    return ops.Await("copy", pending, written, span=loads[0].span).to_stmt()
+    return ops.Await("copy", pending, _written(loads), span=loads[0].span).to_stmt()
 
 
 def _pipeline_loops(kernel: Kernel, limit: int) -> list[tuple[ir.Span, str]]:
@@ -99,7 +124,7 @@ def _pipeline_loops(kernel: Kernel, limit: int) -> list[tuple[ir.Span, str]]:
             copies = walk.substitute(
                 ahead.extract({load: _unawaited(load) for load in loads}), {loop.loop_var: iteration}
             )
-            return [ir.when(iteration < loop.extent, in_slot(iteration, copies), span=loop.span), _commit()]
+            return [ir.when(iteration < loop.extent, in_slot(iteration, copies), span=loop.span), _commit(loads)]
 
         first = ir.variable("stage", ir.dtype_of(loop.loop_var))
         rest = walk.rewrite_statements(body, lambda stmt: [] if stmt in set(loads) else None)
@@ -125,10 +150,10 @@ def _overlap_loads(items: list[Stmt], kernel: Kernel) -> list[Stmt]:
     flying: list[Stmt] = []
     for stmt in items:
         if flying and not all(kernel.commute(load, stmt) for load in flying):
-            result += [_commit(), _await_copies(0, flying)]
+            result += [_commit(flying), _await_copies(0, flying)]
             flying = []
         if _is_load(stmt) and not effects_of(stmt).opaque:
             flying.append(stmt)
             stmt = _unawaited(stmt)
         result.append(stmt)
-    return [*result, _commit(), _await_copies(0, flying)] if flying else result
+    return [*result, _commit(flying), _await_copies(0, flying)] if flying else result

@@ -29,7 +29,7 @@ def shape_loops(kernel: Kernel, context: Any) -> None:
         nest = _without_unit_dims(_merged(stmt))
         if not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
             return nest.to_stmt()
-        return _in_rounds(nest if nest.is_static else _bounded(nest, facts), kernel.threads)
+        return _in_rounds(_clipped(nest) if nest.is_static else _bounded(nest, facts), kernel.threads)
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
     kernel.drop_unused_buffers()
@@ -89,6 +89,19 @@ def _without_unit_dims(nest: Nest) -> Nest:
     return dataclasses.replace(
         nest, vars=tuple(kept), extents=tuple(kept.values()), body=walk.substitute(nest.body, units)
     )
+
+
+def _clipped(nest: Nest) -> Nest:
+    """Programs rely on a store doing nothing in the iterations that count past the end of its fragment."""
+
+    def clip(stmt: Stmt) -> Stmt:
+        if type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) != ir.FRAGMENT:
+            return stmt
+        dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True)
+        tests = [index < extent for index, extent in dims if nest.ranges.get(index, 0) > extent]
+        return ir.when(ir.all_of(tests), stmt, span=stmt.span)
+
+    return nest.with_body(map(clip, ir.statements(nest.body)))
 
 
 def _bounded(nest: Nest, facts: Facts) -> Nest:

@@ -16,12 +16,14 @@ from tilelang.ir.nodes import Buffer, Span, Stmt
 from tilelang.ir.region import Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.transform.context import Context
+from tilelang.transform.own_shares import verify_own_shares
 from tilelang.transform.ownership import fragment_uses, misfits, static_loops
 from tilelang.transform.uniformity import Uniformity
 
 
 def stage_fragments(kernel: Kernel, context: Context) -> None:
     kernel.rewrite_in_groups(_Stager(kernel, context).visit)
+    verify_own_shares(kernel, context)
 
 
 def copy_loop(src: Buffer, dst: Buffer, layout: FragmentLayout, span: Span) -> Stmt:

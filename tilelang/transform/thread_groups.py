@@ -15,6 +15,7 @@ from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_collective, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.own_shares import flags_tested
 from tilelang.transform.thread_order import renumbered_thread
 from tilelang.transform.uniformity import Uniformity
 
@@ -37,7 +38,7 @@ def form_thread_groups(kernel: Kernel, context: Any) -> None:
 
 def _split(kernel: Kernel, body: Stmt) -> None:
     kernel.body = _Splitter(kernel).within(body, np.arange(kernel.threads))
-    _require_convergence(kernel.body, Uniformity(kernel))
+    _require_convergence(kernel.body, Uniformity(kernel), kernel)
 
 
 def _has_impure_condition(stmt: Stmt) -> bool:
@@ -97,7 +98,7 @@ class _Splitter:
         return result
 
 
-def _require_convergence(stmt: Stmt, uniformity: Uniformity) -> None:
+def _require_convergence(stmt: Stmt, uniformity: Uniformity, kernel: Kernel) -> None:
     if is_parallel(stmt):
         if uniformity.varies(stmt.extent):
             raise LanguageError(
@@ -105,13 +106,16 @@ def _require_convergence(stmt: Stmt, uniformity: Uniformity) -> None:
             )
         return
     if type(stmt) in (ir.IfThenElse, ir.For, ir.While) and holds_collective(stmt) and uniformity.diverges(stmt):
+        if flags := flags_tested(stmt, kernel):
+            kernel.notes["flags"] = kernel.notes.get("flags", frozenset()) | flags
+            return
         raise LanguageError(
             "Only some threads would reach this tile operation",
             ir.location_of(next(filter(is_collective, walk.substatements(stmt)))),
             "Its conditions and loop bounds must be the same in all threads, or select warps or a range of threads.",
         )
     for child in walk.children(stmt):
-        _require_convergence(child, uniformity)
+        _require_convergence(child, uniformity, kernel)
 
 
 def _fragments(stmt: Stmt, kernel: Kernel) -> set[Buffer]:

@@ -12,7 +12,7 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_collective, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 
-_EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "extern")
+_EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")
 
 
 class Uniformity:

@@ -269,7 +269,8 @@ class _Vectorizer(FactsRewriter):
             run = self.run_of(key[0], indices, lanes, body)
             if run is None:
                 continue
-            tests = [test for _, is_write, test in uses if not is_write]
+            # A read after the loop's own write finds the value in the registers.
+            tests = [test for _, _, test in takewhile(lambda use: not use[1], uses)]
             run.is_read, run.is_written = bool(tests), len(tests) < len(uses)
             run.condition = ir.as_expr(True)
             if tests and all(ir.static(test) != 1 for test in tests):

@@ -1,0 +1,40 @@
+"""A per-thread flag, raised in one parallel loop, may guard another that stays in registers."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang.errors import LanguageError
+
+
+def rescaling(shift):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), T.float16), Scales: T.Tensor(64), Y: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, total = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            scales = T.alloc_fragment(64, T.float32)
+            T.copy(A, a)
+            T.copy(Scales, scales)
+            T.gemm(a, a, total, clear_accum=True)
+            moved = T.alloc_var(T.int32)
+            for i in T.Parallel(64):
+                if scales[(i + shift) % 64 if shift else i] != 1:
+                    moved = 1
+            if moved == 1:
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] *= scales[i]
+            T.copy(total, Y)
+
+    return main
+
+
+def test_only_the_threads_whose_rows_moved_rescale(on):
+    a, scales = on.randint(-3, 4, 64, 64, dtype=torch.float16), on.zeros(64) + 1
+    scales[3], scales[42] = 2, 0.5
+    assert torch.equal(on.compile(rescaling(0), -1)(a, scales), a.float() @ a.float() * scales[:, None])
+
+
+def test_a_flag_raised_by_other_threads_is_refused():
+    with pytest.raises(LanguageError, match="hold other elements"):
+        tilelang.lower(rescaling(5), "sim")

@@ -1,0 +1,59 @@
+"""Parallel loops that each thread may skip its own share of.
+
+A common program raises a per-thread flag in one parallel loop, and guards a second with it: "rescale my part of
+the accumulator only if one of my rows moved". This is right if both loops stay in registers, and if every thread
+that holds an element takes part in raising the flag.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilelang.errors import LanguageError
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of, expression_effects
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nest import Nest, holds_collective, is_collective, is_parallel
+from tilelang.ir.nodes import Buffer, Stmt
+
+
+def flags_tested(stmt: Stmt, kernel: Kernel) -> frozenset[Buffer]:
+    """The flags that decide this branch, if it has the form above: locals that only ever get constants."""
+    if type(stmt) is not ir.IfThenElse or walk.variables(stmt.condition) or not holds_collective(stmt):
+        return frozenset()
+    flags = expression_effects(stmt.condition).reads
+    stores = [inner for inner in walk.substatements(kernel.body) if type(inner) is ir.BufferStore]
+    are_flags = all(ir.space_of(flag) == ir.LOCAL for flag in flags) and all(
+        ir.static(store.value) is not None for store in stores if store.buffer in flags
+    )
+    return flags if are_flags and _stays_in_registers(stmt) else frozenset()
+
+
+def _stays_in_registers(stmt: Stmt) -> bool:
+    effects = effects_of(stmt)
+    only_loops = all(is_parallel(inner) for inner in walk.substatements(stmt) if is_collective(inner))
+    in_registers = all(ir.space_of(buffer) in (ir.LOCAL, ir.FRAGMENT) for buffer in effects.touched)
+    return only_loops and in_registers and not effects.opaque
+
+
+def verify_own_shares(kernel: Kernel, context: Any) -> None:
+    """Refuse such a program if the layouts have not come out as it assumes."""
+    flags = kernel.notes.get("flags", frozenset())
+    for stmt in walk.substatements(kernel.body) if flags else ():
+        nest = Nest.match(stmt)
+        if type(stmt) is ir.IfThenElse and expression_effects(stmt.condition).reads & flags:
+            holds = not holds_collective(stmt) or _stays_in_registers(stmt)
+        elif nest is not None and effects_of(stmt).writes & flags:
+            read = (buffer for buffer in effects_of(stmt).reads if ir.space_of(buffer) != ir.LOCAL)
+            holds = "layout" in nest.notes and all(
+                kernel.layouts.get(buffer) == nest.notes["layout"] for buffer in read
+            )
+        else:
+            continue
+        if not holds:
+            raise LanguageError(
+                "A per-thread flag guards a T.Parallel loop, but the threads that raise it hold other elements",
+                ir.location_of(stmt),
+                "Drop the test, or move it inside the loop.",
+            )
