@@ -48,6 +48,9 @@ DIRECT_BUILDS = {
     "attention/paged_cache_gather.py:_paged_cache_gather_kernel": lambda make: make(
         64, 576, "float16", "float16", True
     )(8, 64, 128),
+    "moe/moe_grouped_gemm.py:_moe_grouped_gemm_mma_kernel": lambda make: make(
+        "m_grouped_masked", 8, 512, 512, 128, 256, "none", "bfloat16", "bfloat16", True
+    )(64, 128, 64, 2, 128),
     "gemm/w4a16_repack.py:_w4a16_repack_kernel": lambda make: make(4096, 2048)(),
     "gemm/w4a8_repack.py:_w4a8_repack_kernel": lambda make: make(4096, 4096)(),
     "linear_attention/deltanet/partition_scan.py:_partition_scan_kernel": lambda make: make(
@@ -138,7 +141,7 @@ class Census:
         classes = {key: op._installed_kernel_types[key] for key in op._keys_by_interface[interface]}
         for key, kernel_class in classes.items():
             if self.wants(kernel_class) and not kernel_class.refusal(call):
-                kernel_class.supported_archs = None  # Those meant for older GPUs count too.
+                kernel_class.supported_archs = [90]  # Those meant for older GPUs count too.
                 self.begin(self.label(kernel_class))
                 return key
         others = (other for other in op.kernel_types.values() if other not in classes.values())

@@ -131,6 +131,36 @@ def added_rms_norm(x, residual, weight):
     return F.rms_norm(x + residual, weight.shape, weight, 1e-6), x + residual
 
 
+def sparse_attention(q, kv, picks):
+    rows = [kv[0, at[0].long()][None] for at in picks[0]]
+    return torch.cat([attention(q[:, i : i + 1], k, k[..., :512]) for i, k in enumerate(rows)], 1)
+
+
+def passed_states(states, sums):
+    state, before = torch.zeros_like(states[:, 0]), []
+    for chunk in range(states.shape[1]):
+        before.append(state)
+        state = state * sums[:, :, chunk, None].exp() + states[:, chunk]
+    return torch.stack(before, 1), state
+
+
+def state_space(x, dt, a, b, c):
+    dt, state, outputs = F.softplus(dt), torch.zeros(*x[:, 0].shape, b.shape[-1]), []
+    for t in range(x.shape[1]):
+        step = dt[:, t, :, None, None]
+        state = state * (step * a[:, None, None]).exp() + step * x[:, t, ..., None] * b[:, t, :, None]
+        outputs.append((state * c[:, t, :, None]).sum(-1))
+    return torch.stack(outputs, 1), state
+
+
+def experts(x, up, down, weights, chosen):
+    mix = [
+        [w * gated_mlp(row, up[e], down[e]) for w, e in zip(ws, es, strict=True)]
+        for row, ws, es in zip(x, weights, chosen, strict=True)
+    ]
+    return torch.stack([sum(terms) for terms in mix])
+
+
 def unit(x):
     return F.normalize(x.float(), dim=-1).to(x.dtype)
 
@@ -139,6 +169,8 @@ def all_cases():
     torch.manual_seed(0)
     rows, image, mask = f16(24, 1000), f16(2, 16, 20, 20), f32(24, 1000) > 0
     gates, rates = -f32(1, 128, 2, 64).abs().half() / 8, -f32(1, 4, 2, 64).abs().cumsum(-1) / 16
+    routes = ints(f32(24, 4).topk(2).indices)
+    mixture = [bf16(4, 256, 128) / 12, bf16(4, 128, 128) / 12, f32(24, 2).abs(), routes]
     pooling = {"kernel_size": 3, "stride": 2, "padding": 1}
     # fmt: off
     return [
@@ -229,6 +261,25 @@ def all_cases():
         ("quantization", "INT8DequantPerChannel", {"out_dtype": torch.float16}, [int8s(24, 512), f32(24).abs()],
          lambda q, scale: q * scale[:, None]),
         ("quantization", "INT8QuantPerChannel", {}, [f16(24, 512)], lambda w: (None, w.abs().amax(1) / 127)),
+        ("attention", "GQADense", {"is_causal": True}, [f16(1, 200, 4, 64), f16(1, 200, 2, 64), f16(1, 200, 2, 64)],
+         lambda *qkv: attention(*qkv, True)),
+        ("attention", "GQADense", {}, [f16(1, 1, 8, 128), f16(1, 1024, 2, 128), f16(1, 1024, 2, 128)], attention),
+        ("attention", "DSADense", {"dim_tail": 64, "stride_kv": 1, "q_start_index_s": 510},
+         [f16(1, 2, 64, 576), f16(1, 512, 1, 576), ints(torch.randperm(500)[:256].view(1, 2, 1, 128))],
+         sparse_attention),
+        ("linear_attention", "DeltaNet", {"scale": 1.0},
+         [*(unit(bf16(1, 128, 2, 128)) for _ in "qkv"), bf16(1, 128, 2).sigmoid()],
+         lambda *inputs: over_time(delta_step, 1, *inputs)),
+        ("mamba", "SSDStatePassing", {}, [f32(1, 3, 2, 256), -f32(1, 2, 3).abs()], passed_states),
+        ("mamba", "Mamba2", {"chunk_size": 64},
+         [f16(1, 128, 2, 64), f32(1, 128, 2) - 2, -f32(2).abs(), f16(1, 128, 1, 64), f16(1, 128, 1, 64)], state_space),
+        ("moe", "FusedMoEExperts", {}, [bf16(24, 128), *mixture], experts),
+        ("moe", "IndexedExpertMLP", {}, [bf16(24, 128), *mixture], experts),
+        ("norm", "FusedAddLayerNorm", {}, [f16(8, 2048), f16(8, 2048), f16(2048), f16(2048)],
+         lambda x, residual, w, b: (F.layer_norm(x + residual, [2048], w, b, 1e-6), x + residual)),
+        ("norm", "BatchNorm", {"training": True}, [image, f32(16), f32(16).abs(), f32(16), f32(16)],
+         lambda *inputs: F.batch_norm(*(x.clone() for x in inputs), training=True)),
+        ("quantization", "INT8QuantPerTensor", {}, [f16(24, 512)], lambda x: (None, x.abs().amax() / 127)),
         ("rope", "RoPE", {}, [f32(50, 64)], rotated),
         ("sampling", "TopKMask", {}, [f32(3, 4096), ints([1, 50, 700])], top_k_masked),
         ("sampling", "MinPMask", {}, [f32(3, 4096), torch.tensor([0.5, 0.1, 0.01])], min_p_masked),
