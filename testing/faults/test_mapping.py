@@ -50,6 +50,28 @@ def test_iterations_past_the_end_of_a_fragment_store_nothing(on):
     assert on.compile(main, -1)().eq(2).all()
 
 
+def test_a_fragment_does_not_trim_a_loop_of_run_time_extent(on):
+    @T.prim_func
+    def main(X: T.Tensor((40,), "int32"), Y: T.Tensor((3, 700), "int32"), n: T.int32, few: T.int32):
+        with T.Kernel(1, threads=32):
+            f = T.alloc_fragment((40,), "int32")
+            T.copy(X, f)
+            for i in T.Parallel(n):
+                Y[0, i] = T.if_then_else(i < 40, f[i], -1)
+            for i in T.Parallel(n):
+                if i < 40:
+                    Y[1, i] = f[i]
+                else:
+                    Y[1, i] = -1
+            for i in T.Parallel(few):
+                if X[i] > 0:
+                    Y[2, i] = f[i]
+
+    x, y = on.randint(1, 99, 40), on.zeros(3, 700, dtype=torch.int32)
+    on.compile(main)(x, y, 650, 30)
+    assert y.tolist() == [x.tolist() + [-1] * 610 + [0] * 50] * 2 + [x[:30].tolist() + [0] * 670]
+
+
 def test_an_accumulator_feeds_a_second_gemm(on):
     @T.prim_func
     def main(A: T.Tensor((64, 64), "float16"), Y: T.Tensor((64, 64), "float32")):

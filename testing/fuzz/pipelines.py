@@ -41,6 +41,9 @@ class _Builder:
         self.m = p.pick(64, 64, 128) if p.threads == 128 else p.pick(p.threads // 2, p.threads // 2, 64)
         self.n = p.pick(32, 64, 64, 128, 48, 96)
         self.rows, self.columns = p.pick(1, 2, 2, 3, 4, 7), p.pick(1, 2, 2, 2, 3, 4)
+        self.is_regular = p.chance(0.4)
+        """Whether the blocks of a row take the same steps, as multicast and persistence need."""
+        self.columns = p.pick(2, 2, 4) if self.is_regular else self.columns
         self.M, self.N = _ragged(p, self.rows, self.m), _ragged(p, self.columns, self.n)
         self.dtype = p.pick("float16", "float16", "bfloat16", "bfloat16", "int8", "float8_e4m3fn")
         self.total = "int32" if self.dtype == "int8" else "float32"
@@ -54,12 +57,12 @@ class _Builder:
     def grid(self) -> Iterator[None]:
         p, rows = self.p, str(self.rows)
         p.blocks = self.rows * self.columns
-        if p.chance(0.5):  # With a run-time number of tiles, blocks become persistent.
+        if p.chance(0.8 if self.is_regular else 0.4):  # With a run-time number of tiles, blocks become persistent.
             p.dynamic[self.out.name] = 0
             rows = f"T.ceildiv(n{self.out.name}, {self.m})"
         p.emit([], f"by, bx = divmod(b, {self.columns})")
         p.counters += ["bx", "by"]
-        if p.chance(0.15):
+        if not self.is_regular and p.chance(0.25):
             workers = p.pick(1, 2, 3)
             p.launch = f"with T.Kernel({workers}, threads={p.threads}) as worker:"
             head = f"for by, bx in T.Persistent([{rows}, {self.columns}], {workers}, worker, {p.pick(1, 2, 8)}):"
@@ -75,6 +78,7 @@ class _Builder:
     def loop(self, most: int) -> Iterator[str]:
         p, name = self.p, self.p.name("k")
         trips = p.pick(most, most, most, p.scalar(0, most), f"T.min(by + 1, {most})", f"(bx + by) % {most + 1}", None)
+        trips = p.pick(most, p.scalar(0, most), f"T.min(by + 1, {most})") if self.is_regular else trips
         trips = trips or f"{p.tensor([self.rows], 'int32', 0, most).name}[by]"
         head = f"for {name} in T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 2, 3, 3, 4)}):"
         with p.block(head, f"for {name} in range(int({trips})):", [name]):
@@ -86,7 +90,9 @@ class _Builder:
         if not p.chance(probability):
             yield
             return
-        condition = p.pick(f"({counter} + bx) % 2 == 0", f"{counter} != 1", f"{counter} <= by", None)
+        condition = p.pick(
+            f"({counter} + {'by' if self.is_regular else 'bx'}) % 2 == 0", f"{counter} != 1", f"{counter} <= by", None
+        )
         with p.block(f"if {condition or f'{p.tensor([self.rows, 8], self.total, 0, 2).name}[by, {counter}] != 0'}:"):
             yield
 

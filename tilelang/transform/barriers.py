@@ -8,7 +8,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of
+from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
@@ -30,6 +30,12 @@ def insert_barriers(kernel: Kernel, context: Context) -> None:
     placer = _Placer(kernel, not context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC))
     kernel.body = ir.seq(placer.block(kernel.body, [], kernel.all_threads)[0])
     require_room(kernel, context)
+
+
+def _may_wait(stmt: Stmt) -> bool:
+    """Whether it holds a call that could wait for other threads, or end this one."""
+    inner = walk.substatements(stmt) if effects_of(stmt).opaque else ()
+    return any(own_effects(item).opaque and ir.call_name(item) not in ("check", "print") for item in inner)
 
 
 def _peers(items: list[Stmt], place: int) -> list[Stmt]:
@@ -143,7 +149,7 @@ class _Placer:
         """If threads with different trip counts pass data through shared memory, they iterate in step."""
         effects = effects_of(loop)
         is_independent = type(loop) is ir.For and ir.notes_of(loop).get("independent")
-        if effects.opaque or is_independent or not any(ir.space_of(buffer) == ir.SHARED for buffer in effects.writes):
+        if _may_wait(loop) or is_independent or not any(ir.space_of(buffer) == ir.SHARED for buffer in effects.writes):
             return loop
         stepping, spaces = self.lock_step.stepping(loop), self.hazards.spaces
         self.hazards.spaces = (ir.SHARED,)

@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,8 +63,9 @@ class _Deferrer:
         self.kernel, self.reducer, self.operator, self.number = kernel, reducer, operator, number
         self.dtype = dtypes.accumulator(ir.dtype_of(reducer))
         self.uniformity = Uniformity(kernel)
+        uses = Counter(expr for expr in walk.expressions(kernel.body) if type(expr) is ir.Var)
         binds = (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.Bind)
-        self.old_values = {bind.var: bind.value for bind in binds if self.reads(bind.value)}
+        self.old_values = {bind.var: bind.value for bind in binds if uses[bind.var] == 1 and self.reads(bind.value)}
 
     def reads(self, *exprs: Expr) -> bool:
         return self.reducer in expression_effects(*exprs).reads

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of, expression_effects
+from tilelang.ir.effects import effects_of, expression_effects, own_effects
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.limits import MAX_ELEMENTS_PER_THREAD
@@ -106,23 +107,7 @@ def _clipped(nest: Nest) -> Nest:
 
 def _bounded(nest: Nest, facts: Facts) -> Nest:
     """A nest over the most iterations that the fragments allow, which skips those past the run-time extents."""
-    bounds = {var: facts.bounds(extent)[1] for var, extent in nest.ranges.items()}
-    for access in effects_of(nest.body).accesses:
-        if (
-            ir.space_of(access.buffer) != ir.FRAGMENT
-            or access.indices is None
-            or not all(type(s) is ir.BufferStore for s in ir.statements(nest.body))
-        ):
-            continue
-        for index, extent in zip(access.indices, ir.shape_of(access.buffer), strict=True):
-            form = facts.affine(index, nest.vars)
-            for var, slope in zip(nest.vars, form[1] if form else (), strict=False):
-                if slope and not isinstance(nest.ranges[var], int):
-                    bounds[var] = min(bounds[var], extent)
-    for access in effects_of(nest.body).accesses:
-        for index, extent in zip(access.indices or (), ir.shape_of(access.buffer), strict=False):
-            if ir.space_of(access.buffer) == ir.FRAGMENT and type(index) is ir.Var and bounds.get(index, 0) > 2**20:
-                bounds[index] = extent
+    bounds = {var: min(facts.bounds(extent)[1], _reach(nest.body, var, facts)) for var, extent in nest.ranges.items()}
     bounded = {
         var: max(bounds[var], 1)
         for var, extent in nest.ranges.items()
@@ -131,6 +116,35 @@ def _bounded(nest: Nest, facts: Facts) -> Nest:
     guard = ir.all_of(var < nest.ranges[var] for var in bounded)
     extents = tuple(bounded.get(var, extent) for var, extent in nest.ranges.items())
     return dataclasses.replace(nest, extents=extents, body=ir.when(guard, nest.body, span=nest.span))
+
+
+def _reach(body: Stmt, var: Expr, facts: Facts) -> float:
+    """A value of `var` from which on an iteration would do nothing, or would index past the end of a fragment."""
+    items = ir.statements(body)
+    certain = [extent for stmt in items for extent in _indexed_extents(stmt, var, facts)]
+    if certain or walk.leaves_early(body):
+        return min(certain) if certain and not walk.leaves_early(body) else math.inf
+    reaches: list[float] = [0]
+    for stmt in items:
+        own = own_effects(stmt)
+        reaches += [math.inf] if own.writes or own.opaque or type(stmt) is ir.Evaluate else []
+        reaches += [_reach(child, var, facts) for child in walk.children(stmt)]
+    return max(reaches)
+
+
+def _indexed_extents(stmt: Stmt, var: Expr, facts: Facts) -> Iterator[int]:
+    """The extents of the fragments' dims that the statement itself always indexes at `var` or above."""
+    elements = [ir.load(stmt.buffer, stmt.indices)] if type(stmt) is ir.BufferStore else []
+    stack = [*elements, *walk.own_expressions(stmt)]
+    while stack:
+        expr = stack.pop()
+        is_lazy = ir.call_name(expr) == "if_then_else" or type(expr) in (ir.And, ir.Or, ir.Select)
+        stack.extend(walk.operands(expr)[: 1 if is_lazy else None])
+        if type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.FRAGMENT:
+            for index, extent in zip(expr.indices, ir.shape_of(expr.source), strict=True):
+                form = facts.affine(index, [var])
+                if form is not None and form[1][0] > 0 and facts.is_nonnegative(form[0]):
+                    yield extent
 
 
 def _in_rounds(nest: Nest, threads: int) -> Stmt:
