@@ -125,11 +125,15 @@ def _fragments(stmt: Stmt, kernel: Kernel) -> set[Buffer]:
 def _house_fragments(kernel: Kernel) -> None:
     """Give each fragment one group: the smallest that does tile operations on it."""
     homes: dict[Buffer, set[Group]] = defaultdict(set)
+    writers: dict[Buffer, set[Group]] = defaultdict(set)
+    is_narrowed = False
 
     def note(stmt: Stmt, group: Group) -> Any:
         if is_collective(stmt):
             for fragment in _fragments(stmt, kernel):
                 homes[fragment].add(group)
+            for fragment in kernel.storages(effects_of(stmt).writes) if not is_narrowed else ():
+                writers[fragment].add(group)
             return stmt
         return None
 
@@ -142,10 +146,15 @@ def _house_fragments(kernel: Kernel) -> None:
         inner = {
             home for fragment in _fragments(stmt, kernel) for home in smallest(homes[fragment]) if group.contains(home)
         }
-        if len(inner - {group}) > 1 and any(ir.space_of(buffer) != ir.FRAGMENT for buffer in effects_of(stmt).writes):
-            message = "This mixes fragments that live in the registers of different thread groups"
-            raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
-        narrower = sorted(inner - {group}, key=lambda home: home.start)
+        narrower, fragments = sorted(inner - {group}, key=lambda home: home.start), _fragments(stmt, kernel)
+        spaces = {ir.space_of(buffer) for buffer in effects_of(stmt).writes}
+        if len(narrower) > 1 and spaces - {ir.FRAGMENT}:
+            # If only the whole group wrote them, all copies are alike and one home can do this for the rest.
+            are_alike = all(writer.contains(group) for fragment in fragments for writer in writers[fragment])
+            narrower = [home for home in narrower if all(home in homes[fragment] for fragment in fragments)][:1]
+            if ir.FRAGMENT in spaces or not are_alike or not narrower:
+                message = "This mixes fragments that live in the registers of different thread groups"
+                raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
         return [home.run(walk.with_fresh_variables(stmt), stmt.span) for home in narrower] or stmt
 
     while True:
@@ -154,6 +163,7 @@ def _house_fragments(kernel: Kernel) -> None:
         if all(set(smallest(groups)) == groups for groups in homes.values()):
             break
         kernel.rewrite_in_groups(narrow)
+        is_narrowed = True
     _separate_groups(kernel, {fragment for fragment, groups in homes.items() if len(groups) > 1})
 
 

@@ -1,0 +1,129 @@
+"""Features that are each tested alone, used together."""
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_run_time_windows_of_a_tile(on, allocate):
+    @T.prim_func
+    def main(X: T.Tensor((5, 70), "int32"), first: T.int32, count: T.int32):
+        with T.Kernel(1, threads=64):
+            tile = allocate((5, 70), "int32")
+            T.copy(X, tile)
+            T.cumsum(tile[0:2, first : first + count], dim=1, reverse=True)
+            T.fill(tile[3, first : first + count], 5)
+            T.cummax(tile[0:count, 69], dim=0)
+            T.copy(tile, X)
+
+    kernel = on.compile(main)
+    for first, count in ((60, 5), (3, 0), (1, 2)):
+        x = on.randint(-9, 9, 5, 70)
+        want = x.clone()
+        want[:2, first : first + count] = x[:2, first : first + count].flip(1).cumsum(1).flip(1)
+        want[3, first : first + count] = 5
+        want[:count, 69] = x[:count, 69].cummax(0).values
+        kernel(x, first, count)
+        assert torch.equal(x, want)
+
+
+def test_a_reducer_of_accumulators_on_persistent_blocks(on):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(A: T.Tensor((rows, 64), "float16"), B: T.Tensor((192, 64), "float16"), Y: T.Tensor((rows,), "float32")):
+        with T.Kernel(T.ceildiv(rows, 64), threads=128) as block:
+            a, b = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            c = T.alloc_fragment((64, 64), "float32")
+            sums = T.alloc_reducer((64,), "float32", replication="all")
+            T.copy(A[block * 64, 0], a)
+            T.clear(sums)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    sums[i] += T.max(c[i, j], 0)
+            T.finalize_reducer(sums)
+            T.copy(sums, Y[block * 64])
+
+    a, b = on.randint(-2, 3, 900, 64, dtype=torch.float64), on.randint(-2, 3, 192, 64, dtype=torch.float64)
+    kernel = on.compile(main, -1)
+    assert torch.equal(kernel(a.half(), b.half()).double(), (a @ b.T).relu().sum(1))
+    assert "grid_blocks" in kernel.get_kernel_source()
+
+
+def test_a_reducer_of_halves_that_single_threads_read(on):
+    @T.prim_func
+    def main(X: T.Tensor((3, 2000), "float16"), Y: T.Tensor((3,), "float16"), Z: T.Tensor((1,), "float16")):
+        with T.Kernel(1, threads=1024):
+            sums = T.alloc_reducer((3,), "float16", replication="all")
+            T.clear(sums)
+            for i in T.serial(3):
+                for j in T.Parallel(2000):
+                    sums[i] += X[i, j] * 0.5
+            T.finalize_reducer(sums)
+            tx = T.get_thread_binding()
+            if tx < 3:
+                Y[tx] = sums[tx]
+            if tx == 0:
+                Z[0] = sums[1] + sums[2]
+
+    x = on.randint(-3, 4, 3, 2000, dtype=torch.float16)
+    y, z = on.compile(main, [1, 2])(x)
+    assert torch.equal(y.float(), x.float().sum(1) / 2) and z.item() == x[1:].float().sum().item() / 2
+
+
+def test_top_k_by_knocking_out_the_maximum(on):
+    @T.prim_func
+    def main(X: T.Tensor((500,), "float32"), Y: T.Tensor((6,), "int32")):
+        with T.Kernel(1, threads=96):
+            x, best = T.alloc_fragment((500,), "float32"), T.alloc_fragment((1,), "int32")
+            T.copy(X, x)
+            for k in T.serial(100):
+                T.reduce_argmax(x, best, dim=0)
+                if k == 6:
+                    x[0] = 0
+                    break
+                Y[k] = best[0]
+                x[best[0]] = -T.infinity("float32")
+
+    x = on.randn(500)
+    assert on.compile(main, -1)(x).tolist() == x.topk(6).indices.tolist()
+
+
+def test_a_fragment_that_the_block_loads_and_groups_read(on):
+    @T.prim_func
+    def main(X: T.Tensor((8, 100), "int32"), Y: T.Tensor((3, 8), "int32")):
+        with T.Kernel(1, threads=256):
+            x = T.alloc_fragment((8, 100), "int32")
+            low, high = (T.alloc_fragment((8,), "int32") for _ in range(2))
+            T.copy(X, x)
+            with T.ws(0):
+                T.reduce_min(x, low)
+                T.copy(low, Y[0, :])
+            with T.ws(1):
+                T.reduce_max(x, high)
+                T.copy(high, Y[1, :])
+            T.atomic_add(Y[2, :], x[:, 0])
+
+    x, y = on.randint(-99, 99, 8, 100), on.zeros(3, 8, dtype=torch.int32)
+    on.compile(main)(x, y)
+    assert torch.equal(y, torch.stack([x.amin(1), x.amax(1), x[:, 0]]))
+
+
+def test_each_group_reads_a_result_of_the_whole_block(on):
+    @T.prim_func
+    def main(X: T.Tensor((300,), "int32"), Y: T.Tensor((40,), "int32")):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((300,), "int32"), T.alloc_fragment((1,), "int32")
+            T.copy(X, x)
+            T.reduce_sum(x, total, dim=0)
+            if T.get_thread_binding() < 32:
+                seventh = x[7]
+                for i in T.Parallel(40):
+                    Y[i] = seventh + total[0] + i
+
+    x = on.randint(-99, 99, 300)
+    assert on.compile(main, -1)(x).tolist() == [(x[7] + x.sum()).item() + i for i in range(40)]
