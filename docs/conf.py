@@ -79,7 +79,11 @@ def _unlink_builtin_types(app, tree):
 
 
 def _link_to_repository_files(app, page, source):
-    """Pages link to files outside docs/, as a repository's viewer wants. Here those become downloads."""
+    """Pages link to files outside docs/, as a repository's viewer wants. Here those become downloads.
+
+    A link to a folder becomes its text.
+    """
+    source[0] = re.sub(r"\[([^\]]+)\]\(\.\./[^).]+\)", r"\1", source[0])
     source[0] = re.sub(r"\]\((\.\./[^)#]+\.md)(#[^)]*)?\)", r"](path:\1)", source[0])
 
 

@@ -44,7 +44,7 @@ def test_loading_and_running_imports_neither_tvm_nor_nvrtc(on, tmp_path):
     program = f"""
 import sys
 sys.path[:0] = {sys.path!r}
-sys.modules.update(dict.fromkeys(["tvm", "tvm_ffi", "cuda.bindings.nvrtc"]))
+sys.modules.update(dict.fromkeys(["tvm", "tvm_ffi", "ml_dtypes", "tqdm", "cuda.bindings.nvrtc"]))
 import tilelang, torch
 kernel = tilelang.load(sys.argv[1], {on.target!r})
 print(kernel(torch.ones(2, 64, device={on.device!r}), 1.5).sum().item())
