@@ -22,7 +22,7 @@ def test_the_sessions_of_a_page(page, tmp_path, monkeypatch):
     text = re.sub(r"(?m)^```.*", "", page.read_text())
     session = doctest.DocTestParser().get_doctest(text, {"__name__": "manual"}, page.stem, str(page), 0)
     report = []
-    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session, out=report.append)
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session, out=report.append, clear_globs=False)
     assert result.attempted and not result.failed, "".join(report)
 
 
