@@ -5,6 +5,7 @@ is launched. Results are kept in a JSON file, so a second run tries only the cla
 """
 
 import argparse
+import gc
 import importlib
 import inspect
 import itertools
@@ -247,14 +248,16 @@ def instantiated(manifest, plan, row, dtypes):
     def give_up(*_):
         raise TimeoutError
 
+    gc.disable()  # A collection could use up the time.
     signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 1.5)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 3)
     try:
         return manifest.instantiate(plan, row, dtypes)
     except (TimeoutError, ValueError):
         return None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        gc.enable()
 
 
 def tensor_of(spec):
