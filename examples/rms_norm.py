@@ -17,13 +17,15 @@ def rms_norm(X, weight, eps: T.float32, rows=1, threads=128):
         x = T.alloc_fragment((rows, N), T.float32)
         squares = T.alloc_fragment((rows, N), T.float32)
         row_sum = T.alloc_fragment((rows,), T.float32)
+        scales = T.alloc_fragment((N,), T.bfloat16)
 
         T.copy(X[bx * rows, 0], x)
+        T.copy(weight, scales)
         for i, j in T.Parallel(rows, N):
             squares[i, j] = x[i, j] * x[i, j]
         T.reduce_sum(squares, row_sum, dim=1)
         for i, j in T.Parallel(rows, N):
-            x[i, j] *= T.rsqrt(row_sum[i] / N + eps) * weight[j]
+            x[i, j] *= T.rsqrt(row_sum[i] / N + eps) * scales[j]
         T.copy(x, Y[bx * rows, 0])
     return Y
 

@@ -18,7 +18,7 @@ def packed(state, value):
 
 
 @tilelang.jit(out_idx=[-1])
-def vector_cumsum(n, tile=8192, threads=256):
+def vector_cumsum(n, tile=32768, threads=512):
     tiles = tilelang.cdiv(n, tile)
 
     @T.prim_func
@@ -64,7 +64,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # Small integers keep every partial sum exact.
     x = torch.randint(-4, 5, (300_001,), device=device).float()
-    assert torch.equal(vector_cumsum(len(x), 4096)(x), x.cumsum(0))
+    assert torch.equal(vector_cumsum(len(x), 4096, 256)(x), x.cumsum(0))
     print("The single-pass cumsum matches torch.")
 
 

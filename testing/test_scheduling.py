@@ -193,3 +193,28 @@ def test_an_accumulator_is_added_by_tma_only_if_nothing_looks_at_the_sum(on, rea
     assert torch.equal(c, 3 * a.float() @ a.float())
     assert torch.equal(seen, c.diagonal() * reads_back)
     assert ("tl::tma_store<true>" in kernel.get_kernel_source()) != reads_back
+
+
+def test_a_stage_is_not_refilled_under_slow_loads(on):
+    """Bank conflicts keep the loads queued for longer than the next copy takes to arrive."""
+
+    @T.prim_func
+    def main(X: T.Tensor((128 * 24, 64), "float32"), Y: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((128, 64), "float32")
+            row = T.alloc_local((64,), "float32")
+            sums = T.alloc_local((64,), "float32")
+            thread = T.get_thread_binding()
+            T.clear(sums)
+            for k in T.Pipelined(24, num_stages=1):
+                T.copy(X[k * 128, 0], tile)
+                for j in T.unroll(64):
+                    row[j] = tile[thread, j]
+                for j in T.unroll(64):
+                    sums[j] += row[j]
+            T.copy(sums, Y[thread, 0])
+
+    kernel = on.compile(main, -1)
+    x = on.randint(-9, 10, 128 * 24, 64, dtype=torch.float32)
+    assert torch.equal(kernel(x), x.view(24, 128, 64).sum(0))
+    assert re.search(r"fence_proxy_async\(\);\s*tl::sync_warp\(\);[^;]*mbarrier_arrive", kernel.get_kernel_source())

@@ -9,7 +9,7 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.occupancy import OVERHEAD_REGISTERS, fragment_registers, most_registers
-from tilelang.cuda.rings import Acquire, Boundary, Release, Ring, RingOp
+from tilelang.cuda.rings import Acquire, Release, Ring, RingOp
 from tilelang.cuda.specialize import Roles
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -148,9 +148,6 @@ class _Scheduler:
         for stmt in items:
             gemm = _gemm(stmt)
             blocking = [place for place, flight in enumerate(flying) if self.must_wait(flight, stmt)]
-            held = [_ring(release) for flight in flying for release in flight.releases]
-            if _is(stmt, Boundary) and _ring(stmt) not in held:
-                continue
             if blocking and _is(stmt, Release):
                 flying[blocking[-1]].releases.append(stmt)
                 continue
@@ -265,12 +262,8 @@ class _Scheduler:
         def fresh(stmts: list[Stmt]) -> list[Stmt]:
             return ir.statements(walk.with_fresh_variables(ir.seq(stmts)))
 
-        held = [op.ring for op in map(ops.tile_op, tail) if isinstance(op, Acquire)]
-        boundary = [Boundary(held[0], span=loop.span).to_stmt()] if held else []
         first = fresh(at(0, [*self.in_turn(head, middle), *early, *late]))
-        steady = at(
-            loop.loop_var + 1, self.in_turn([*head, *at(loop.loop_var - 1, tail)], middle) + early + boundary + late
-        )
+        steady = at(loop.loop_var + 1, self.in_turn([*head, *at(loop.loop_var - 1, tail)], middle) + early + late)
         rest = (
             self.split(walk.rebuild(loop, [loop.extent - 1], [self.awaited(steady)]))
             if ir.static(loop.extent) != 1

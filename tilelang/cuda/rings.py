@@ -28,17 +28,15 @@ class Ring:
     releasing: Buffer
     blocks: int
     """How many blocks of the cluster write to and release each stage."""
-    is_overwritten: bool
-    """Whether the consumers also store to the buffers."""
 
     @staticmethod
-    def create(kernel: Kernel, buffers: tuple[Buffer, ...], stages: int, blocks: int, is_overwritten: bool) -> Ring:
+    def create(kernel: Kernel, buffers: tuple[Buffer, ...], stages: int, blocks: int) -> Ring:
         name = buffers[0].name
         barriers = [kernel.allocate(f"{name}_{role}", (1,), "uint64", ir.BARRIER) for role in ("full", "empty")]
         cursors = [
             kernel.allocate(f"{name}_{role}", (2,), "int32", ir.LOCAL) for role in ("filling", "reading", "releasing")
         ]
-        ring = Ring(buffers, barriers[0], barriers[1], cursors[0], cursors[1], cursors[2], blocks, is_overwritten)
+        ring = Ring(buffers, barriers[0], barriers[1], cursors[0], cursors[1], cursors[2], blocks)
         ring.resize(kernel, stages)
         kernel.notes["reserved"] = (*kernel.notes.get("reserved", ()), *barriers, *cursors)
         return ring
@@ -109,26 +107,13 @@ class Acquire(RingOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Boundary(RingOp):
-    """Wait again for the stage in hand, which returns at once but ends the basic block.
-
-    Within a block, ptxas moves a wait for gemms up over the arithmetic that was meant to overlap them.
-    """
-
-    names = ("ring_boundary",)
-
-    def accesses(self) -> list[Access]:
-        return []
-
-    def lower(self, at: Lowering) -> list[Stmt]:
-        return [device("mbarrier_wait", _pointer(self.ring.full), ir.load(self.ring.reading, [1]), span=self.span)]
-
-
-@dataclass(frozen=True, eq=False)
 class Release(RingOp):
     names = ("ring_release",)
     after_loads: bool = True
-    """Whether lanes read the stage themselves, so that the warp must gather before one lane signals."""
+    """Whether lanes load from or store to the stage themselves.
+
+    They must then fence and gather first: an arrival overtakes loads still in the queue, and so can the next copy.
+    """
 
     def lower(self, at: Lowering) -> list[Stmt]:
         ring, span = self.ring, self.span
@@ -138,7 +123,7 @@ class Release(RingOp):
             signal = device("mbarrier_arrive_in_block", _pointer(ring.empty), at.lane, span=span)
         return [
             ring.advance(ring.releasing, at.kernel, span),
-            *([device("fence_proxy_async", span=span)] if ring.is_overwritten else []),
+            *([device("fence_proxy_async", span=span)] if self.after_loads else []),
             *([device("sync_warp", span=span)] if self.after_loads else []),
             ir.scoped(
                 SLOT, ring.empty, ir.when(at.lane < ring.blocks, signal, span=span), ir.load(ring.releasing, [0])

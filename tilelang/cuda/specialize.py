@@ -191,7 +191,7 @@ class _Splitter:
             own = [access for access in users.accesses if access.buffer in set(buffers)]
             stages = max(1, min(limit, max(life.stages for life in every)))
             blocks = _CLUSTER if any(self.is_multicast(self.loads[life.fill]) for life in every) else 1
-            ring = Ring.create(kernel, buffers, stages, blocks, any(access.is_write for access in own))
+            ring = Ring.create(kernel, buffers, stages, blocks)
             rings.append(ring)
             for stage in zip(*bundle, strict=True):
                 loads, span = [self.loads[life.fill] for life in stage], stage[0].fill.span
