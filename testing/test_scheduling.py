@@ -195,6 +195,258 @@ def test_an_accumulator_is_added_by_tma_only_if_nothing_looks_at_the_sum(on, rea
     assert ("tl::tma_store<true>" in kernel.get_kernel_source()) != reads_back
 
 
+def tile_of(x, step):
+    return x[step * 64 : step * 64 + 64].float()
+
+
+@pytest.mark.parametrize(("stages", "threads"), [(1, 128), (1, 256), (2, 256)])
+def test_the_last_gemms_tile_may_be_fetched_first(on, stages, threads):
+    rows = threads // 2
+
+    @T.prim_func
+    def main(Q: T.Tensor((rows, 64), "float16"), K: T.Tensor((256, 64), "float16"), O: T.Tensor((rows, 64), "float32")):
+        with T.Kernel(1, threads=threads):
+            q = T.alloc_shared((rows, 64), "float16")
+            k, v = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            s, o = (T.alloc_fragment((rows, 64), "float32") for _ in range(2))
+            p = T.alloc_fragment((rows, 64), "float16")
+            T.copy(Q, q)
+            T.clear(o)
+            for step in T.Pipelined(4, num_stages=stages):
+                T.copy(K[192 - step * 64, 0], v)
+                T.copy(K[step * 64, 0], k)
+                T.gemm(q, k, s, clear_accum=True)
+                T.copy(s, p)
+                T.gemm(p, v, o)
+            T.copy(o, O)
+
+    q, k = (on.randint(-2, 3, count, 64, dtype=torch.float16) for count in (rows, 256))
+    expected = sum(q.float() @ tile_of(k, step) @ tile_of(k, 3 - step) for step in range(4))
+    assert torch.equal(on.compile(main, -1)(q, k), expected)
+
+
+@pytest.mark.parametrize(("stages", "fills"), [(1, 2), (2, 3), (2, 2)])
+def test_a_buffer_refilled_between_the_gemms_of_one_step(on, stages, fills):
+    @T.prim_func
+    def main(Q: T.Tensor((128, 64), "float16"), K: T.Tensor((384, 64), "float16"), O: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            q = T.alloc_shared((128, 64), "float16")
+            k, v = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            s, o = (T.alloc_fragment((128, 64), "float32") for _ in range(2))
+            p = T.alloc_fragment((128, 64), "float16")
+            T.copy(Q, q)
+            T.clear(o)
+            for step in T.Pipelined(3, num_stages=stages):
+                T.copy(K[step * 64, 0], k)
+                T.gemm(q, k, s, clear_accum=True)
+                T.copy(K[step * 64 + 64, 0], k)
+                T.gemm(q, k, s)
+                if fills == 3:
+                    T.copy(K[step * 64 + 128, 0], k)
+                    T.gemm(q, k, s)
+                T.copy(s, p)
+                T.copy(K[step * 64, 0], v)
+                T.gemm(p, v, o)
+            T.copy(o, O)
+
+    q, k = (on.randint(-2, 3, count, 64, dtype=torch.float16) for count in (128, 384))
+    expected = sum(q.float() @ tile_of(k, step + fill) @ tile_of(k, step) for step in range(3) for fill in range(fills))
+    assert torch.equal(on.compile(main, -1)(q, k), expected)
+
+
+def test_a_buffer_refilled_in_the_arithmetic_between_gemms(on):
+    @T.prim_func
+    def main(K: T.Tensor((256, 64), "float16"), O: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            k, v, b, c = (T.alloc_shared((64, 64), "float16") for _ in range(4))
+            s, o, t = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            p = T.alloc_fragment((64, 64), "float16")
+            T.clear(o)
+            for step in T.Pipelined(3, num_stages=1):
+                T.copy(K[step * 64, 0], k)
+                T.gemm(k, k, s, clear_accum=True)
+                T.copy(K[0, 0], b)
+                for i, j in T.Parallel(64, 64):
+                    p[i, j] = s[i, j] + b[i, j]
+                T.copy(K[64, 0], b)
+                T.copy(K[128, 0], c)
+                T.copy(c, t)
+                for i, j in T.Parallel(64, 64):
+                    p[i, j] += t[i, j] + b[i, j]
+                T.copy(K[step * 64, 0], v)
+                T.gemm(p, v, o)
+            T.copy(o, O)
+
+    k = on.randint(-2, 3, 256, 64, dtype=torch.float16)
+    tiles = k.float().split(64)[:3]
+    assert torch.equal(on.compile(main, -1)(k), sum((x @ x + sum(tiles)) @ x for x in tiles))
+
+
+@pytest.mark.parametrize("arch", [None, "sm_80"])
+@pytest.mark.parametrize("gemms", [1, 2])
+def test_a_trip_count_is_read_once(on, gemms, arch):
+    @T.prim_func
+    def main(K: T.Tensor((512, 64), "float16"), trips: T.int32, O: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            k, v = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            s, o = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            p = T.alloc_fragment((64, 64), "float16")
+            left = T.alloc_var("int32")
+            T.clear(o)
+            for _ in T.serial(3):
+                left = trips
+                for step in T.Pipelined(left, num_stages=2):
+                    left -= 1
+                    T.copy(K[step * 64, 0], k)
+                    if gemms == 1:
+                        T.gemm(k, k, o)
+                    else:
+                        T.gemm(k, k, s, clear_accum=True)
+                        T.copy(s, p)
+                        T.copy(K[step * 64, 0], v)
+                        T.gemm(p, v, o)
+            T.copy(o, O)
+
+    k = on.randint(-2, 3, 512, 64, dtype=torch.float16)
+    expected = 3 * sum(x.matrix_power(gemms + 1) for x in k.float().split(64)[:5])
+    assert torch.equal(on.compile(main, -1, arch)(k, 5), expected)
+
+
+@pytest.mark.parametrize("case", ["narrow", "short", "run-time", "half sum", "offset"])
+def test_part_of_an_accumulator_is_stored(on, case):
+    dtype = "float16" if case == "half sum" else "float32"
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), n: T.int32, C: T.Tensor((64, 64), dtype)):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            if case == "half sum":
+                for i, j in T.Parallel(64, 64):
+                    T.atomic_add(C[i, j], c[i, j])
+            elif case == "offset":
+                T.copy(c, C[n - 64, 0])
+            else:
+                for i, j in T.Parallel({"short": 40, "run-time": n}.get(case, 64), 32 if case == "narrow" else 64):
+                    C[i, j] = c[i, j]
+
+    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64, dtype=getattr(torch, dtype))
+    on.compile(main)(a, 40, c)
+    expected = (a.float() @ a.float()).roll(-24 if case == "offset" else 0, 0)
+    expected[64 if case in ("narrow", "half sum") else 40 :] = 0
+    expected[:, 32 if case == "narrow" else 64 :] = 0
+    assert torch.equal(c.float(), expected)
+
+
+@pytest.mark.parametrize("case", ["part", "view"])
+def test_a_clear_is_kept_if_more_than_the_gemm_sees_it(on, case):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 128), "float32"), D: T.Tensor((8192,), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            b = T.alloc_shared((64, 128), "float16")
+            c = T.alloc_fragment((64, 128), "float32")
+            T.copy(A, a)
+            T.copy(A[0, 0], b)
+            T.fill(c, 7)
+            T.clear(c)
+            if case == "part":
+                T.gemm(a, a, c[:, 0:64])
+            else:
+                T.copy(T.reshape(c, (8192,)), D)
+                T.gemm(a, b, c)
+            T.copy(c, C)
+
+    a, c, d = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 128), on.zeros(8192)
+    on.compile(main)(a, c, d)
+    assert torch.equal(c, torch.nn.functional.pad(a.float() @ a.float(), (0, 64)))
+    assert not d.any()
+
+
+def test_a_staged_tile_that_says_where_it_goes(on):
+    @T.prim_func
+    def main(A: T.Tensor((64,), "int32"), B: T.Tensor((128,), "int32")):
+        with T.Kernel(1):
+            values = T.alloc_fragment((64,), "int32")
+            staged = T.alloc_shared((64,), "int32")
+            T.copy(A, values)
+            T.copy(values, staged)
+            T.copy(staged, B[staged[0]])
+
+    a, b = on.tensor(range(8, 72), torch.int32), on.zeros(128, dtype=torch.int32)
+    on.compile(main)(a, b)
+    assert torch.equal(b, torch.nn.functional.pad(a, (8, 56)))
+
+
+@pytest.mark.parametrize("source", ["scalar", "fragment", "shared"])
+def test_rows_of_an_accumulator_go_to_places_of_their_own(on, source):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Gaps: T.Tensor((64,), "int32"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            gaps = (T.alloc_fragment if source == "fragment" else T.alloc_shared)((64,), "int32")
+            gap = T.alloc_var("int32")
+            T.copy(A, a)
+            T.copy(Gaps, gaps)
+            T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if source == "scalar":
+                    gap = Gaps[i]
+                    C[T.max(gap, 0) + i, j] = c[i, j]
+                else:
+                    C[T.max(gaps[5], 0) + i, j] = c[i, j]
+
+    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(128, 64)
+    on.compile(main)(a, on.tensor(range(64), torch.int32), c)
+    expected = torch.zeros_like(c)
+    expected[slice(0, 128, 2) if source == "scalar" else slice(5, 69)] = a.float() @ a.float()
+    assert torch.equal(c, expected)
+
+
+def test_a_store_whose_place_follows_the_thread(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            half = T.get_thread_binding() % 2
+            for i, j in T.Parallel(64, 64):
+                T.atomic_add(C[half, i, j], c[i, j])
+
+    a, c = on.randint(1, 3, 64, 64, dtype=torch.float16), on.zeros(2, 64, 64)
+    on.compile(main)(a, c)
+    assert torch.equal(c.sum(0), a.float() @ a.float())
+    assert c[0].any() and c[1].any()
+
+
+def test_a_mask_that_follows_the_thread_does_not_become_the_gemms_clear(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            thread = T.alloc_var("int32")
+            thread = T.get_thread_binding()
+            odd = thread % 2
+            T.copy(A, a)
+            T.fill(c, 7)
+            for i, j in T.Parallel(64, 64):
+                c[i, j] = T.if_then_else(odd == 1, 0, c[i, j] + 1)
+            T.gemm(a, a, c)
+            T.copy(c, C)
+
+    kernel, a = on.compile(main, -1), on.randint(-2, 3, 64, 64, dtype=torch.float16)
+    kept = kernel(a) - a.float() @ a.float()
+    assert kept.eq(0).sum() == kept.eq(8).sum() == 2048
+    # All lanes must give a `wgmma` the same operands.
+    assert not any("odd" in line for line in kernel.get_kernel_source().splitlines() if "wgmma" in line)
+
+
 def test_a_stage_is_not_refilled_under_slow_loads(on):
     """Bank conflicts keep the loads queued for longer than the next copy takes to arrive."""
 

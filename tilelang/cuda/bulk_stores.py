@@ -13,7 +13,7 @@ from tilelang.cuda.lowering import Lowering, device, unrolled
 from tilelang.cuda.occupancy import resident_blocks
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of
+from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, is_parallel
@@ -27,6 +27,7 @@ from tilelang.transform.contiguity import window_of
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.forward_tiles import forward_copies
 from tilelang.transform.shared_memory import place_buffers, stage_bytes
+from tilelang.transform.uniformity import Uniformity
 from tilelang.transform.vectorize import move
 
 _SUMMABLE = ("float32", "float16", "bfloat16")
@@ -174,6 +175,7 @@ class _Stores:
     def __init__(self, kernel: Kernel, context: Context, room: int) -> None:
         self.kernel, self.context, self.room = kernel, context, room
         self.facts = kernel.facts()
+        self.uniformity = Uniformity(kernel)
         loops = (
             stmt
             for stmt in walk.substatements(kernel.body)
@@ -209,11 +211,10 @@ class _Stores:
         ):
             return stmt
         window = window_of(target.source, target.indices, nest, self.facts)
-        if (
-            window is None
-            or walk.variables(*window.starts) & walk.defined_variables(nest.body)
-            or (is_summed and dtype not in _SUMMABLE)
-        ):
+        # One lane names the place for its whole warp, and does so after the loop.
+        if window is None or self.uniformity.varies(*window.starts) or (is_summed and dtype not in _SUMMABLE):
+            return stmt
+        if expression_effects(*window.starts).reads & effects_of(stmt).writes:
             return stmt
         staging = (
             self.staging(layout, grid, dtype, group)

@@ -96,6 +96,10 @@ def _ring(stmt: Stmt) -> Ring:
     return op.ring
 
 
+def _acquires(stmts: list[Stmt]) -> list[Acquire]:
+    return [op for op in map(ops.tile_op, stmts) if isinstance(op, Acquire)]
+
+
 def _holds(stmt: Stmt, kind: Any) -> bool:
     return not is_parallel(stmt) and any(_is(inner, kind) for inner in walk.substatements(stmt))
 
@@ -242,6 +246,8 @@ class _Scheduler:
         is_issue_only = all(_gemm(stmt) or _is(stmt, (Acquire, Release)) for stmt in head[places[0] :])
         if not middle or not is_issue_only or walk.variables(*tail) & walk.defined_variables(loop.body):
             return None
+        if self.could_starve(head, middle, tail):
+            return None
         registers = fragment_registers(self.kernel, loop) + OVERHEAD_REGISTERS // 2
         if registers > most_registers(self.roles.consumers.count):
             return None
@@ -271,6 +277,17 @@ class _Scheduler:
         )
         body = [*self.awaited(first), rest, *self.awaited(fresh(at(loop.extent - 1, tail)))]
         return [ir.scoped("tl.scheduled", 0, ir.when(self.runs(loop), body, span=loop.span))]
+
+    def could_starve(self, head: list[Stmt], middle: list[Stmt], tail: list[Stmt]) -> bool:
+        """Whether rotation could await a tile while the producer is stuck on a stage that is released later."""
+        rings = [op.ring for op in _acquires([*head, *middle, *tail])]
+        # A refill needs a release from the same iteration, which turns and late arithmetic put off.
+        is_refilled = len(set(rings)) != len(rings)
+        return is_refilled or any(
+            delayed.ring.stages(self.kernel) == 1 and delayed.order < awaited.order
+            for delayed in _acquires(tail)
+            for awaited in _acquires(head)
+        )
 
     def split(self, loop: Stmt) -> Stmt:
         if self.context.on(PassConfigKey.TL_DISABLE_MASK_SPECIALIZATION):

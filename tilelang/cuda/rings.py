@@ -97,6 +97,8 @@ class RingOp(TileOp):
 @dataclass(frozen=True, eq=False)
 class Acquire(RingOp):
     names = ("ring_acquire",)
+    order: int
+    """Where the stage's copy stands in the program. The producer fetches in this order."""
 
     def lower(self, at: Lowering) -> list[Stmt]:
         ring = self.ring

@@ -183,6 +183,7 @@ class _Splitter:
         produced: dict[Stmt, list[Stmt]] = {}
         before: dict[Stmt, list[Stmt]] = defaultdict(list)
         after: dict[Stmt, list[Stmt]] = defaultdict(list)
+        order = {stmt: place for place, stmt in enumerate(walk.substatements(kernel.body))}
         rings = []
         for bundle in self.bundles():
             buffers = tuple(lives[0].buffer for lives in bundle)
@@ -203,7 +204,7 @@ class _Splitter:
                     op.to_stmt() for op in (Reserve(ring, sum(load.bytes for load in loads), span=span), *fetches)
                 ]
                 users_ = stage[0].users or [stage[0].fill]
-                before[users_[0]].append(Acquire(ring, span=span).to_stmt())
+                before[users_[0]].append(Acquire(ring, order[stage[-1].fill], span=span).to_stmt())
                 after[users_[-1]].append(
                     Release(ring, not all(access.asynchronous for access in own), span=span).to_stmt()
                 )

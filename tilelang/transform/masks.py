@@ -13,23 +13,24 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context
+from tilelang.transform.uniformity import Uniformity
 
 
 def specialize_masks(kernel: Kernel, context: Context) -> None:
     if context.on(PassConfigKey.TL_DISABLE_MASK_SPECIALIZATION):
         return
-    facts = kernel.facts()
+    facts, uniformity = kernel.facts(), Uniformity(kernel)
 
     def visit(stmt: Stmt) -> Stmt | None:
         nest = Nest.match(stmt)
-        return None if nest is None else _specialized(nest, facts, kernel, context) or stmt
+        return None if nest is None else _specialized(nest, facts, uniformity, context) or stmt
 
     kernel.body = walk.rewrite_blocks(
         walk.rewrite_statements(kernel.body, visit), lambda items: _fold_clears(items, kernel)
     )
 
 
-def _specialized(nest: Nest, facts: Facts, kernel: Kernel, context: Context) -> list[Stmt] | None:
+def _specialized(nest: Nest, facts: Facts, uniformity: Uniformity, context: Context) -> list[Stmt] | None:
     """`if all elements take the trivial side: do that side; else: the loop`."""
     body = nest.body
     if any(ir.space_of(buffer) != ir.FRAGMENT for buffer in effects_of(body).writes):
@@ -41,7 +42,7 @@ def _specialized(nest: Nest, facts: Facts, kernel: Kernel, context: Context) -> 
         sides = [ir.store(body.buffer, body.indices, value, body.span) for value in values]
     else:
         return None
-    if not is_index(condition) or kernel.thread_var in walk.variables(condition):
+    if not is_index(condition) or uniformity.varies(*walk.variables(condition) - set(nest.vars)):
         return None
     for side, holds in zip(sides, (condition, ir.negate(condition)), strict=True):
         does_nothing = side is None or (
