@@ -58,10 +58,14 @@ class _Placer:
             access.buffer for access in accesses if access.asynchronous and ir.space_of(access.buffer) == ir.SHARED
         }
 
-    def fence(self, pending: list[Touch], span: ir.Span) -> list[Stmt]:
-        """The copy engine and the tensor cores see a thread's stores only after that thread's fence."""
-        stores = {touch.access.buffer for touch in pending if touch.access.is_write and not touch.access.asynchronous}
-        needed = any(self.hazards.overlap(buffer, other) for buffer in stores for other in self.engine_buffers)
+    def fence(self, pending: list[Touch], span: ir.Span, with_loads: bool = False) -> list[Stmt]:
+        """The copy engine and the tensor cores see a thread's stores only after that thread's fence.
+
+        An arrival on an mbarrier can also overtake the thread's loads, and so let the engine overwrite their source.
+        """
+        own = (touch.access for touch in pending if not touch.access.asynchronous)
+        buffers = {access.buffer for access in own if access.is_write or with_loads}
+        needed = any(self.hazards.overlap(buffer, other) for buffer in buffers for other in self.engine_buffers)
         return [ir.Evaluate(ir.call("fence_proxy_async", effect=ir.Effect.MEMORY), span)] if needed else []
 
     def block(self, body: Any, pending: list[Touch], group: Group) -> tuple[list[Stmt], list[Touch]]:
@@ -72,7 +76,7 @@ class _Placer:
             name = ir.call_name(stmt)
             if name in _FULL_SYNCS or name in _SIGNALS:
                 is_fenced = bool(result) and ir.call_name(result[-1]) == "fence_proxy_async"
-                result += [*([] if is_fenced else self.fence(pending, stmt.span)), stmt]
+                result += [*([] if is_fenced else self.fence(pending, stmt.span, name.startswith("mbarrier"))), stmt]
                 is_full = name in _FULL_SYNCS or (
                     name == "named_barrier_sync" and ir.static(stmt.value.args[1]) == group.count
                 )
