@@ -179,35 +179,40 @@ def test_a_disabled_cache_is_neither_read_nor_written(work, folder):
     assert len(work) == 6 and len(list(folder.iterdir())) == 2
 
 
-def race():
-    """Eight processes build one kernel, and the first is killed halfway through writing its entry."""
+# The forks come before TVM is imported: beside a GPU, that starts the CUDA driver, which a child cannot use.
+RACE = """
+import os, runpy, sys, torch
+children = []
+for number in range(8):
+    if not (child := os.fork()):
+        runpy.run_path(sys.argv[1])["race"](is_killed=number == 0)
+        os._exit(0)
+    children.append(child)
+print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+"""
+
+
+def race(is_killed):
+    """One of eight processes that build the same kernel. The first is killed halfway through writing its entry."""
 
     def die_writing(path, data):
         path.write_text("half")
         os.kill(os.getpid(), signal.SIGKILL)
 
     stage(32)
-    children = []
-    for number in range(8):
-        if not (child := os.fork()):
-            if number == 0:
-                cache.fetch, Path.write_bytes = lambda key: None, die_writing
-            tilelang.compile(stage(), target=HOPPER)
-            os._exit(0)
-        children.append(child)
-    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+    if is_killed:
+        cache.fetch, Path.write_bytes = lambda key: None, die_writing
+    tilelang.compile(stage(), target=HOPPER)
 
 
 def test_racing_processes_leave_an_entry_that_another_process_hits(work):
     environment = os.environ | {"PYTHONPATH": ":".join(filter(None, sys.path)), "PYTHONHASHSEED": "7"}
-    environment |= {"TILELANG_DISABLE_CACHE": "0", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=True)
+    environment |= {"TILELANG_DISABLE_CACHE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", RACE, __file__], env=environment, capture_output=True, text=True, check=True
+    )
     assert done.stdout.split() == ["-9"] + ["0"] * 7
     kernel = tilelang.compile(stage(value=1.0), [1], target=HOPPER)
     assert not work
     if torch.cuda.is_available() and kernel.target.fits(torch.cuda.get_device_capability()):
         assert torch.equal(kernel(x := torch.randn(8, 64).cuda()), x)
-
-
-if __name__ == "__main__":
-    race()

@@ -88,6 +88,7 @@ def test_auto_says_once_that_it_chose_the_simulator(monkeypatch, capsys):
 
 def test_cuda_compiles_without_a_gpu_and_says_so_when_called(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     kernel = tilelang.compile(fill(2), [0], target={"kind": "cuda", "arch": "sm_80"})
     assert ".target sm_80" in kernel.get_ptx()
     with pytest.raises(ToolchainError, match="compiled for a GPU, and there is none"):

@@ -3,6 +3,8 @@
 import doctest
 import re
 import runpy
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,10 @@ def test_the_sessions_of_a_page(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     text = re.sub(r"(?m)^```.*", "", page.read_text())
-    session = doctest.DocTestParser().get_doctest(text, {"__name__": "manual"}, page.stem, str(page), 0)
+    session = doctest.DocTestParser().get_doctest(text, {}, page.stem, str(page), 0)
+    # torch.compile looks up a function's globals by importing its module.
+    monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
+    session.globs = vars(module)
     report = []
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(session, out=report.append, clear_globs=False)
     assert result.attempted and not result.failed, "".join(report)
