@@ -127,3 +127,17 @@ def test_each_group_reads_a_result_of_the_whole_block(on):
 
     x = on.randint(-99, 99, 300)
     assert on.compile(main, -1)(x).tolist() == [(x[7] + x.sum()).item() + i for i in range(40)]
+
+
+def test_a_run_time_dim_pairs_with_a_unit_dim(on):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n, 8), "int32"), Y: T.Tensor((n, 8), "int32")):
+        with T.Kernel(1, threads=32):
+            row = T.alloc_fragment((1, 8), "int32")
+            T.copy(X, row)
+            T.copy(row, Y)
+
+    x = on.randint(0, 99, 1, 8)
+    assert torch.equal(on.compile(main, -1)(x), x)

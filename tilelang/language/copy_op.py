@@ -18,6 +18,15 @@ _DEPTH = {ir.GLOBAL: 0, ir.SHARED: 1, ir.FRAGMENT: 2, ir.LOCAL: 2}
 _EVICTION_POLICIES = (None, "evict_normal", "evict_first", "evict_last")
 
 
+def _unit_where_other_is(region: Region, other: Region) -> Region:
+    """A whole tensor's run-time dim pairs with a unit dim in the same place, if it has no other partner."""
+    if not region.is_whole or len(region.shape) <= len(other.shape) or len(region.extents) != len(other.extents):
+        return region
+    pairs = zip(region.extents, other.extents, strict=True)
+    extents = tuple(1 if ir.static(own) is None and ir.static(theirs) == 1 else own for own, theirs in pairs)
+    return Region(region.buffer, region.starts, extents)
+
+
 def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region, str]:
     """The two regions of a tile move, and which of them ("src" or "dst") gives the tile's shape."""
     source, target = as_region(src, f"The source of {what}"), as_region(dst, f"The destination of {what}")
@@ -25,6 +34,7 @@ def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region, str]:
         source = tile_at(source, target.extents)
     elif as_point(dst) is not None:
         target = tile_at(target, source.extents)
+    source, target = _unit_where_other_is(source, target), _unit_where_other_is(target, source)
     mismatch = f"{what} from {source.shape} of `{source.buffer.name}` to {target.shape} of `{target.buffer.name}`"
     if len(source.shape) != len(target.shape):
         raise refuse(
