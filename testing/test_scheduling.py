@@ -470,3 +470,21 @@ def test_a_stage_is_not_refilled_under_slow_loads(on):
     x = on.randint(-9, 10, 128 * 24, 64, dtype=torch.float32)
     assert torch.equal(kernel(x), x.view(24, 128, 64).sum(0))
     assert re.search(r"fence_proxy_async\(\);\s*tl::sync_warp\(\);[^;]*mbarrier_arrive", kernel.get_kernel_source())
+
+
+def test_blocks_that_wait_for_earlier_ones_keep_their_order(on):
+    @T.prim_func
+    def main(X: T.Tensor((6, 4), "int32"), Totals: T.Tensor((6,), "int32")):
+        with T.Kernel(6, threads=1) as bx:
+            total = T.alloc_var("int32", init=T.if_then_else(bx == 0, 1, 0))
+            while total == 0:
+                total = T.atomic_load(Totals[bx - 1], memory_order="relaxed")
+            for k in T.Pipelined(bx + 1, num_stages=2):
+                total += X[k, 0]
+            T.atomic_store(Totals[bx], total, memory_order="relaxed")
+
+    kernel = on.compile(main)
+    x, totals = on.randint(1, 9, 6, 4), on.zeros(6, dtype=torch.int32)
+    kernel(x, totals)
+    assert torch.equal(totals.long(), x[:, 0].cumsum(0).cumsum(0) + 1)
+    assert not any("longest first" in text for _, text in kernel.lowered.decisions)

@@ -30,9 +30,8 @@ _TYPICAL_SIZE = 4096  # Stands in for a run-time size when only a trend is neede
 def order_blocks(kernel: Kernel, context: Context) -> None:
     roles = kernel.notes.get("roles")
     # Blocks that wait for one another rely on the order in which they start.
-    may_reorder = not context.on(PassConfigKey.TL_DISABLE_BLOCK_REORDER) and (
-        roles is not None or not effects_of(kernel.body).opaque
-    )
+    may_wait = _polls(kernel) or (roles is None and effects_of(kernel.body).opaque)
+    may_reorder = not context.on(PassConfigKey.TL_DISABLE_BLOCK_REORDER) and not may_wait
     axis = roles and roles.cluster_axis
     cluster = 1 if roles is None or axis is None else roles.cluster_size
     extents = [extent // cluster if dim == axis else extent for dim, extent in enumerate(kernel.grid)]
@@ -83,6 +82,11 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
     kernel.block_vars, kernel.grid = (block,), (total * cluster,)
     order = "longest first" if uneven else f"in panels of {panel[0]}" if panel else "in order"
     context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if persistent else ""))
+
+
+def _polls(kernel: Kernel) -> bool:
+    loops = (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.While)
+    return any(access.atomic for loop in loops for access in effects_of(loop).accesses)
 
 
 def _held_to_the_end(kernel: Kernel) -> dict[ir.Buffer, tuple[bool, bool]]:
