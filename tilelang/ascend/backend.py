@@ -27,11 +27,13 @@ from tilelang.ascend.printer.module import print_module
 from tilelang.config import Config, parse_config
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Buffer
+from tilelang.transform.empty_work import drop_empty_work
 from tilelang.transform.pipeline import Observer, run_pass, run_passes
 from tilelang.transform.verify import verify
 
 PASSES: tuple[Callable[..., Any], ...] = (
     verify,
+    drop_empty_work,
     admit,
     straighten_control,
     connect_cube,

@@ -25,6 +25,7 @@ from tilelang.layout import SharedLayout
 from tilelang.transform.barriers import can_synchronise, group_barrier
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity, window_of
+from tilelang.transform.empty_work import is_empty
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.shared_memory import BULK_ALIGNMENT, alignment_of
 from tilelang.transform.uniformity import Uniformity
@@ -52,7 +53,8 @@ class LeaderCopy(BulkCopy):
 
     def lower(self, at: Lowering) -> list[Stmt]:
         span, shape, element = self.span, self.tile.shape, ir.variable("element")
-        by_hand = [ir.loop(element, math.prod(shape), _move(self, ir.unflatten(element, shape), at.facts), span=span)]
+        count = math.prod(ir.maximum(extent, 0) for extent in shape)
+        by_hand = [ir.loop(element, count, _move(self, ir.unflatten(element, shape), at.facts), span=span)]
         by_hand += [device("fence_proxy_async", span=span)] if self.has_engine and self.is_load else []
         work = [ir.when(self.fits, self.by_engine(at.kernel) if self.box else [], by_hand, span)]
         work += [device("tma_store_commit", span=span)] if self.has_engine and not self.is_load else []
@@ -249,7 +251,8 @@ class CopyPlanner:
             size = width * dtypes.size(op.src.dtype)
             return device("move_to_block", *pointers, op.rank, template=(size,), span=span)
 
-        result = [parallel((*shape[:-1], shape[-1] // width), send, span), device("fence_cluster", span=span)]
+        result = [] if is_empty(shape) else [parallel((*shape[:-1], shape[-1] // width), send, span)]
+        result.append(device("fence_cluster", span=span))
         if op.barrier is not None:
             arrive = device("mbarrier_arrive_in_block", op.barrier, op.rank, span=span)
             result += [group_barrier(span), ir.when(ir.equals(self.kernel.thread_var, group.start), arrive, span=span)]

@@ -14,6 +14,7 @@ from tilelang.cuda.specialize import specialize_warps
 from tilelang.transform.barriers import insert_barriers
 from tilelang.transform.context import record_arguments
 from tilelang.transform.distribute import distribute_loops
+from tilelang.transform.empty_work import drop_empty_work
 from tilelang.transform.expand_ops import expand_ops
 from tilelang.transform.flatten import flatten_buffers
 from tilelang.transform.forward_tiles import keep_scans_in_registers
@@ -37,6 +38,7 @@ PASSES: tuple[KernelPass, ...] = (
     defer_updates,
     verify,
     form_thread_groups,
+    drop_empty_work,
     record_explicit_operands,
     keep_scans_in_registers,
     forward_tiles,

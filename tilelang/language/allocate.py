@@ -22,8 +22,6 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", anno
     extents = [
         values.constant(values.simplified(extent), "The shape of an on-chip buffer") for extent in as_shape(shape)
     ]
-    if 0 in extents:
-        raise refuse(f"An on-chip buffer cannot be empty, but its shape is {tuple(extents)}", error=ShapeError)
     buffer = kernel.allocate(builder.take_name(scope.rpartition(".")[2]), extents or [1], ir_dtype(dtype), scope)
     kernel.notes.setdefault("declared_at", {})[buffer] = user_span()
     return Buffer(buffer, dtype)

@@ -121,7 +121,8 @@ class Buffer(tvm.runtime.ObjectConvertible):
             start = start if item.start is None else self._position(start, dim)
             stop = stop if item.stop is None else self._position(stop, dim)
         length = stop - start if step > 0 else start - stop
-        return start, values.simplified(ir.ceildiv(length, abs(step))), step
+        extent = values.simplified(ir.ceildiv(length, abs(step)))
+        return start, max(extent, 0) if isinstance(extent, int) else extent, step
 
 
 @dataclass(frozen=True, eq=False)

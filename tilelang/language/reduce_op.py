@@ -56,6 +56,8 @@ def reduce(
         if not dtypes.is_integer(dst.dtype) or dtypes.limits(dst.dtype)[1] < src.extents[axis] - 1:
             message = f"{what} gives positions up to {src.extents[axis] - 1}, which {dst.dtype} cannot hold"
             raise refuse(message, "Make the result int32.", DTypeError)
+        if src.extents[axis] == 0:
+            raise refuse(f"{what} has no position to give, as dim {axis} is empty", error=ShapeError)
         if not clear:
             raise refuse(f"{what} cannot combine positions with an old result", "Leave out `clear`.")
     kind = (

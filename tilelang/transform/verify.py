@@ -12,6 +12,7 @@ from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Stmt
+from tilelang.transform.empty_work import is_empty
 
 
 def verify(kernel: Kernel, context: Any) -> None:
@@ -32,7 +33,7 @@ def _check_accesses(stmt: Stmt, owned: set[ir.Buffer]) -> None:
         if buffer not in owned:
             message = f"`{buffer.name}` belongs to another T.Kernel"
             raise LanguageError(message, ir.location_of(stmt), "Pass data between launches through T.alloc_global.")
-        if region is None and (access.by_pointer or access.indices is None):
+        if is_empty(region.extents) if region else access.by_pointer or access.indices is None:
             continue
         if region is None:
             first = last = list(access.indices or ())
@@ -41,11 +42,7 @@ def _check_accesses(stmt: Stmt, owned: set[ir.Buffer]) -> None:
             last = region.indices([extent - 1 for extent in region.extents], range(len(first)))
         for dim, extent in enumerate(ir.shape_of(buffer)):
             for index in (ir.static(first[dim]), ir.static(last[dim])):
-                if (
-                    index is not None
-                    and not 0 <= index < extent
-                    and (region is None or ir.static(region.extents[dim]) != 0)
-                ):
+                if index is not None and not 0 <= index < extent:
                     message = f"Index {index} is outside dim {dim} of `{buffer.name}`, which has {extent} elements"
                     raise ShapeError(message, ir.location_of(stmt), "Only accesses to global memory are clipped.")
 
