@@ -49,6 +49,53 @@ def test_a_buffer_that_is_too_large(allocate, shape, message):
     refused(build, message, "allocate(shape")
 
 
+@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("spare", [0, 20 << 10, 48 << 10])
+def test_a_pipeline_gives_way_to_the_programs_own_buffers(on, stages, spare):
+    """`a` and one of the right operands are live at once; overlapped gemms would keep both."""
+    words = (232448 - spare - 2 * 64 * 64 * 2) // 4
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), B: T.Tensor((256, 67), "float16"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            table, c = T.alloc_shared((words,), "float32"), T.alloc_fragment((64, 64), "float32")
+            a, first, second = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            T.fill(table, 5)
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=stages):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[k * 64, 0], first)
+                T.gemm(a, first, c)
+                T.copy(B[k * 64, 3], second)
+                T.gemm(a, second, c)
+            for i, j in T.Parallel(64, 64):
+                Y[i, j] = c[i, j] + table[words - 1 - i]
+
+    a, b = on.randint(-3, 4, 64, 256, dtype=torch.float64), on.randint(-3, 4, 256, 67, dtype=torch.float64)
+    kernel = on.compile(main, -1)
+    assert torch.equal(kernel(a.half(), b.half()).double(), a @ (b[:, :64] + b[:, 3:]) + 5)
+    assert spare or "to fit shared memory" in kernel.explain()
+
+
+def test_padding_gives_way_to_the_programs_own_buffers(on):
+    words = (232448 - 9 * 64 * 2 - 4 * 144) // 4
+
+    @T.prim_func
+    def main(A: T.Tensor((9, 64), "float16"), Y: T.Tensor((9, 9), "float32")):
+        with T.Kernel(1, threads=128):
+            tables = [T.alloc_shared((size,), "float32") for size in (words, 36, 36, 36, 36)]
+            a, c = T.alloc_shared((9, 64), "float16"), T.alloc_fragment((9, 9), "float32")
+            for table in tables:
+                T.fill(table, 1)
+            T.copy(A, a)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(9, 9):
+                Y[i, j] = c[i, j] + sum(table[i + j] for table in tables)
+
+    a = on.randint(-3, 4, 9, 64, dtype=torch.float64)
+    assert torch.equal(on.compile(main, -1)(a.half()).double(), a @ a.T + 5)
+
+
 def test_a_reduction_that_is_too_large():
     def build():
         @T.prim_func

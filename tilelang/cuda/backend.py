@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tilelang.config import Config
 from tilelang.cuda.arch import Arch
+from tilelang.cuda.back_off import run_until_it_fits
 from tilelang.cuda.launch_plan import Plan, plan_launches
 from tilelang.cuda.passes import PASSES
 from tilelang.cuda.printer import print_module
@@ -15,7 +16,7 @@ from tilelang.errors import Location
 from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import kernels_of
 from tilelang.transform.context import Context, Variant
-from tilelang.transform.pipeline import Observer, run_passes
+from tilelang.transform.pipeline import Observer
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,7 @@ class Lowered:
 def lower(
     func: ir.PrimFunc, arch: Arch, config: Config, variant: Variant = Variant(), observer: Observer | None = None
 ) -> Lowered:
-    context = Context(func, arch, config, variant)
-    lowered = run_passes(func, PASSES, context, observer)
+    lowered, context = run_until_it_fits(func, PASSES, Context(func, arch, config, variant), observer)
     module = print_module(list(kernels_of(lowered)), lowered)
     plan = plan_launches(lowered, module.kernels, context)
     return Lowered(module.source, plan, module.origins, tuple(context.decisions), lambda: lowered)

@@ -54,6 +54,8 @@ class Context:
     reliances: dict[int, Reliance] = field(default_factory=dict)
     decisions: list[tuple[Location | None, str]] = field(default_factory=list)
     """What was chosen for each source line, and why."""
+    packs_tightly: bool = False
+    """Whether shared memory is so short that no byte goes to padding that only buys speed."""
 
     def __post_init__(self) -> None:
         self.positions = {param: position for position, param in enumerate(self.func.params)}
@@ -98,3 +100,4 @@ def record_arguments(kernel: Kernel, context: Context) -> None:
     shapes = (extent for param in context.func.params if ir.is_buffer(param) for extent in ir.shape_of(param))
     kernel.notes["sizes"] = {extent: 1 for extent in shapes if type(extent) is ir.Var}
     kernel.notes["tensors_may_overlap"] = context.variant.overlapping
+    kernel.notes["packs_tightly"] = context.packs_tightly

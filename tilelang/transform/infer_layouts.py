@@ -178,9 +178,9 @@ class _Inference:
         # CUDA code that is given a pointer expects rows, except in a gemm's operand, which is always swizzled.
         is_free = buffer not in self.aliased and (is_operand or buffer not in self.addressed)
         if ir.space_of(buffer) == ir.SHARED and is_free:
-            self.layouts.setdefault(
-                buffer, SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
-            )
+            layout = SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
+            if not self.context.packs_tightly or layout.size == math.prod(layout.shape):
+                self.layouts.setdefault(buffer, layout)
 
     def plan(self, gemm: ops.Gemm, group: Group) -> Stmt:
         self.prefer_swizzle(gemm.a.buffer, is_operand=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilelang.config import PassConfigKey
-from tilelang.errors import ResourceError
+from tilelang.errors import Location, ResourceError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
@@ -30,22 +30,34 @@ def plan_shared_memory(kernel: Kernel, context: Context) -> None:
     require_room(kernel, context)
 
 
+class SharedMemoryOverflow(ResourceError):
+    kernel_name: str
+    kernel_location: Location | None
+    stages: int
+    """Of the kernel's deepest pipeline."""
+
+
 def require_room(kernel: Kernel, context: Context) -> None:
     total = kernel.notes["shared_bytes"]
     if total > context.machine.shared_bytes:
         sizes = sorted(((total_bytes(kernel, buffer), buffer) for buffer in kernel.offsets), key=lambda item: -item[0])
         listed = ", ".join(f"`{buffer.name}` {size}" for size, buffer in sizes[:5])
-        raise ResourceError(
+        overflow = SharedMemoryOverflow(
             f"The kernel needs {total} bytes of shared memory, "
             f"but a block has {context.machine.shared_bytes} ({listed})",
             declared_at(kernel, sizes[0][1]),
             "Use smaller tiles.",
         )
+        overflow.kernel_name, overflow.kernel_location = kernel.name, ir.location_of(kernel.span)
+        overflow.stages = max(kernel.stages.values(), default=1)
+        raise overflow
 
 
 def alignment_of(kernel: Kernel, buffer: Buffer) -> int:
     if ir.space_of(buffer) == ir.BARRIER:
         return 8
+    if kernel.notes.get("packs_tightly") and buffer not in kernel.notes.get("held", ()):
+        return kernel.layouts[buffer].alignment
     size = kernel.layouts[buffer].size * dtypes.size(ir.dtype_of(buffer))
     return max(
         kernel.layouts[buffer].alignment, BULK_ALIGNMENT if size >= BULK_ALIGNMENT or buffer in kernel.stages else 0
