@@ -96,6 +96,54 @@ def test_padding_gives_way_to_the_programs_own_buffers(on):
     assert torch.equal(on.compile(main, -1)(a.half()).double(), a @ a.T + 5)
 
 
+def test_staging_and_scratch_borrow_from_a_full_shared_memory(on):
+    words = (232448 - 96 * 4) // 4
+
+    @T.prim_func
+    def main(X: T.Tensor((96, 96), "int32"), Y: T.Tensor((96, 96), "int32"), Table: T.Tensor((words,), "int32")):
+        with T.Kernel(1, threads=128):
+            table, row = T.alloc_shared((words,), "int32"), T.alloc_shared((96,), "int32")
+            f, g, top = (T.alloc_fragment(shape, "int32") for shape in ((96, 96), (96, 96), (96,)))
+            T.copy(Table[1000:], table[1000:])
+            T.copy(X, f)
+            T.copy(X[0, :], row)
+            for _ in T.serial(2):
+                for i, j in T.Parallel(96, 96):
+                    g[i, j] = f[j, i] - f[i, j] + row[j]
+                T.cumsum(g, f, dim=0)
+                T.reduce_max(f, top, dim=0)
+                T.copy(top, row)
+            T.copy(f, Y)
+            for i in T.Parallel(words - 1000):
+                Table[1000 + i] = table[words - 1 - i]
+
+    x, table = on.randint(-3, 4, 96, 96), on.randint(0, 999, words)
+    want, row, turned = x, x[0], table[1000:].flip(0)
+    for _ in range(2):
+        want = (want.T - want + row).cumsum(0).int()
+        row = want.amax(0)
+    kernel = on.compile(main, 1)
+    assert torch.equal(kernel(x, table), want) and torch.equal(table[1000:], turned)
+    assert "borrow" in kernel.explain()
+
+
+def test_the_programs_own_buffers_are_too_large_together():
+    def build():
+        @T.prim_func
+        def main(X: T.Tensor((4, 32768), "float32")):
+            with T.Kernel(1):
+                a, b = (T.alloc_shared((32768,), "float32") for _ in range(2))
+                for k in T.Pipelined(3, num_stages=3):
+                    T.copy(X[k, :], a)
+                    T.copy(X[3, :], b)
+                    for i in T.Parallel(32768):
+                        X[k, i] = a[32767 - i] + b[32767 - i]
+
+        return main
+
+    refused(build, "needs 262144 bytes", "T.alloc_shared")
+
+
 def test_a_reduction_that_is_too_large():
     def build():
         @T.prim_func

@@ -16,7 +16,7 @@ from tilelang.errors import TileLangWarning
 from .pipelines import pipeline_program
 from .program import Program
 from .reference import Inexact
-from .steps import tile_program
+from .steps import fill_shared_memory, tile_program
 
 _SWITCHES = (
     "warp_specialized", "tma_lower", "wgmma", "gemm_overlap", "persistent", "multicast", "tma_store",
@@ -26,6 +26,7 @@ _MAX_SHARED_BYTES = 160 << 10  # The rest is left to the compiler.
 FEATURES = {
     "wgmma": "tl::wgmma", "mma.sync": "tl::mma(", "TMA load": "tl::tma_load", "multicast": "tl::tma_load<2",
     "TMA store": "tl::tma_store<", "persistent": "grid_blocks", "cp.async": "tl::move_async", "staging": "_staged",
+    "borrowing": "parked",
 }  # fmt: skip
 """What the generated source shows of the paths that a case reached."""
 
@@ -43,6 +44,8 @@ def generate(seed: int) -> tuple[Program, dict[str, np.ndarray]]:
         program.configs = {f"tl.disable_{switch}": True for switch in _SWITCHES if rng.random() < 0.06}
         try:
             if program.shared_bytes <= _MAX_SHARED_BYTES:
+                if seed % 10 == 7 and "tl.disable_shared_memory_reuse" not in program.configs:
+                    fill_shared_memory(program)
                 return program, program.expected()
         except Inexact:
             continue

@@ -81,6 +81,7 @@ class Program:
     counters: list[str] = field(default_factory=lambda: ["b"])
     """Run-time values that are not negative and are the same in all threads. `b` numbers the blocks."""
     shared_bytes: int = 0
+    shared_tiles: int = 0
     depth: int = 0
     in_group: bool = False
 
@@ -134,6 +135,7 @@ class Program:
         self.allocations.append(f"{array.name} = " + (allocator or f"T.alloc_{scope}({array.shape}, {dtype!r})"))
         self.emit([], f"{array.name} = np.full({array.shape}, np.nan)")
         self.shared_bytes += array.size * item_size(dtype) * (scope == "shared")
+        self.shared_tiles += scope == "shared"
         return array
 
     def source(self) -> str:

@@ -11,6 +11,7 @@ EXTENTS = (1, 2, 3, 4, 5, 7, 8, 8, 12, 13, 16, 16, 24, 31, 32, 32, 33, 48, 64, 6
 WIDE = ("float32", "float32", "float32", "int32", "int32", "int64", "float64")
 TYPES = (*WIDE, "float16", "float16", "bfloat16", "int8", "int16")
 MAX_SHARED_BYTES = 48 << 10
+SHARED_BYTES_OF_A_BLOCK = 227 << 10
 
 
 def some_shape(p: Program, rank: int = 0) -> tuple[int, ...]:
@@ -415,3 +416,16 @@ def tile_program(p: Program) -> None:
     chain(p, p.rng.randint(2, 6), False)
     for tile in p.tiles[-5:] or [load(p)]:
         store(p, tile)
+
+
+def fill_shared_memory(p: Program) -> None:
+    """A table that lives from start to end takes the rest of shared memory, so the compiler must economise."""
+    words = (SHARED_BYTES_OF_A_BLOCK - p.shared_bytes - 16 * (p.shared_tiles + 1)) // 4
+    faults = p.tensor([1], "int32", 0, 0, dynamic=0)
+    p.allocations.append(f"table = T.alloc_shared(({words},), 'int32')")
+    p.kernel[:0] = [f"for word in T.Parallel({words}):", "    table[word] = word"]
+    p.kernel += [
+        f"for word in T.Parallel({words}):",
+        f"    if table[{words - 1} - word] != {words - 1} - word:",
+        f"        T.atomic_add({faults.name}[0], 1)",
+    ]

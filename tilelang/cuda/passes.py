@@ -12,6 +12,7 @@ from tilelang.cuda.occupancy import divide_registers
 from tilelang.cuda.overlap import overlap_gemms
 from tilelang.cuda.specialize import specialize_warps
 from tilelang.transform.barriers import insert_barriers
+from tilelang.transform.borrowing import borrow_shared_memory
 from tilelang.transform.context import record_arguments
 from tilelang.transform.distribute import distribute_loops
 from tilelang.transform.empty_work import drop_empty_work
@@ -60,6 +61,7 @@ PASSES: tuple[KernelPass, ...] = (
     overlap_gemms,
     distribute_loops,
     plan_shared_memory,
+    borrow_shared_memory,
     divide_registers,
     trade_registers,
     lower_explicit_calls,

@@ -100,4 +100,5 @@ def record_arguments(kernel: Kernel, context: Context) -> None:
     shapes = (extent for param in context.func.params if ir.is_buffer(param) for extent in ir.shape_of(param))
     kernel.notes["sizes"] = {extent: 1 for extent in shapes if type(extent) is ir.Var}
     kernel.notes["tensors_may_overlap"] = context.variant.overlapping
+    kernel.notes["own_buffers"] = frozenset(kernel.buffers) - set(kernel.notes.get("stagings", ()))
     kernel.notes["packs_tightly"] = context.packs_tightly

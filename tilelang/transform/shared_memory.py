@@ -27,7 +27,6 @@ def plan_shared_memory(kernel: Kernel, context: Context) -> None:
         or context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC)
     )
     kernel.offsets, kernel.notes["shared_bytes"] = place_buffers(kernel, reuse)
-    require_room(kernel, context)
 
 
 class SharedMemoryOverflow(ResourceError):
