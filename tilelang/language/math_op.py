@@ -20,6 +20,8 @@ from tilelang.language.builder import refuse
 from tilelang.language.types import ir_dtype
 from tilelang.language.vectors import lane_count, lanewise, pack
 
+_OF_TWO = ("pow", "copysign", "fmod", "atan2", "hypot", "nextafter", "nanmax", "nanmin")
+
 
 def _floating(value: Any) -> Expr:
     value = values.scalar(value)
@@ -27,8 +29,12 @@ def _floating(value: Any) -> Expr:
 
 
 def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
+    count = 3 if name == "fma" else 2 if name in _OF_TWO else 1
+
     @lanewise
     def function(x: Any, *others: Any) -> Expr:
+        if 1 + len(others) != count:
+            raise refuse(f"`{name}` takes {count} operand{'s' * (count > 1)}, but got {1 + len(others)}")
         operands = [_floating(x), *map(values.scalar, others)]
         dtype = ir.dtype_of(operands[0])
         for operand in operands[1:]:
