@@ -1,5 +1,7 @@
 """Nests, carried values and run-time branches in the value style."""
 
+import collections
+import math
 import random
 import runpy
 import types
@@ -33,6 +35,30 @@ def test_carries_update_at_once_and_earlier_copies_keep_their_value(on):
         for step in range(steps):
             a, b, turned, product = b, a + b, turned.T + on.tensor(range(8)), product * (step + 0.5)
         torch.testing.assert_close(out, torch.stack([a, b, x[:8], turned, product + 2 * steps]))
+
+
+def test_scalars_carry_whole_reductions_in_any_container(on):
+    State = collections.namedtuple("State", "peak total")
+
+    @tile.kernel(target=on.target)
+    def main(X):
+        rows, _ = X.shape
+        Out = tile.empty((rows, 2))
+        for row in tile.parallel(rows):
+            state, counts = State(-math.inf, 0.0), {"mixed": tile.zeros((), "int32")}
+            for start in tile.pipeline(0, X.shape[1], 32):
+                x, _ = X((row, start), 32).load(-math.inf), None
+                peak = tile.maximum(state.peak, tile.max(x))
+                state = State(peak, state.total * tile.exp(state.peak - peak) + tile.sum(tile.exp(x - peak)))
+                if tile.max(x) > 0 and not tile.min(x) > 0:
+                    counts = {"mixed": counts["mixed"].item() + 1}
+            Out.at(row, 0).store(state.peak + tile.log(state.total))
+            Out.at(row, 1).store(counts["mixed"])
+        return Out
+
+    x = on.randn(3, 96)
+    x[1, :32], x[2, 32:] = 1, -1
+    torch.testing.assert_close(main(x), torch.stack([x.logsumexp(1), on.tensor([3.0, 2.0, 1.0])], 1))
 
 
 def test_reduce_policies_and_pipeline_bounds(on):
@@ -250,6 +276,11 @@ def assigned_to_a_tensor(X):
         X[(0,), (4,)] = tile.zeros(4)  # Only `.store` writes
 
 
+def atomic_on_an_element(X):
+    for _ in tile.parallel(1):
+        T.atomic_add(X[0], 1.0)  # must be a buffer
+
+
 def tile_outside_a_nest(X):
     tile.zeros(4)  # Tiles exist only inside
 
@@ -259,7 +290,7 @@ def tile_outside_a_nest(X):
     [
         carried_in_parallel, carried_in_inner_parallel, carry_changes_shape, integer_carry_becomes_float,
         read_after_the_nest, sides_disagree, carried_in_a_list_item, escapes_in_a_list, carry_read_by_an_inner_def,
-        attribute_set_on_one_side, assigned_to_a_tensor, tile_outside_a_nest,
+        attribute_set_on_one_side, assigned_to_a_tensor, atomic_on_an_element, tile_outside_a_nest,
     ],
 )  # fmt: skip
 def test_the_error_matches_the_comment_on_its_line(function):

@@ -62,6 +62,30 @@ def test_integers_and_constants(on):
     assert torch.equal(result, x // 7 + x % 5 * rows + (x >> 1) * columns + 3)
 
 
+def test_powers_of_integers_are_exact(on):
+    x = on.randint(-70, 70, 40)
+    assert torch.equal(evaluate(on, lambda x: x**5 + tile.pow(x, 3) + x**0 + x**1, x), x**5 + x**3 + 1 + x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_python_float_is_compared_in_the_dtype_of_the_tile(on, dtype):
+    x = on.tensor([0.1, 0.3, 0.2, -1], dtype)
+    assert evaluate(on, lambda x: (x == 0.1) + (x >= 0.3) * 2 + (x <= 0.3) * 4, x).tolist() == [5, 6, 4, 4]
+
+
+def test_a_store_drops_spare_unit_axes_and_clamp_may_have_one_side(on):
+    @tile.kernel(target=on.target)
+    def main(X):
+        for _ in tile.parallel(1):
+            row = X[(0, 0), (1, 8)]
+            X((1, 0), 8).store(tile.clamp(row, high=0.5) + X[(1, 0), 8], where=row > 0)
+
+    x = on.randn(2, 8)
+    expected = x[1] + x[0].clamp(max=0.5) * (x[0] > 0)
+    main(x)
+    assert torch.equal(x[1], expected)
+
+
 def test_a_run_time_scalar_may_stand_on_the_left_in_a_plain_helper(on):
     def formula(n, x):
         return n * x + (n - x) + (n < x) * 2 + (n >= x) * 4 + (n == x) * 8 + (n != x) * 16 + (n & x) + (n << x)
@@ -202,6 +226,8 @@ def test_gather_and_masked_scatter(on):
         (lambda x: x.reshape(5, -1), ShapeError, "cannot be reshaped"),
         (lambda x: x[4], ShapeError, "selects nothing"),
         (lambda x: x[0, 0, 0], ShapeError, "too many indices"),
+        (lambda x: x[True], LanguageError, "only static indices"),
+        (lambda x: tile.exp(x, x), LanguageError, "takes 1 operand"),
         (lambda x: tile.sum(x, 2), ShapeError, "no axis 2"),
         (lambda x: x @ x, ShapeError, "cannot multiply"),
         (lambda x: x.item(), ShapeError, "single value"),

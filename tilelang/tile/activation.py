@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from tilelang.tile import nests
 from tilelang.tile.carries import Cell, describe, is_scalar, leaves, settled, unchanged
 from tilelang.tile.outline import Outline
 from tilelang.tile.tensors import Reference, Tensor
-from tilelang.tile.value import Tile, binary
+from tilelang.tile.value import Tile, as_condition, binary
 
 Names = dict[str, Any]
 
@@ -90,7 +89,13 @@ class ValueActivation(Activation):
         return super().binary(name, a, b)
 
     def unary(self, name: str, value: Any) -> Any:
+        value = as_condition(value) if name == "not_" else value
         return getattr(operator, name)(value) if isinstance(value, Tile) else super().unary(name, value)
+
+    def logical(self, is_and: bool, a: Any, rest: Callable[[], Any]) -> Any:
+        a = as_condition(a)
+        is_decided = isinstance(values.truth(a), bool)
+        return super().logical(is_and, a, rest if is_decided else lambda: as_condition(rest()))
 
     def choose(self, test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         branch = self.branch(test)
@@ -114,7 +119,10 @@ class ValueActivation(Activation):
     # Statements
 
     def branch(self, condition: Any) -> _Branch:
-        return _Branch(self, _single(condition))
+        return _Branch(self, as_condition(condition))
+
+    def check(self, test: Any, message: Callable[[], Any]) -> None:
+        super().check(as_condition(test), message)
 
     def range(self, function: Any) -> Any:
         return _range if function is builtins.range else function
@@ -128,7 +136,8 @@ class ValueActivation(Activation):
             return
         outer_fixed = self._fixed
         if not source.carries:
-            self._fixed = {name for name, value in self.names.items() if not isinstance(value, _Lost)} - set(names)
+            held = {name for name, value in self.names.items() if not isinstance(value, _Lost)}
+            self._fixed = (held & self.outline.read) - set(names)
         with self._carrying(names, source.carries) as cells:
             self.hint(names)
             with source.open() as indices:
@@ -145,7 +154,7 @@ class ValueActivation(Activation):
         with self._carrying((), True) as cells:
             with self.builder.frame("loop") as frame:
                 self.take_from(cells)
-                condition = values.truth(_single(test()))
+                condition = values.truth(as_condition(test()))
                 self.builder.emit(ir.when(ir.negate(condition), ir.Break(span), span=span))
                 yield _Loop(self, [] if condition is False else [None], cells, is_ordered=True)
                 self.commit(cells)
@@ -177,7 +186,7 @@ class ValueActivation(Activation):
             if not cell.accepts(value):
                 raise refuse(
                     f"This loop carries `{name}` as {describe(cell.example)}, but its body makes it {describe(value)}",
-                    "A carried value keeps its shape and dtype. Start it with tile.full, or use another name.",
+                    "Only tiles and scalars can vary, each with one shape and dtype. Start with tile.full, or rename.",
                     DTypeError,
                 )
         new = {name: settled(self.names[name]) for name in cells}
@@ -187,10 +196,6 @@ class ValueActivation(Activation):
         if len(self.builder.frames) > self.depth:
             raise refuse("`return` cannot be inside a nest or a run-time `if`", "Guard the rest with `if`.")
         return super().leave(value)
-
-
-def _single(condition: Any) -> Any:
-    return condition.item() if isinstance(condition, Tile) and math.prod(condition.shape) == 1 else condition
 
 
 def _range(*bounds: Any) -> Any:

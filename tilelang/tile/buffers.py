@@ -13,9 +13,10 @@ from tilelang.ir import nodes as ir
 from tilelang.language import types, values
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.layout import SharedLayout
+from tilelang.tile.shapes import static_shape
 from tilelang.tile.storage import Place, temporaries
 from tilelang.tile.tensors import Reference, Tensor
-from tilelang.tile.value import Tile, full, static_shape
+from tilelang.tile.value import Tile, full
 
 
 class Scope(enum.Enum):

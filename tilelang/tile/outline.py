@@ -18,11 +18,20 @@ class Outline:
             location = Location(function.__code__.co_filename, node.lineno)
             raise LanguageError("The value style has no `global` or `nonlocal`", location, "Return the value.")
         loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-        self.assigned = {loop.lineno: _assigned(loop.body) for loop in loops}
-        """The names that the body of the loop on each line assigns."""
+        self.read = _read_names(tree)
+        """The names that are read anywhere. The others, such as `_`, need no carrying."""
+        self.assigned = {loop.lineno: [name for name in _assigned(loop.body) if name in self.read] for loop in loops}
+        """Those of them that the body of the loop on each line assigns."""
         inner = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node is not tree]
         self.captured = {name for node in inner for name in _free_names(node)}
         """The names that inner `def`s read. Those run as plain Python, so they would miss a carry."""
+
+
+def _read_names(tree: ast.AST) -> set[str]:
+    nodes = list(ast.walk(tree))
+    updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    names = (node for node in nodes if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Load) or name in updated}
 
 
 def _assigned(body: list[ast.stmt]) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 from tilelang.errors import DTypeError
 from tilelang.language import math_op, values
 from tilelang.language.builder import refuse
-from tilelang.tile.value import Tile, as_tile, binary, elementwise, full, static_shape
+from tilelang.tile.shapes import static_shape
+from tilelang.tile.value import Tile, as_tile, binary, elementwise, full
 
 
 def zeros(shape: Any, dtype: Any = "float32") -> Tile:
@@ -47,8 +48,13 @@ def minimum(a: Any, b: Any) -> Any:
     return _extreme("min", a, b)
 
 
-def clamp(x: Any, low: Any, high: Any) -> Any:
-    return minimum(maximum(x, low), high)
+def clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def pow(x: Any, exponent: Any) -> Any:
+    return binary("pow", x, exponent)
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -78,6 +84,6 @@ def _lifted(name: str) -> Callable[..., Any]:
 
 
 exp, exp2, log, log2, log1p, sqrt, rsqrt = map(_lifted, "exp exp2 log log2 log1p sqrt rsqrt".split())
-sigmoid, tanh, erf, sin, cos, tan, atan2, pow = map(_lifted, "sigmoid tanh erf sin cos tan atan2 pow".split())
+sigmoid, tanh, erf, sin, cos, tan, atan2 = map(_lifted, "sigmoid tanh erf sin cos tan atan2".split())
 abs, floor, ceil, trunc, round, copysign, fma = map(_lifted, "abs floor ceil trunc round copysign fma".split())
 isnan, isinf, isfinite = map(_lifted, "isnan isinf isfinite".split())

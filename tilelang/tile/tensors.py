@@ -13,8 +13,9 @@ from tilelang.language import allocate, values
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.tile.pointwise import where as choose
+from tilelang.tile.shapes import broadcast_shape, static_shape
 from tilelang.tile.storage import over, temporaries
-from tilelang.tile.value import Tile, as_scalar, broadcast_shape, full, static_shape
+from tilelang.tile.value import Tile, as_scalar, full
 
 
 class Tensor:
@@ -44,13 +45,17 @@ class Tensor:
     def __getitem__(self, key: Any) -> Any:
         """`A[origin, shape]` loads a window, `A[i, j]` a scalar, and `A[rows, columns]` gathers."""
         items = key if isinstance(key, tuple) else (key,)
-        if len(items) == 2 and isinstance(items[1], Sequence):
+        if len(items) == 2 and any(isinstance(item, Sequence) for item in items):
             return self(*items).load()
         if any(isinstance(item, Tile) for item in items):
             return self.at(*items).load()
         if any(isinstance(item, slice) for item in items):
             raise refuse("A tensor cannot be sliced here", "Load a window with `A[origin, shape]`.")
-        return current().snapshot(self.at(*items).element([]), f"{self.buffer.name}_element")
+        builder = current()
+        element = builder.snapshot(self.at(*items).element([]), f"{self.buffer.name}_element")
+        # It is a value and no address: T.atomic_add of it would run once in each thread.
+        builder.origins.pop(element, None)
+        return element
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise refuse("Only `.store` writes to a tensor", "Write `A(origin, shape).store(value)`.")
@@ -121,14 +126,20 @@ class Reference:
 
     def store(self, value: Any, where: Any = True) -> None:
         """Write a tile or a scalar, broadcast and converted, to the elements for which `where` holds."""
-        source = (value if isinstance(value, Tile) else full((), value, self.dtype)).broadcast_to(self.shape)
+        source = self._spread(value if isinstance(value, Tile) else full((), value, self.dtype))
         if source.operations:
             source.stored()
-        mask = full(self.shape, where, "bool")
+        mask = self._spread(where.astype("bool")) if isinstance(where, Tile) else full(self.shape, where, "bool")
         for tile in (source, mask):
             tile.use()
         self.index_tiles()
         self.write(source.element, mask.element, source.is_from_parts)
+
+    def _spread(self, tile: Tile) -> Tile:
+        """Broadcast as NumPy does in an assignment, where spare leading unit axes are dropped."""
+        while tile.ndim > len(self.shape) and tile.shape[0] == 1:
+            tile = tile[0]
+        return tile.broadcast_to(self.shape)
 
     def write(self, elements: Any, mask: Any = lambda at: True, leads: bool = False) -> None:
         span, target = user_span(), self.tensor.buffer.var

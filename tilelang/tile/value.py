@@ -11,7 +11,6 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 
 from tilelang.errors import DTypeError, ShapeError
@@ -21,10 +20,12 @@ from tilelang.ir.nodes import Expr, Stmt
 from tilelang.language import math_op, types, values
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.language.subtile import Elements, Window, require_same_dtype
+from tilelang.tile import arithmetic
+from tilelang.tile.arithmetic import COMPARISONS
+from tilelang.tile.shapes import broadcast_shape, reshaped_indices, selection, static_shape
 from tilelang.tile.storage import Place, temporaries
 
 _MAX_TERMS = 192  # A longer formula is cut, which bounds the depth of the IR.
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _forward(name: str) -> Callable[[Any, Any], Any]:
@@ -180,7 +181,7 @@ class Tile:
         long_axes = [axis for axis, extent in enumerate(self.shape) if extent != 1]
         if [self.shape[axis] for axis in long_axes] == [extent for extent in extents if extent != 1]:
             return self._rearranged([None if extent == 1 else long_axes.pop(0) for extent in extents])
-        return Tile(extents, self.dtype, lambda at: self.element(_reshaped(at, extents, self.shape)), [self])
+        return Tile(extents, self.dtype, lambda at: self.element(reshaped_indices(at, extents, self.shape)), [self])
 
     def broadcast_to(self, shape: Any) -> Tile:
         shape = static_shape(shape)
@@ -194,19 +195,7 @@ class Tile:
 
     def __getitem__(self, key: Any) -> Tile:
         """NumPy's basic indexing, with static positions: ints, slices, None and `...`."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        given = sum(item is not None and item is not Ellipsis for item in items)
-        gaps = [place for place, item in enumerate(items) if item is Ellipsis] or [len(items)]
-        if given > self.ndim or len(gaps) > 1:
-            raise refuse(f"{self!r} is given too many indices", error=ShapeError)
-        items[gaps[0] : gaps[0] + 1] = [slice(None)] * (self.ndim - given)
-        ranges: list[range] = []
-        sources: list[int | None] = []
-        for item in items:
-            if item is None or isinstance(item, slice):
-                sources.append(None if item is None else len(ranges))
-            if item is not None:
-                ranges.append(_positions(item, self.shape[len(ranges)]))
+        ranges, sources = selection(key, self.shape, repr(self))
         if ranges == [range(extent) for extent in self.shape]:
             return self._rearranged(sources)
 
@@ -244,7 +233,7 @@ class Tile:
     __rfloordiv__, __rmod__, __rpow__ = map(_reflected, ("floordiv", "mod", "pow"))
     __and__, __or__, __xor__, __lshift__, __rshift__ = map(_forward, ("and_", "or_", "xor", "lshift", "rshift"))
     __rand__, __ror__, __rxor__, __rlshift__, __rrshift__ = map(_reflected, ("and_", "or_", "xor", "lshift", "rshift"))
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_forward, _COMPARISONS)  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_forward, COMPARISONS)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __neg__(self) -> Tile:
@@ -278,40 +267,12 @@ def _let_tiles_answer(name: str) -> None:
     setattr(tvm.ir.expr.ExprWithOp, name, lambda a, b: NotImplemented if isinstance(b, Tile) else method(a, b))
 
 
-for _name in (*_COMPARISONS, "and", "or", "xor", "lshift", "rshift"):
+for _name in (*COMPARISONS, "and", "or", "xor", "lshift", "rshift"):
     _let_tiles_answer(f"__{_name}__")
 
 
 def _spread(arguments: tuple[Any, ...]) -> Sequence[Any]:
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
-
-
-def _positions(item: Any, extent: int) -> range:
-    if isinstance(item, Tile) or (not isinstance(item, slice) and ir.static(values.integer(item, "An index")) is None):
-        raise refuse("A tile takes only static indices", "Use tile.extract_tile, or gather from a tensor.")
-    if isinstance(item, slice):
-        bounds = (item.start, item.stop, item.step)
-        start, stop, step = (None if end is None else values.constant(end, "A tile's slice") for end in bounds)
-        line = range(0) if step == 0 else range(extent)[start:stop:step]
-    else:
-        index = values.constant(item, "An index")
-        line = range(index % extent, index % extent + 1) if -extent <= index < extent else range(0)
-    if not line:
-        raise refuse(f"The index {item} selects nothing of an axis of {extent} elements", error=ShapeError)
-    return line
-
-
-def _reshaped(at: Sequence[Expr], shape: Sequence[int], source: Sequence[int]) -> list[Expr]:
-    """Indices into `source`. Axes that hold the same elements on both sides are converted apart from the rest."""
-    result: list[Expr] = []
-    start = 0
-    for end in range(1, len(shape) + 1):
-        count = math.prod(shape[:end])
-        stops = [stop for stop in range(len(result), len(source) + 1) if math.prod(source[:stop]) == count]
-        if stops:
-            result += ir.unflatten(ir.flatten(at[start:end], shape[start:end]), source[len(result) : stops[-1]])
-            start = end
-    return result
 
 
 def _scalars(index: Any) -> Any:
@@ -322,27 +283,16 @@ def as_scalar(value: Any) -> Any:
     return value.item() if isinstance(value, Tile) else value
 
 
+def as_condition(value: Any) -> Any:
+    """A tile of one element as a scalar. Anything else is left to fail, or not, as it would."""
+    return value.item() if isinstance(value, Tile) and math.prod(value.shape) == 1 else value
+
+
 def as_tile(value: Any, what: str) -> Tile:
     if not isinstance(value, Tile):
         hint = "Load one with `A[origin, shape]`, or make one with tile.full."
         raise refuse(f"{what} needs a tile, but got {values.describe(value)}", hint, DTypeError)
     return value
-
-
-def static_shape(shape: Any) -> tuple[int, ...]:
-    items = shape if isinstance(shape, Sequence) else [shape]
-    extents = tuple(values.constant(extent, "A tile's shape") for extent in items)
-    if min(extents, default=1) < 1:
-        raise refuse(f"A tile's extents must be positive, but are {extents}", error=ShapeError)
-    return extents
-
-
-def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    try:
-        return tuple(np.broadcast_shapes(*shapes))
-    except ValueError:
-        message = f"The shapes {' and '.join(map(str, shapes))} do not broadcast"
-        raise refuse(message, "Shapes align from the right; `x[:, None]` adds an axis.", ShapeError) from None
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
@@ -369,24 +319,12 @@ def elementwise(function: Callable[..., Expr], *operands: Any, keeps_dtype: bool
     samples = [ir.variable("sample", item.dtype.stored_as) if isinstance(item, Tile) else item for item in held]
     dtype = ir.dtype_of(function(*samples))
     if keeps_dtype:
-        dtype = _without_literals(dtype, [item for item in samples if ir.is_expr(item)])
+        dtype = arithmetic.without_literals(dtype, [item for item in samples if ir.is_expr(item)])
 
     def formula(at: Sequence[Expr]) -> Expr:
         return ir.cast(function(*(x.broadcast_element(at) if isinstance(x, Tile) else x for x in held)), dtype)
 
     return Tile(shape, dtype, formula, tiles, work=1)
-
-
-def _without_literals(result: str, typed: Sequence[Expr]) -> str:
-    """The result's type if Python numbers decide only between integer and float, as in NumPy and torch."""
-    kinds = {ir.dtype_of(item) for item in typed}
-    if set(dtypes.HALVES) <= kinds:
-        raise refuse("float16 and bfloat16 do not mix", "Convert one side with .astype.", DTypeError)
-    widest = "bool"
-    for kind in sorted(kinds):
-        widest = dtypes.promote(widest, kind)
-    is_alike = dtypes.is_float(widest) == dtypes.is_float(result) and "bool" not in (widest, result)
-    return widest if is_alike and result != "int64" else result
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
@@ -395,8 +333,19 @@ def binary(name: str, a: Any, b: Any) -> Any:
         from tilelang.tile.collectives import mma
 
         return mma(a, b)
-    if name == "pow":
-        if type(b) is int and b == 2:
-            return elementwise(lambda x: values.binary("mul", x, x), a.use(True) if isinstance(a, Tile) else a)
-        return elementwise(math_op.pow, a, b, keeps_dtype=True)
-    return elementwise(lambda x, y: values.binary(name, x, y), a, b, keeps_dtype=True)
+    if (
+        name == "pow"
+        and isinstance(a, Tile)
+        and type(b) is int
+        and (b == 2 or (b >= 0 and not dtypes.is_float(a.dtype)))
+    ):
+        return _power(a, b)
+    return elementwise(lambda x, y: arithmetic.operate(name, x, y), a, b, keeps_dtype=True)
+
+
+def _power(x: Tile, exponent: int) -> Any:
+    """By multiplication, which keeps integers exact."""
+    if exponent < 2:
+        return x if exponent else full(x.shape, 1, x.dtype)
+    square = elementwise(lambda item: values.binary("mul", item, item), _power(x, exponent // 2).use(repeatedly=True))
+    return square * x if exponent % 2 else square
