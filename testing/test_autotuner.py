@@ -1,6 +1,9 @@
 """The autotuner picks a right and fast candidate, and nothing that a candidate does reaches the caller."""
 
+import gc
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,8 +14,9 @@ import torch
 
 import tilelang
 import tilelang.language as T
-from tilelang.autotuner import AutoTuner, memory, set_autotune_inputs, tuner
+from tilelang.autotuner import AutoTuner, compiling, memory, set_autotune_inputs, tuner
 from tilelang.errors import TuningError
+from tilelang.jit import builds
 
 BRIEF = {"warmup": 1, "rep": 1}
 
@@ -63,7 +67,9 @@ def manners(*names):
     return [{"manner": name} for name in names]
 
 
-def test_the_fastest_right_candidate_wins_whatever_the_others_do(on, capsys, results_folder):
+def test_the_fastest_right_candidate_wins_whatever_the_others_do(on, capsys, results_folder, monkeypatch):
+    (results_folder / "tilelang.py").write_text("raise ImportError('the working folder is no place to import from')")
+    monkeypatch.chdir(results_folder)
     configs = manners("slow", "unbuildable", "faulting", "wrong", "right", "idle")
     options = {"ref_prog": lambda x: x * 2, **BRIEF}
     result = AutoTuner.from_kernel(double, configs).set_compile_args([1], on.target).set_profile_args(**options).run()
@@ -91,6 +97,48 @@ def test_a_hung_candidate_is_ended_and_a_lone_result_is_outvoted(on, capsys, mon
     assert search.run(**BRIEF).config == {"manner": "right"}
     table = capsys.readouterr().err
     assert "manner='wrong': Its results differ" in table and "failed  manner='endless'" in table
+
+
+def test_a_candidate_whose_forked_compiler_fails_still_competes(on, capsys, monkeypatch):
+    parent, lower, held_by_another_thread = os.getpid(), builds.lower, threading.Lock()
+    held_by_another_thread.acquire()
+    mishaps = {32: lambda: os.kill(os.getpid(), signal.SIGKILL), 64: held_by_another_thread.acquire, 96: lambda: 1 / 0}
+
+    def lower_unless_forked(func, *options):
+        if os.getpid() != parent:
+            mishaps[int(func.params[0].shape[0])]()
+        return lower(func, *options)
+
+    monkeypatch.setattr(builds, "lower", lower_unless_forked)
+    monkeypatch.setattr(compiling, "_LOOK_SECONDS", 0.1)
+    search = AutoTuner(double, {"n": list(mishaps)}).set_compile_args([1], on.target)
+    search.set_profile_args(ref_prog=lambda x: x * 2).run(**BRIEF)
+    assert "3 of 3 configurations work" in capsys.readouterr().err
+
+
+def test_a_slow_compiler_is_ended_and_a_waiting_one_is_not(monkeypatch):
+    def spin(seconds):
+        return f"import time\nend = time.time() + {seconds}\nwhile time.time() < end: pass"
+
+    monkeypatch.setattr(compiling, "_LOOK_SECONDS", 0.1)
+    jobs = [lambda: exec(spin(60)), lambda: subprocess.call([sys.executable, "-Sc", spin(0.7)])]
+    assert dict(compiling.run_forked(enumerate(jobs), 3)) == {0: "Compiling took more than 3 s", 1: 0}
+
+
+def test_a_forked_compiler_leaves_the_parents_garbage_alone():
+    class Event:
+        def __del__(self):
+            destroyed.append(os.getpid())
+
+    destroyed = []
+    gc.disable()
+    try:
+        cycle = [Event()]
+        cycle.append(cycle)
+        del cycle
+        assert dict(compiling.run_forked([(0, lambda: (gc.collect(), destroyed)[1])], 60)) == {0: []}
+    finally:
+        gc.enable()
 
 
 def test_the_callers_tensor_is_updated_once(on):

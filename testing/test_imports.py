@@ -1,53 +1,80 @@
 """Imports run one way, and importing tilelang needs little and disturbs nothing."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tilelang
+from tilelang.cuda.simulator import host_compiler
 
 PACKAGE = Path(tilelang.__file__).parent
 BASE = {"errors", "config", "math", "tvm"}
-# What each part may import, beside itself and BASE.
-LAYERS = {
+# What each part may import, beside itself and BASE. A module belongs to the part with the longest matching name.
+PARTS = {
     "errors": set(),
     "config": set(),
     "math": set(),
     "layout": set(),
     "ir": set(),
     "runtime": set(),
+    "contrib.ptodsl": set(),
     "cache": {"runtime"},
+    "profiler": {"runtime"},
+    "tools": {"layout"},
     "language": {"ir", "layout"},
-    "tile": {"ir", "layout", "language", "jit"},
     "transform": {"ir", "layout"},
     "cuda": {"ir", "layout", "transform", "runtime", "cache"},
-    "ascend": {"ir", "layout", "transform", "language", "contrib"},
-    "profiler": {"runtime"},
+    "ascend": {"ir", "layout", "transform", "language", "contrib.ptodsl"},
     "jit": {"ir", "language", "transform", "cuda", "ascend", "runtime", "cache", "profiler"},
+    "tile": {"ir", "layout", "language", "jit"},
     "autotuner": {"ir", "transform", "cuda", "runtime", "cache", "profiler", "jit"},
+    # Paths that exist because TileLang programs import them.
+    "intrinsics": {"language", "layout"},
+    "cuda.intrinsics": {"intrinsics"},
+    "carver": {"cuda"},
+    "contrib": {"jit"},
+    "utils": {"language", "profiler", "jit"},
+    "testing": {"utils"},
+    # The entry points.
+    "__init__": {"cache", "profiler", "jit", "autotuner"},
+    "__main__": {"cache", "runtime", "cuda", "jit"},
 }
-# An import path for TileLang programs, and a property that makes a dtype object only when asked.
-EXCEPTIONS = {("cuda/intrinsics/__init__.py", "intrinsics"), ("runtime/signature.py", "language")}
 
 
-def parts_imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def part_of(module):
+    return max((part for part in PARTS if f"{module}.".startswith(f"{part}.")), key=len, default=module)
+
+
+def modules_imported_by(path):
+    """A module's `__getattr__` only forwards a name when a program asks for it, so it does not count."""
+    statements = [node for node in ast.parse(path.read_text()).body if getattr(node, "name", "") != "__getattr__"]
+    for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "tilelang" and len(name) > 1)
+            yield from (prefix + alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from (name.value for name in node.args if isinstance(name, ast.Constant))
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    files = [*PACKAGE.glob(f"{layer}.py"), *(PACKAGE / layer).rglob("*.py")]
-    allowed = {layer, *BASE, *LAYERS[layer]}
-    strays = {(str(file.relative_to(PACKAGE)), part) for file in files for part in parts_imported_by(file)}
-    assert files and not {(file, part) for file, part in strays - EXCEPTIONS if part not in allowed}
+def test_the_table_has_every_part_and_no_cycle():
+    modules = (".".join(file.relative_to(PACKAGE).with_suffix("").parts) for file in PACKAGE.rglob("*.py"))
+    assert set(map(part_of, modules)) == set(PARTS)
+    assert set(graphlib.TopologicalSorter(PARTS).static_order()) == set(PARTS)
+
+
+def test_imports_run_one_way():
+    strays = []
+    for file in PACKAGE.rglob("*.py"):
+        part = part_of(".".join(file.relative_to(PACKAGE).with_suffix("").parts))
+        ours = (name.removeprefix("tilelang.") for name in modules_imported_by(file) if name.startswith("tilelang."))
+        strays += [f"{file} imports {name}" for name in ours if part_of(name) not in {part, *BASE, *PARTS[part]}]
+    assert not strays
 
 
 def run(program):
@@ -65,11 +92,36 @@ def test_the_compiler_imports_without_cuda_and_leaves_the_process_alone():
     program = """
 import os, torch
 sys.modules["cuda"] = None
-before = sys.excepthook, sys.getrecursionlimit(), torch.get_rng_state().tolist()
-import tilelang.language, tilelang.autotuner
-print(before == (sys.excepthook, sys.getrecursionlimit(), torch.get_rng_state().tolist()), torch.cuda.is_initialized())
+torch.cuda.is_available = lambda: sys.exit("This would initialise the driver")
+state = lambda: (sys.excepthook, sys.getrecursionlimit(), torch.get_rng_state().tolist(), dict(os.environ))
+before = state()
+import tilelang.autotuner, tilelang.language
+print(before == state(), torch.cuda.is_initialized())
 """
     assert run(program) == "True False"
+
+
+USE_NVRTC = """
+import os, torch, tilelang.language
+from tilelang.cuda import nvrtc
+nvrtc.compile_source('extern "C" __global__ void nothing() {}', "sm_90a", [])
+"""
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="the stand-in for the driver would not satisfy this torch")
+def test_nvrtc_leaves_the_driver_alone(tmp_path, monkeypatch):
+    driver = 'extern "C" int cuInit() { __builtin_trap(); }'
+    subprocess.run(
+        [host_compiler(), "-shared", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"], input=driver.encode(), check=True
+    )
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    assert run(USE_NVRTC + "print('compiled')") == "compiled"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_process_forked_after_the_import_can_use_the_gpu():
+    fork = "os.wait() if os.fork() else print(torch.ones(3, device='cuda').sum().item())"
+    assert run(USE_NVRTC + fork) == "3.0"
 
 
 def test_a_tvm_that_does_not_load_is_explained():

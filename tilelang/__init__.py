@@ -6,6 +6,7 @@ The compiler, and TVM with it, is imported on first use.
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +52,16 @@ _HOMES = {
 
 
 def _import_tvm() -> Any:
-    """TVM, without the exception hook that it installs, which kills the program's child processes."""
-    hook = sys.excepthook
+    """TVM, without two effects of importing it.
+
+    Its exception hook kills the program's child processes. Its patches for an older torch than ours initialise
+    the CUDA driver, which no process forked later could then use.
+    """
+    if "tvm" in sys.modules:
+        return importlib.import_module("tvm")
+    hook, switch = sys.excepthook, "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+    was_set = switch in os.environ
+    os.environ.setdefault(switch, "1")
     try:
         return importlib.import_module("tvm")
     except (ImportError, OSError) as error:
@@ -62,6 +71,8 @@ def _import_tvm() -> Any:
         ) from error
     finally:
         sys.excepthook = hook
+        if not was_set:
+            os.environ.pop(switch, None)
 
 
 def __getattr__(name: str) -> Any:

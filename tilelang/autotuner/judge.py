@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilelang.autotuner.compiling import describe
 from tilelang.autotuner.options import ProfileOptions
 from tilelang.errors import warn
+from tilelang.jit.trial import describe
 from tilelang.profiler import do_bench
 from tilelang.profiler.compare import as_list, mismatch, written_inputs
 from tilelang.profiler.inputs import copy_inputs, draw_inputs

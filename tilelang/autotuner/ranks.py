@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tilelang.autotuner.compiling import describe
 from tilelang.errors import TuningError
+from tilelang.jit.trial import describe
 
 
 class Ranks:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import sys
 import tempfile
@@ -13,20 +15,19 @@ from typing import Any
 import torch
 
 from tilelang.autotuner import report
-from tilelang.autotuner.compiling import describe, run_forked
+from tilelang.autotuner.compiling import run_forked
 from tilelang.autotuner.judge import Judge
 from tilelang.autotuner.options import ProfileOptions
 from tilelang.autotuner.ranks import Ranks
-from tilelang.config import parse_config
-from tilelang.cuda import simulator
+from tilelang.config import Config, parse_config
+from tilelang.cuda import backend, nvrtc, simulator
 from tilelang.errors import TuningError
 from tilelang.ir import nodes as ir
 from tilelang.jit import builds
 from tilelang.jit.kernel import native_flags, output_positions, require_prim_func
 from tilelang.jit.program import Program
 from tilelang.jit.targets import Target
-from tilelang.jit.trial import Trial, TrialProcess
-from tilelang.runtime.signature import Signature
+from tilelang.jit.trial import Trial, TrialProcess, describe
 from tilelang.transform.context import Variant
 
 _LEADERS = 4
@@ -84,6 +85,28 @@ def _combined(outcomes: Sequence[Any]) -> float | str:
     return next((outcome for outcome in outcomes if isinstance(outcome, str)), None) or sum(outcomes) / len(outcomes)
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    func: ir.PrimFunc
+    target: Target
+    config: Config
+    flags: list[str]
+    outputs: list[int]
+
+    def lower(self, variant: Variant = Variant()) -> backend.Lowered:
+        return builds.lower(self.func, self.target.arch, self.config, variant)
+
+    def program(self, variant: Variant = Variant()) -> Program:
+        return _program(self.lower(variant), self.target, self.flags)
+
+    def compiled(self) -> tuple[Program, list[int]]:
+        return self.program(), self.outputs
+
+
+def _program(lowered: backend.Lowered, target: Target, flags: list[str]) -> Program:
+    return builds.program_of(lowered, target, flags)[0]
+
+
 class _Session:
     """This rank's part of a search."""
 
@@ -113,45 +136,55 @@ class _Session:
         dissenters = self.judge.dissenters() & set(outcomes)
         return outcomes | dict.fromkeys(dissenters, "Its results differ from those of the other configurations")
 
-    def _job(self, number: int, variant: Variant = Variant()) -> Callable[[], tuple[Program, list[int]]]:
-        """Runs the user's function now, as that may ask about the GPU. The rest is for a forked process."""
+    def _candidate(self, number: int) -> _Candidate:
+        """Runs the user's function, which may ask about the GPU, and so cannot be left to a forked process."""
         func, options = self.problem.build(self.problem.configs[number])
         require_prim_func(func)
-        target, config = self.problem.target, parse_config(options.get("pass_configs"))
-        flags, outputs = (
-            native_flags(options.get("compile_flags"), config),
-            output_positions(func, options.get("out_idx")),
-        )
-        return lambda: (builds.program_of(builds.lower(func, target.arch, config, variant), target, flags)[0], outputs)
+        config = parse_config(options.get("pass_configs"))
+        flags = native_flags(options.get("compile_flags"), config)
+        return _Candidate(func, self.problem.target, config, flags, output_positions(func, options.get("out_idx")))
 
     def _compile(self, numbers: Sequence[int]) -> None:
         def jobs() -> Iterable[tuple[int, Any]]:
             for number in numbers:
                 try:
-                    job: Any = self._job(number)
+                    job: Any = self._candidate(number).compiled
                 except Exception as error:
                     job = describe(error)
                 yield number, job
 
-        if numbers:
-            if self.problem.target.kind == "sim":
-                simulator.runtime_image()
-            self.process.start()
-            results = run_forked(jobs(), self.options.timeout)
-            self.compiled.update(
-                report.progress(results, len(numbers), f"Compiling {self.problem.name}", self.is_quiet)
-            )
+        if not numbers:
+            return
+        self.process.start()
+        # Once here, or each child would do it.
+        (simulator.runtime_image if self.problem.target.kind == "sim" else nvrtc.version)()
+        with contextlib.closing(run_forked(jobs(), self.options.timeout)) as results:
+            done = dict(report.progress(results, len(numbers), f"Compiling {self.problem.name}", self.is_quiet))
+        self.compiled |= {number: result or self._compile_unforked(number) for number, result in done.items()}
+
+    def _compile_unforked(self, number: int) -> tuple[Program, list[int]] | str:
+        """The passes run here. The C++ compiler runs in the trials' process, in case it is what crashed."""
+        try:
+            candidate = self._candidate(number)
+            lowered = dataclasses.replace(candidate.lower(), get_device_func=None)  # type: ignore[arg-type]
+        except Exception as error:
+            return describe(error)
+        job = functools.partial(_program, lowered, candidate.target, candidate.flags)
+        program = self.process.build(job, self.options.timeout)
+        return program if isinstance(program, str) else (program, candidate.outputs)
 
     def _try(self, number: int, too_slow: float = float("inf")) -> float | str:
         compiled, options = self.compiled[number], self.options
         if isinstance(compiled, str):
             return compiled
         program, outputs = compiled
-        workload = self.judge.workload(Signature(program.plan, outputs))
+        workload = self.judge.workload(program.signature(outputs))
         results = None if options.skip_check or number in self.checked else self.folder / "results.pt"
         timing = {"warmup": options.warmup, "rep": options.rep, "backend": options.backend}
         trial = Trial(program, outputs, workload.file, results, timing, too_slow)
-        outcome = self.process.run(trial, options.timeout, lambda *needs: self._job(number, Variant(*needs))()[0])
+        outcome = self.process.run(
+            trial, options.timeout, lambda *needs: self._candidate(number).program(Variant(*needs))
+        )
         if isinstance(outcome, float) and results is not None:
             outcome = self.judge.objection(number, workload, results) or outcome
         self.checked.add(number)

@@ -38,6 +38,11 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
+def version() -> tuple[int, int]:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return major, minor
+
+
 def usable_flags(compile_flags: Sequence[str]) -> list[str]:
     """The nvcc flags that mean something to NVRTC. The rest, such as -O3, are its defaults or concern the host."""
     words = iter([word for flag in compile_flags for word in ([flag] if os.path.exists(flag) else shlex.split(flag))])
@@ -93,6 +98,8 @@ def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequen
         "-default-device",
         "--ptxas-options=-v",
         "-w",
+        # Its own cache initialises the driver, which a forked process must not touch.
+        *(["--no-cache"] if version() >= (12, 9) else []),
         *includes,
         *flags,
     ]

@@ -67,7 +67,7 @@ def compile_for_gpu(lowered: backend.Lowered, arch: Arch, flags: Sequence[str]) 
         list(flags),
         _NVRTC_DRIVER,
         cache.native_digest("cuda", "include"),
-        _nvrtc_version(),
+        nvrtc.version(),
     )
     has_line_info = any(flag in _LINE_INFO_FLAGS for flag in flags)
     if has_line_info:
@@ -81,10 +81,6 @@ def compile_for_gpu(lowered: backend.Lowered, arch: Arch, flags: Sequence[str]) 
     if is_cacheable:
         cache.store(key, {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "log": binary.log.encode()})
     return binary
-
-
-def _nvrtc_version() -> str:
-    return str(nvrtc._nvrtc().nvrtcVersion()[1:])
 
 
 def _with_line_directives(source: str, origins: Sequence[Location | None]) -> str:

@@ -27,7 +27,7 @@ class CallableKernel(Callable):
     @cached_property
     def signature(self) -> Signature:
         """The parameters, sorted into inputs and outputs."""
-        return Signature(self.program.plan, self.out_idx)
+        return self.program.signature(self.out_idx)
 
     @property
     def params(self) -> list[KernelParam]:

@@ -10,6 +10,7 @@ from tilelang.cuda.simulator import SimulatedModule
 from tilelang.errors import Location
 from tilelang.runtime._launcher import Launcher
 from tilelang.runtime.gpu import GpuModule
+from tilelang.runtime.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,16 @@ class Program:
         )
         return Launcher(self.plan, outputs, module, other_variant)
 
+    def signature(self, outputs: Sequence[int]) -> Signature:
+        return Signature(self.plan, outputs, _language_dtype)
+
     @property
     def device(self) -> str:
         """Where its tensors are."""
         return "cpu" if self.kind == "sim" else "cuda"
+
+
+def _language_dtype(name: str) -> Any:
+    from tilelang import language  # Only when asked, as it brings TVM.
+
+    return language.dtype(name)

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from tilelang import cache
 from tilelang.errors import ToolchainError
 from tilelang.jit.program import Program
 from tilelang.profiler import do_bench
@@ -24,10 +25,15 @@ from tilelang.profiler.compare import written_inputs
 from tilelang.profiler.inputs import copy_inputs
 from tilelang.runtime._launcher import Launcher
 from tilelang.runtime.paths import PACKAGE
-from tilelang.runtime.signature import Signature
 
 _STARTUP_SECONDS = 300
 _SET_PARENT_DEATH_SIGNAL = 1
+# With `python -m`, the working folder would come first in the path, and might hold another tilelang.
+_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from tilelang.jit import trial; trial.serve(*sys.argv[1:3])"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,10 @@ class TrialProcess:
     def start(self) -> None:
         if self.process is None:
             self.connection, theirs = Pipe()
-            search = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
-            command = [sys.executable, "-m", __name__, str(theirs.fileno()), str(self.device)]
+            search = [str(PACKAGE.parent), *map(str, filter(None, sys.path))]
             self.process = subprocess.Popen(
-                command,
-                env=os.environ | {"PYTHONPATH": search},
+                [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(self.device), *search],
+                env=os.environ | {"TILELANG_DISABLE_CACHE": str(int(not cache.is_cache_enabled()))},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -77,22 +82,33 @@ class TrialProcess:
         self, trial: Trial, timeout: float, build_variant: Callable[[frozenset[int], bool], Program]
     ) -> float | str:
         """The trial's milliseconds, or what went wrong."""
+        self._send(trial)
+        while isinstance(reply := self._receive(timeout), tuple):
+            try:
+                self.connection.send(build_variant(*reply))
+            except Exception as error:
+                reply = describe(error)
+                break
+        if isinstance(reply, str) and not (self.device.type == "cpu" and reply.startswith("SimulationError")):
+            self.stop()
+        return reply
+
+    def build(self, job: Callable[[], Program], timeout: float) -> Program | str:
+        """What a job that can be pickled gives there, or what went wrong."""
+        self._send(job)
+        if isinstance(reply := self._receive(timeout), str):
+            self.stop()
+        return reply
+
+    def _send(self, request: Trial | Callable[[], Program]) -> None:
         self.start()
         if not self.is_ready:
             reply = self._receive(_STARTUP_SECONDS)
             if reply is not True:
                 raise ToolchainError(f"The process that runs the autotuner's trials did not start. {reply}")
             self.is_ready = True
-        self.connection.send(trial)
-        while isinstance(reply := self._receive(timeout), tuple):
-            try:
-                self.connection.send(build_variant(*reply))
-            except Exception as error:
-                reply = f"{type(error).__name__}: {error}"
-                break
-        if isinstance(reply, str) and not (self.device.type == "cpu" and reply.startswith("SimulationError")):
-            self.stop()
-        return reply
+        with contextlib.suppress(OSError):  # The reply then says that it died.
+            self.connection.send(request)
 
     def _receive(self, timeout: float) -> Any:
         try:
@@ -114,7 +130,7 @@ def _launcher(program: Program, outputs: list[int], connection: Connection) -> L
 
 
 def _run(trial: Trial, device: torch.device, connection: Connection) -> float:
-    signature = Signature(trial.program.plan, trial.outputs)
+    signature = trial.program.signature(trial.outputs)
     inputs = torch.load(trial.inputs_file, map_location=device, weights_only=True)
     # The outputs are poisoned, or what an earlier candidate left in that memory could pass for a result.
     outputs = [param.empty(signature.slots_for(inputs), device) for param in signature.outputs]
@@ -136,7 +152,8 @@ def _run(trial: Trial, device: torch.device, connection: Connection) -> float:
     return measure()
 
 
-def _serve(connection: Connection, device: torch.device) -> None:
+def serve(descriptor: str, device_name: str) -> None:
+    connection, device = Connection(int(descriptor)), torch.device(device_name)
     with contextlib.suppress(AttributeError):  # So that a hung kernel does not outlive a killed caller.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
     warnings.simplefilter("ignore")
@@ -150,12 +167,8 @@ def _serve(connection: Connection, device: torch.device) -> None:
     connection.send(True)
     with contextlib.suppress(EOFError):
         while True:
-            trial = connection.recv()
+            request = connection.recv()
             try:
-                connection.send(_run(trial, device, connection))
+                connection.send(_run(request, device, connection) if isinstance(request, Trial) else request())
             except Exception as error:
-                connection.send(f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), torch.device(sys.argv[2]))
+                connection.send(describe(error))

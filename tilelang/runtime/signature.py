@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,13 +89,13 @@ class KernelParam:
     """The extents. A run-time one is its expression as text."""
     entry: dict[str, Any] = field(repr=False)
     """Its record in the launch plan."""
+    dtype_named: Callable[[str], Any] = field(default=str, repr=False)
+    """Makes `dtype` from the type's name."""
 
     @property
     def dtype(self) -> Any:
         """The element type, such as `T.float16`."""
-        from tilelang import language
-
-        return language.dtype(self.entry["dtype"])
+        return self.dtype_named(self.entry["dtype"])
 
     @property
     def is_written(self) -> bool:
@@ -130,10 +130,12 @@ class KernelParam:
 class Signature:
     """The parameters of a launch plan, sorted by who provides them."""
 
-    def __init__(self, plan: Mapping[str, Any], outputs: Sequence[int]) -> None:
+    def __init__(
+        self, plan: Mapping[str, Any], outputs: Sequence[int], dtype_named: Callable[[str], Any] = str
+    ) -> None:
         self.slot_names: list[str] = plan["slots"]
         self.params = [
-            KernelParam(entry["name"], [_extent(size) for size in entry.get("shape", ())], entry)
+            KernelParam(entry["name"], [_extent(size) for size in entry.get("shape", ())], entry, dtype_named)
             for position, entry in enumerate(plan["parameters"])
             if position not in plan["workspaces"]
         ]
