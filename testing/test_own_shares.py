@@ -8,7 +8,7 @@ import tilelang.language as T
 from tilelang.errors import LanguageError
 
 
-def rescaling(shift):
+def rescaling(shift, votes):
     @T.prim_func
     def main(A: T.Tensor((64, 64), T.float16), Scales: T.Tensor(64), Y: T.Tensor((64, 64))):
         with T.Kernel(1):
@@ -21,7 +21,7 @@ def rescaling(shift):
             for i in T.Parallel(64):
                 if scales[(i + shift) % 64 if shift else i] != 1:
                     moved = 1
-            if moved == 1:
+            if (T.any_sync(moved) if votes else moved) == 1:
                 for i, j in T.Parallel(64, 64):
                     total[i, j] *= scales[i]
             T.copy(total, Y)
@@ -29,12 +29,14 @@ def rescaling(shift):
     return main
 
 
-def test_only_the_threads_whose_rows_moved_rescale(on):
+@pytest.mark.parametrize("votes", [False, True])
+def test_only_the_threads_whose_rows_moved_rescale(on, votes):
     a, scales = on.randint(-3, 4, 64, 64, dtype=torch.float16), on.zeros(64) + 1
     scales[3], scales[42] = 2, 0.5
-    assert torch.equal(on.compile(rescaling(0), -1)(a, scales), a.float() @ a.float() * scales[:, None])
+    assert torch.equal(on.compile(rescaling(0, votes), -1)(a, scales), a.float() @ a.float() * scales[:, None])
 
 
-def test_a_flag_raised_by_other_threads_is_refused():
+@pytest.mark.parametrize("votes", [False, True])
+def test_a_flag_raised_by_other_threads_is_refused(votes):
     with pytest.raises(LanguageError, match="hold other elements"):
-        tilelang.lower(rescaling(5), "sim")
+        tilelang.lower(rescaling(5, votes), "sim")

@@ -1,8 +1,8 @@
 """Parallel loops that each thread may skip its own share of.
 
-A common program raises a per-thread flag in one parallel loop, and guards a second with it: "rescale my part of
-the accumulator only if one of my rows moved". This is right if both loops stay in registers, and if every thread
-that holds an element takes part in raising the flag.
+A common program raises a per-thread flag in one parallel loop, and guards a second with it or with a vote on it:
+"rescale my part of the accumulator only if one of my rows moved". This is right if both loops stay in registers, and if
+every thread that holds an element takes part in raising the flag.
 """
 
 from __future__ import annotations
@@ -15,19 +15,32 @@ from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, holds_collective, is_collective, is_parallel
-from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 
 
 def flags_tested(stmt: Stmt, kernel: Kernel) -> frozenset[Buffer]:
     """The flags that decide this branch, if it has the form above: locals that only ever get constants."""
-    if type(stmt) is not ir.IfThenElse or walk.variables(stmt.condition) or not holds_collective(stmt):
+    if type(stmt) is not ir.IfThenElse or not holds_collective(stmt):
         return frozenset()
-    flags = expression_effects(stmt.condition).reads
+    test = walk.substitute(stmt.condition, _votes(kernel))
+    flags, is_foreign = expression_effects(test).reads, expression_effects(test).opaque
+    if walk.variables(test) or is_foreign:
+        return frozenset()
     stores = [inner for inner in walk.substatements(kernel.body) if type(inner) is ir.BufferStore]
     are_flags = all(ir.space_of(flag) == ir.LOCAL for flag in flags) and all(
         ir.static(store.value) is not None for store in stores if store.buffer in flags
     )
     return flags if are_flags and _stays_in_registers(stmt) else frozenset()
+
+
+def _votes(kernel: Kernel) -> dict[Expr, Expr]:
+    """The variables that hold a warp's vote, or something computed from one, and their values."""
+    votes: dict[Expr, Expr] = {}
+    for bind in (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.Bind):
+        is_derived = not walk.variables(bind.value).isdisjoint(votes) and walk.is_pure(bind.value)
+        if is_derived or ir.call_name(bind.value) == "ballot":
+            votes[bind.var] = walk.substitute(bind.value, votes)
+    return votes
 
 
 def _stays_in_registers(stmt: Stmt) -> bool:
@@ -40,9 +53,10 @@ def _stays_in_registers(stmt: Stmt) -> bool:
 def verify_own_shares(kernel: Kernel, context: Any) -> None:
     """Refuse such a program if the layouts have not come out as it assumes."""
     flags = kernel.notes.get("flags", frozenset())
+    votes = _votes(kernel) if flags else {}
     for stmt in walk.substatements(kernel.body) if flags else ():
         nest = Nest.match(stmt)
-        if type(stmt) is ir.IfThenElse and expression_effects(stmt.condition).reads & flags:
+        if type(stmt) is ir.IfThenElse and expression_effects(walk.substitute(stmt.condition, votes)).reads & flags:
             holds = not holds_collective(stmt) or _stays_in_registers(stmt)
         elif nest is not None and effects_of(stmt).writes & flags:
             read = (buffer for buffer in effects_of(stmt).reads if ir.space_of(buffer) != ir.LOCAL)

@@ -14,10 +14,10 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_collective, is_parallel
-from tilelang.ir.nodes import Buffer, Expr, Stmt
-from tilelang.transform.own_shares import flags_tested
+from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.transform.agreement import with_known_broadcasts
+from tilelang.transform.convergence import require_convergence
 from tilelang.transform.thread_order import renumbered_thread
-from tilelang.transform.uniformity import Uniformity
 
 
 def form_thread_groups(kernel: Kernel, context: Any) -> None:
@@ -25,20 +25,22 @@ def form_thread_groups(kernel: Kernel, context: Any) -> None:
         map(_has_impure_condition, walk.substatements(kernel.body))
     ):
         return
-    written = kernel.body
+    written = with_known_broadcasts(kernel)
     try:
-        _split(kernel, written)
+        checked = _split(kernel, written)
     except LanguageError:
         thread = renumbered_thread(kernel, written)
         if thread is None:
             raise
-        _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
+        checked = _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
+    for span in checked:
+        context.decide(span, "the threads check at run time that they agree on this")
     _house_fragments(kernel)
 
 
-def _split(kernel: Kernel, body: Stmt) -> None:
+def _split(kernel: Kernel, body: Stmt) -> list[Span]:
     kernel.body = _Splitter(kernel).within(body, np.arange(kernel.threads))
-    _require_convergence(kernel.body, Uniformity(kernel), kernel)
+    return require_convergence(kernel)
 
 
 def _has_impure_condition(stmt: Stmt) -> bool:
@@ -96,26 +98,6 @@ class _Splitter:
                 return None
             result += nested or ([] if group is None else [group.run(self.within(body, members), stmt.span)])
         return result
-
-
-def _require_convergence(stmt: Stmt, uniformity: Uniformity, kernel: Kernel) -> None:
-    if is_parallel(stmt):
-        if uniformity.varies(stmt.extent):
-            raise LanguageError(
-                "The extent of T.Parallel differs between threads", ir.location_of(stmt), "Use T.serial."
-            )
-        return
-    if type(stmt) in (ir.IfThenElse, ir.For, ir.While) and holds_collective(stmt) and uniformity.diverges(stmt):
-        if flags := flags_tested(stmt, kernel):
-            kernel.notes["flags"] = kernel.notes.get("flags", frozenset()) | flags
-            return
-        raise LanguageError(
-            "Only some threads would reach this tile operation",
-            ir.location_of(next(filter(is_collective, walk.substatements(stmt)))),
-            "Its conditions and loop bounds must be the same in all threads, or select warps or a range of threads.",
-        )
-    for child in walk.children(stmt):
-        _require_convergence(child, uniformity, kernel)
 
 
 def _fragments(stmt: Stmt, kernel: Kernel) -> set[Buffer]:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import cached_property
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import own_effects
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import holds_collective, is_collective, is_parallel
+from tilelang.ir.nest import is_collective, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 
-_EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")
+AGREE = "agree"
+"""The operation whose result is the same in all threads, whatever its operand."""
 
 
 class Uniformity:
@@ -60,38 +60,7 @@ class Uniformity:
     def diverges(self, stmt: Stmt) -> bool:
         """Whether threads may take different paths through this branch or loop."""
         is_loop = type(stmt) in (ir.For, ir.While)
-        may_diverge = self.varies(*walk.own_expressions(stmt)) or (is_loop and self._jumps_apart(stmt.body))
-        return may_diverge and not self._is_vouched_for(stmt)
-
-    def _is_vouched_for(self, stmt: Stmt) -> bool:
-        """A tile operation under a test of a value that lanes have exchanged says that the threads agree on it."""
-        if is_parallel(stmt) or not holds_collective(stmt):
-            return False
-        jumps = (
-            inner for inner in walk.substatements(stmt) if type(inner) is ir.IfThenElse and walk.leaves_early(inner)
-        )
-        return any(self._uses(test, self._exchanged) for test in (stmt, *jumps))
-
-    @cached_property
-    def _exchanged(self) -> set[Expr]:
-        """The variables and local buffers that derive from a broadcast, a vote or a foreign call."""
-        found: set[Expr] = set()
-        steps = [stmt for stmt in walk.substatements(self._kernel.body) if type(stmt) in (ir.Bind, ir.BufferStore)]
-        while True:
-            before = len(found)
-            for stmt in steps:
-                is_private = type(stmt) is ir.Bind or ir.space_of(stmt.buffer) == ir.LOCAL
-                if is_private and self._uses(stmt, found):
-                    found.add(stmt.var if type(stmt) is ir.Bind else stmt.buffer)
-            if len(found) == before:
-                return found
-
-    @staticmethod
-    def _uses(stmt: Stmt, names: set[Expr]) -> bool:
-        return any(
-            ir.call_name(node) in _EXCHANGES or (node.source if type(node) is ir.TensorLoad else node) in names
-            for node in walk.subexpressions(*walk.own_expressions(stmt))
-        )
+        return self.varies(*walk.own_expressions(stmt)) or (is_loop and self._jumps_apart(stmt.body))
 
     def _jumps_apart(self, stmt: Stmt) -> bool:
         if type(stmt) in (ir.For, ir.While):
@@ -125,7 +94,7 @@ class Uniformity:
             self._varying.add(stmt.var)
         if kind in (ir.BufferStore, ir.Evaluate, ir.Bind):
             for access in own_effects(stmt).accesses:
-                is_local = access.is_write and ir.space_of(access.buffer) == ir.LOCAL
+                is_local = access.is_write and ir.space_of(access.buffer) == ir.LOCAL and ir.call_name(stmt) != AGREE
                 if is_local and (diverged or self.varies(*walk.own_expressions(stmt))):
                     self._varying.add(self._kernel.storage(access.buffer))
         if kind is ir.BufferStore and not in_parallel and ir.space_of(stmt.buffer) == ir.FRAGMENT:

@@ -1,0 +1,180 @@
+"""Tile operations under control flow that depends on shuffles, votes, external calls and exits."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang.errors import LanguageError, SimulationError
+
+AT_RUN_TIME = "check at run time"
+SOURCE = "__device__ int same(int x) { return x; }"
+
+
+@T.macro
+def flip(X, Y, tile):
+    T.copy(X, tile)
+    for i in T.Parallel(256):
+        Y[i] += tile[255 - i]
+
+
+@pytest.mark.parametrize(
+    "is_chosen",
+    [
+        lambda tx: T.shfl_sync(tx // 32, 0) == 0,
+        lambda tx: T.shfl_sync(tx // 32, 0) // 2 == 1,
+        lambda tx: T.shfl_sync(tx, 5) == 69,
+        lambda tx: T.shfl_sync(T.shfl_sync(tx, 0) // 32, 0) % 2 == 1,
+    ],
+)
+def test_a_broadcast_warp_index_selects_a_group(on, is_chosen):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((256,), "int32")
+            if is_chosen(T.get_thread_binding()):
+                flip(X, Y, tile)
+
+    x, y, kernel = on.randint(1, 99, 256), on.zeros(256, dtype=torch.int32), on.compile(main)
+    kernel(x, y)
+    assert torch.equal(y, x.flip(0)) and AT_RUN_TIME not in kernel.explain()
+
+
+def test_a_broadcast_warp_index_selects_who_issues_a_copy(on):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=96):
+            tile, full = T.alloc_shared((256,), "int32"), T.alloc_barrier(32)
+            warp = T.shfl_sync(T.get_warp_idx(), 0)
+            if warp == 2:
+                T.tma_copy(X, tile, barrier=full)
+                T.barrier_arrive(full)
+            else:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Y)
+
+    x = on.randint(1, 99, 256)
+    assert torch.equal(on.compile(main, -1)(x), x)
+
+
+EXCHANGES = {
+    "shuffle": lambda count: T.shfl_sync(count, 3),
+    "vote": lambda count: T.any_sync(count > 0) + T.all_sync(count > 1),
+    "warp maximum": T.warp_reduce_max,
+    "extern": lambda count: T.call_extern("int32", "same", count),
+}
+
+
+def repeated(form, exchange, threads):
+    """Adds the flipped X to Y as often as `Counts` says, up to twice."""
+
+    @T.prim_func
+    def main(Counts: T.Tensor((threads,), "int32"), X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=threads, prelude=SOURCE):
+            tile, done = T.alloc_shared((256,), "int32"), T.alloc_var("int32")
+            count = EXCHANGES[exchange](Counts[T.get_thread_binding()])
+            if form == "if":
+                for turn in T.serial(2):
+                    if turn < count:
+                        flip(X, Y, tile)
+            elif form == "for":
+                for _ in T.Pipelined(count, num_stages=2):
+                    flip(X, Y, tile)
+            elif form == "while":
+                while done < count:
+                    done += 1
+                    flip(X, Y, tile)
+            elif form == "parallel":
+                for i in T.Parallel(256 * count):
+                    T.atomic_add(Y[i % 256], X[255 - i % 256])
+            else:
+                for turn in T.serial(5):
+                    if turn >= count:
+                        if form == "break":
+                            break
+                        else:
+                            T.thread_return()
+                    flip(X, Y, tile)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("form", "exchange", "threads"),
+    [
+        *(("if", exchange, 96) for exchange in EXCHANGES),
+        *((form, "shuffle", 96) for form in ("for", "while", "break", "parallel", "return")),
+        ("while", "extern", 32),
+        ("for", "extern", 20),
+    ],
+)
+def test_threads_that_agree_go_on_and_others_are_stopped(on, form, exchange, threads):
+    kernel, x = on.compile(repeated(form, exchange, threads)), on.randint(1, 99, 256)
+    for count in (0, 1, 2):
+        counts, y = on.zeros(threads, dtype=torch.int32) + count, on.zeros(256, dtype=torch.int32)
+        kernel(counts, x, y)
+        assert torch.equal(y, count * x.flip(0))
+    assert AT_RUN_TIME in kernel.explain()
+    if on.target == "sim":  # A trap would leave a GPU's context unusable.
+        counts[-32 if threads > 32 else -1 :] = 1
+        with pytest.raises(SimulationError, match=r"threads disagree.*test_convergence\.py"):
+            kernel(counts, x, y)
+
+
+def test_a_producers_shuffle_says_nothing_of_the_consumers_copy_of_a_variable(on):
+    @T.prim_func
+    def main(Count: T.Tensor((1,), "int32"), X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=96):
+            tile, slot = T.alloc_shared((256,), "int32"), T.alloc_shared((1,), "int32")
+            tx, count, ready = T.get_thread_binding(), T.alloc_var("int32", init=1), T.alloc_barrier(1)
+            if tx >= 64:
+                if tx == 64:
+                    count += Count[0]
+                count = T.shfl_sync(count, 0)
+                if tx == 95:
+                    slot[0] = count
+                    T.barrier_arrive(ready)
+            else:
+                T.barrier_wait(ready, 0)
+                count += slot[0]
+                for _ in T.serial(count):
+                    flip(X, Y, tile)
+
+    x, y, kernel = on.randint(1, 99, 256), on.zeros(256, dtype=torch.int32), on.compile(main)
+    kernel(on.tensor([2], torch.int32), x, y)
+    assert torch.equal(y, 4 * x.flip(0)) and AT_RUN_TIME not in kernel.explain()
+
+
+def leaving(first_user):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            if tx < 64:
+                T.thread_return()
+            if tx >= first_user:
+                T.copy(X, Y)
+
+    return main
+
+
+def test_threads_that_have_left_do_no_share_of_a_tile_operation(on):
+    x = on.randint(1, 99, 256)
+    assert torch.equal(on.compile(leaving(64), -1)(x), x)
+    with pytest.raises(LanguageError, match="Only some threads") as caught:
+        tilelang.lower(leaving(0), "sim")
+    assert "T.copy" in caught.value.location.text
+
+
+def test_a_shuffle_does_not_excuse_a_test_of_the_threads_own_data():
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=64):
+            own = X[T.get_thread_binding()]
+            for _ in T.serial(T.shfl_sync(own, 0)):
+                if own > 3:
+                    break
+                T.copy(X, Y)
+
+    with pytest.raises(LanguageError, match="Only some threads"):
+        tilelang.lower(main, "sim")

@@ -1,0 +1,126 @@
+"""Control flow around tile operations that depends on shuffles, votes or external calls.
+
+A broadcast of an expression of the thread index is worked out, so that it can select a group of threads. Of any other
+such value the threads compare their copies at run time, and stop the kernel if they differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilelang.errors import UnsupportedError
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.facts import evaluate
+from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.nest import is_parallel
+from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.region import Access, Region
+from tilelang.layout.spread import WARP
+from tilelang.transform.barriers import can_synchronise, group_barrier
+from tilelang.transform.uniformity import AGREE
+
+_EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")
+
+
+def with_known_broadcasts(kernel: Kernel) -> Stmt:
+    """The body, with the thread index itself in the tests of its broadcasts that tile operations depend on."""
+    thread, threads = kernel.thread_var, np.arange(kernel.threads)
+    known: dict[Expr, Expr] = {}
+    for bind in (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.Bind):
+        if ir.call_name(bind.value) == "shuffle":
+            value, lane, width, _ = (walk.substitute(arg, known) for arg in bind.value.args)
+            lane, width = ir.static(lane), ir.static(width)
+            if lane is None or not width or evaluate(value, {thread: threads}) is None:
+                continue
+            source = walk.substitute(value, {thread: thread // width * width + lane % width})
+            is_same = np.array_equal(evaluate(value, {thread: threads}), evaluate(source, {thread: threads}))
+            known[bind.var] = value if is_same else source
+    if not known:
+        return kernel.body
+
+    def visit(stmt: Stmt) -> Stmt:
+        if is_parallel(stmt):
+            return stmt
+        stmt = walk.map_children(stmt, visit)
+        if type(stmt) is ir.IfThenElse and any(is_parallel(op) or ops.tile_op(op) for op in walk.substatements(stmt)):
+            return walk.map_own_expressions(stmt, lambda test: walk.substitute(test, known))
+        return stmt
+
+    return visit(kernel.body)
+
+
+def exchange_test(body: Stmt) -> Callable[[Stmt], bool]:
+    """A test of whether a statement's own expressions derive from a broadcast, a vote or an external call."""
+    derived: set[Expr] = set()
+
+    def uses(stmt: Stmt) -> bool:
+        return any(
+            ir.call_name(node) in _EXCHANGES or (node.source if type(node) is ir.TensorLoad else node) in derived
+            for node in walk.subexpressions(*walk.own_expressions(stmt))
+        )
+
+    steps = [
+        stmt
+        for stmt in walk.substatements(body)
+        if type(stmt) is ir.Bind or (type(stmt) is ir.BufferStore and ir.space_of(stmt.buffer) == ir.LOCAL)
+    ]
+    while True:
+        found = {stmt.var if type(stmt) is ir.Bind else stmt.buffer for stmt in steps if uses(stmt)}
+        if found <= derived:
+            return uses
+        derived |= found
+
+
+def agreed(stmt: Stmt, kernel: Kernel, group: Group) -> Stmt:
+    """A branch or a loop, after a check that all threads of the group take the same path through it."""
+    span, (test,) = stmt.span, walk.own_expressions(stmt)
+    if not (group == kernel.all_threads or can_synchronise(group)):
+        message = f"Threads {group.start} to {group.start + group.count - 1} cannot check that they agree on this"
+        raise UnsupportedError(message, ir.location_of(stmt), "Select whole warps, or the whole block.")
+    is_count = type(stmt) is ir.For
+    value = ir.maximum(test, ir.const(0, ir.dtype_of(test))) if is_count else ir.cast(test, "int32")
+    own, dtype = ir.variable("own", ir.dtype_of(value)), ir.dtype_of(value)
+    result = Region.whole(kernel.allocate("agreed", (1,), dtype, ir.LOCAL))
+    is_one_warp = group.start // WARP == (group.start + group.count - 1) // WARP
+    scratch = None if is_one_warp else Region.whole(kernel.allocate("agreement", (1,), dtype, ir.SHARED))
+    check = [ir.Bind(own, value, span), Agree(result, own, scratch, span=span).to_stmt()]
+    test = result.load(()) if is_count else ir.NE(result.load(()), ir.const(0, dtype))
+    if type(stmt) is ir.While:
+        leave = ir.when(ir.negate(test), ir.Break(span), span=span)
+        return ir.While(ir.as_expr(True), ir.seq(check, leave, stmt.body), span)
+    kept = ir.variable("agreed", ir.dtype_of(test))
+    return ir.seq(check, ir.Bind(kept, test, span), walk.rebuild(stmt, exprs=[kept]))
+
+
+@dataclass(frozen=True, eq=False)
+class Agree(ops.TileOp):
+    """Set `result` to the first thread's `value`, and stop the kernel if another thread's differs."""
+
+    names = (AGREE,)
+    scalars = ("value",)
+    result: Region
+    value: Expr
+    scratch: Region | None = None
+
+    def accesses(self) -> list[Access]:
+        return [self.result.write(), *([] if self.scratch is None else [self.scratch.write(), self.scratch.read()])]
+
+    def lower(self, at: Any) -> list[Stmt]:
+        span, group, dtype = self.span, at.group, self.result.dtype
+        if self.scratch is None:
+            lane, before = group.start % WARP, []
+            mask = ir.const((2**group.count - 1) << lane, "uint32")
+            first = ir.call("shuffle", [self.value, lane, WARP, mask], dtype, ir.Effect.VARYING)
+        else:
+            offer = ir.when(ir.equals(at.thread, 0), ir.store(self.scratch.buffer, [0], self.value, span), span=span)
+            before, first = [group_barrier(span), offer, group_barrier(span)], self.scratch.load(())
+        location = ir.location_of(span)
+        message = "The threads disagree on a condition or a trip count that a tile operation depends on"
+        message += f" ({location.file}:{location.line})" if location else ""
+        check = ir.call("check", [ir.EQ(self.result.load(()), self.value), message])
+        return [*before, ir.store(self.result.buffer, [0], first, span), ir.Evaluate(check, span)]
