@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops
@@ -13,6 +13,10 @@ from tilelang.ir.region import Access, Region
 
 SET_HF32_MODE = "set_hf32_mode"
 SET_FLAG, WAIT_FLAG, PIPE_BARRIER, STORE_BARRIER = "set_flag", "wait_flag", "pipe_barrier", "vector_store_barrier"
+
+
+def _fields(op: ops.TileOp) -> dict[str, Any]:
+    return {item.name: getattr(op, item.name) for item in dataclasses.fields(op)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +33,7 @@ class AscendCopy(ops.Copy):
 
     @staticmethod
     def of(copy: ops.Copy) -> AscendCopy:
-        return AscendCopy(**{item.name: getattr(copy, item.name) for item in dataclasses.fields(copy)})
+        return AscendCopy(**_fields(copy))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +54,7 @@ class CubeGemm(ops.Gemm):
 
     @staticmethod
     def of(gemm: ops.Gemm) -> CubeGemm:
-        return CubeGemm(**{item.name: getattr(gemm, item.name) for item in dataclasses.fields(gemm)})
+        return CubeGemm(**_fields(gemm))
 
     @property
     def scales(self) -> tuple[Region, ...]:

@@ -34,6 +34,11 @@ class CubeTile:
     def matrix_bytes(self) -> int:
         return self.rows * self.columns * self.bits // 8
 
+    @property
+    def pointer_bytes(self) -> int:
+        """The size of what its pointer points to: one value, or two of FP4."""
+        return max(1, self.bits // 8)
+
     def rows_then_k(self, per_dim: Sequence[Expr]) -> tuple[Expr, Expr]:
         return (per_dim[-1], per_dim[-2]) if self.k_first else (per_dim[-2], per_dim[-1])
 
@@ -60,6 +65,10 @@ def storage(kernel: Kernel, buffer: Buffer) -> Buffer:
     return kernel.notes["aliases"].get(owner, owner)
 
 
+def share_memory(kernel: Kernel, a: Buffer, b: Buffer) -> bool:
+    return bool(storage(kernel, a).same_as(storage(kernel, b)))
+
+
 def storages(kernel: Kernel, buffers: Iterable[Buffer]) -> set[Buffer]:
     return {storage(kernel, buffer) for buffer in buffers}
 
@@ -69,6 +78,10 @@ def temporary(kernel: Kernel, name: str, shape: Sequence[int], dtype: str) -> Re
     buffer = kernel.allocate(name, shape or [1], dtype, ir.SHARED)
     kernel.notes["temporaries"] = kernel.notes.get("temporaries", frozenset()) | {buffer}
     return Region.whole(buffer)
+
+
+def point(buffer: Buffer, indices: Sequence[Expr]) -> Region:
+    return Region(buffer, tuple(indices), (1,) * len(indices))
 
 
 def is_temporary(kernel: Kernel, buffer: Buffer) -> bool:
@@ -128,3 +141,7 @@ def stage_bytes(kernel: Kernel, buffer: Buffer) -> int:
     size = math.prod(_padded_shape(kernel, buffer)) * dtypes.size(ir.dtype_of(buffer))
     # A vector load reads a whole register, which must not reach a neighbour that another pipe is writing.
     return round_up(size, BLOCK_BYTES) + hardware.REGISTER_BYTES - BLOCK_BYTES
+
+
+def total_bytes(kernel: Kernel, buffer: Buffer) -> int:
+    return stage_bytes(kernel, buffer) * kernel.stages.get(buffer, 1)

@@ -13,7 +13,8 @@ from tvm import sym
 
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.region import Region
 
 INDEX_TYPES = ("int32", "int64")
 ASSUME = "tl.assume"
@@ -94,6 +95,24 @@ class Facts:
 
     def is_nonnegative(self, expr: Expr) -> bool:
         return self.bounds(expr)[0] >= 0 or self.proves(expr >= 0)
+
+    def inside(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+        """Whether the element exists. Only what is not known is tested."""
+        tests = []
+        for index, extent in zip(indices, ir.shape_of(buffer), strict=True):
+            tests += [] if self.is_nonnegative(index) else [index >= 0]
+            tests += [] if self.is_less(index, extent) else [index < extent]
+        return ir.all_of(tests)
+
+    def may_cross(self, a: Region, b: Region) -> bool:
+        """Whether two regions of one storage may share elements other than at equal positions."""
+        if not a.buffer.same_as(b.buffer):
+            return True
+        if ir.same(a.starts, b.starts) and a.axes == b.axes and a.steps == b.steps:
+            return False
+        bounds = zip(a.starts, a.extents, b.starts, b.extents, strict=True)
+        apart = (self.proves(x + n <= y) or self.proves(y + m <= x) for x, n, y, m in bounds)
+        return bool(a.steps or b.steps) or not any(apart)
 
     def divisor(self, expr: Expr) -> int:
         """The greatest known divisor; 0 when the value is 0."""

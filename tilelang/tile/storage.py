@@ -71,12 +71,13 @@ class Place:
         return ir.load(self.buffer, [0 if axis is None else facts.simplify(at[axis]) for axis in self.axes])
 
     def fill(self, elements: Elements, span: Span, **notes: Any) -> Stmt:
-        return over(
-            self.shape, lambda at: ir.store(self.buffer, self.load(at).indices, elements(at), span), span, notes
-        )
+        def store(at: Sequence[Expr]) -> Stmt:
+            return ir.store(self.buffer, self.load(at).indices, elements(at), span)
+
+        return for_each(self.shape, store, span, **notes)
 
 
-def over(shape: Sequence[int], body: Any, span: Span, notes: dict[str, Any] | None = None) -> Stmt:
+def for_each(shape: Sequence[int], body: Any, span: Span, **notes: Any) -> Stmt:
     """A parallel loop around `body(indices)`, with no loop for a unit axis."""
     facts = current().facts
 
@@ -88,4 +89,4 @@ def over(shape: Sequence[int], body: Any, span: Span, notes: dict[str, Any] | No
                 facts.bind_range(index, extent)
         return body(at)
 
-    return parallel([extent for extent in shape if extent != 1], with_unit_axes, span, **notes or {})
+    return parallel([extent for extent in shape if extent != 1], with_unit_axes, span, **notes)

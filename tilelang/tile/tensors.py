@@ -14,7 +14,7 @@ from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.tile.pointwise import where as choose
 from tilelang.tile.shapes import broadcast_shape, static_shape
-from tilelang.tile.storage import over, temporaries
+from tilelang.tile.storage import for_each, temporaries
 from tilelang.tile.value import Tile, as_scalar, full
 
 
@@ -101,26 +101,24 @@ class Reference:
     def element(self, at: Sequence[Expr]) -> Expr:
         return ir.load(self.tensor.buffer.var, self._position(at))
 
-    def index_tiles(self) -> list[Tile]:
+    def use_indices(self) -> list[Tile]:
+        """Note a reader of the indices that are tiles, and return those."""
         return [item.use(item.shape != self.shape) for item in self._indices if isinstance(item, Tile)]
 
     def _is_inside(self, at: Sequence[Expr]) -> Expr:
-        facts, tests = current().facts, []
-        for index, extent in zip(self._position(at), self.tensor.shape, strict=True):
-            tests += [facts.is_nonnegative(index) or index >= 0, facts.is_less(index, extent) or index < extent]
-        return ir.all_of(tests)
+        return current().facts.inside(self.tensor.buffer.var, self._position(at))
 
     def load(self, fallback: Any = None) -> Tile:
         """A snapshot, which later stores do not change. Elements outside the tensor are zero, or `fallback`."""
         known = temporaries()
-        tile = Tile.read(self.shape, self.dtype, self.element, self.index_tiles())
+        tile = Tile.read(self.shape, self.dtype, self.element, self.use_indices())
         if self._is_window:
             known.loaded.add(tile.stored().buffer)
             if known.open_pipelines:
                 known.prefetched.add(tile.stored().buffer)
         if fallback is None:
             return tile
-        inside = Tile(self.shape, "bool", self._is_inside, self.index_tiles())
+        inside = Tile(self.shape, "bool", self._is_inside, self.use_indices())
         chosen: Tile = choose(inside, tile, full(self.shape, fallback, self.dtype))
         return chosen
 
@@ -132,7 +130,7 @@ class Reference:
         mask = self._spread(where.astype("bool")) if isinstance(where, Tile) else full(self.shape, where, "bool")
         for tile in (source, mask):
             tile.use()
-        self.index_tiles()
+        self.use_indices()
         self.write(source.element, mask.element, source.is_from_parts)
 
     def _spread(self, tile: Tile) -> Tile:
@@ -141,13 +139,13 @@ class Reference:
             tile = tile[0]
         return tile.broadcast_to(self.shape)
 
-    def write(self, elements: Any, mask: Any = lambda at: True, leads: bool = False) -> None:
+    def write(self, elements: Any, mask: Any = lambda at: True, is_from_parts: bool = False) -> None:
         span, target = user_span(), self.tensor.buffer.var
 
         def body(at: Sequence[Expr]) -> Any:
             return ir.when(mask(at), ir.store(target, self._position(at), elements(at), span), span=span)
 
-        current().emit(over(self.shape, body, span, {"leads": 2 if leads else None}))
+        current().emit(for_each(self.shape, body, span, leads=2 if is_from_parts else None))
 
     def __repr__(self) -> str:
         return f"a {self.shape} reference to `{self.tensor.buffer.name}`"

@@ -69,16 +69,7 @@ class _Expander:
 
     def may_overlap(self, a: Region, b: Region) -> bool:
         """Whether the regions may share elements other than at equal positions."""
-        if self.kernel.storage(a.buffer) != self.kernel.storage(b.buffer):
-            return False
-        if not a.buffer.same_as(b.buffer):
-            return True
-        if ir.same(a.starts, b.starts) and a.axes == b.axes and a.steps == b.steps:
-            return False
-        bounds = zip(a.starts, a.extents, b.starts, b.extents, strict=True)
-        return bool(a.steps or b.steps) or not any(
-            self.facts.proves(s + n <= t) or self.facts.proves(t + m <= s) for s, n, t, m in bounds
-        )
+        return self.kernel.storage(a.buffer) in {self.kernel.storage(b.buffer)} and self.facts.may_cross(a, b)
 
     def inside(self, offsets: Sequence[Expr], tile: Sequence[Expr], region: Region) -> Expr:
         """Whether the offsets into a tile lie within a region that may be shorter."""

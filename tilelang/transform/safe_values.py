@@ -13,11 +13,7 @@ from tilelang.ir.nodes import Buffer, Expr
 
 def in_bounds(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
     """Whether the element exists. Only global memory is tested."""
-    tests = []
-    for index, extent in zip(indices, ir.shape_of(buffer), strict=True):
-        tests += [] if facts.is_nonnegative(index) else [index >= 0]
-        tests += [] if facts.is_less(index, extent) else [index < extent]
-    return ir.all_of(tests if ir.space_of(buffer) == ir.GLOBAL else ())
+    return facts.inside(buffer, indices) if ir.space_of(buffer) == ir.GLOBAL else ir.as_expr(True)
 
 
 def apply_safe_values(kernel: Kernel) -> None:

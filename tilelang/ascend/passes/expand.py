@@ -11,7 +11,6 @@ from tilelang.ascend.context import Context, refusal
 from tilelang.ascend.ops import AscendCopy, RowReduce
 from tilelang.ascend.passes.control import serial
 from tilelang.ascend.passes.transfers import can_transfer
-from tilelang.ascend.passes.windows import inside
 from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import own_effects
@@ -69,15 +68,7 @@ class _Expander(FactsRewriter):
 
     def overlap(self, a: Region, b: Region) -> bool:
         """Whether the regions may share elements other than at equal positions."""
-        if not tiles.storage(self.kernel, a.buffer).same_as(tiles.storage(self.kernel, b.buffer)):
-            return False
-        if not a.buffer.same_as(b.buffer):
-            return True
-        if ir.same(a.starts, b.starts) and a.axes == b.axes and a.steps == b.steps:
-            return False
-        bounds = zip(a.starts, a.extents, b.starts, b.extents, strict=True)
-        apart = (self.facts.proves(x + n <= y) or self.facts.proves(y + m <= x) for x, n, y, m in bounds)
-        return bool(a.steps or b.steps) or not any(apart)
+        return tiles.share_memory(self.kernel, a.buffer, b.buffer) and self.facts.may_cross(a, b)
 
     def held(self, region: Region, span: Span) -> tuple[Region, Any]:
         """A copy of `region` in a tile of its own, and the statements that make it."""
@@ -106,7 +97,7 @@ class _Expander(FactsRewriter):
                 self.facts.bind_range(index, extent)
             exists = within(src, at[::order], op.shape[::order])
             if op.pad is not None:
-                exists = ir.all_of([exists, inside(self.facts, src.buffer, src.indices(at[::order]))])
+                exists = ir.all_of([exists, self.facts.inside(src.buffer, src.indices(at[::order]))])
             filler = ir.const(0, dst.dtype) if op.pad is None else op.pad
             value = ir.choose(exists, ir.cast(src.load(at[::order]), dst.dtype), filler)
             return _store(dst, at, value, span)
@@ -125,7 +116,7 @@ class _Expander(FactsRewriter):
         dtype, kind = dtypes.accumulator(dst.dtype), op.kind.removeprefix("abs")
         kept = [dim for dim in src.axes if dim != op.dim]
         in_rows = dtype == "float32" and self.lies_in_rows(src, op.dim)
-        is_apart = not tiles.storage(self.kernel, src.buffer).same_as(tiles.storage(self.kernel, dst.buffer))
+        is_apart = not tiles.share_memory(self.kernel, src.buffer, dst.buffer)
         if in_rows and op.clear and is_apart and dst.space != ir.GLOBAL and dst.dtype == dtype:
             return [before, RowReduce(src, dst, op.kind, op.dim, span=span).to_stmt()]
         totals = tiles.temporary(self.kernel, f"{dst.buffer.name}_totals", dst.shape, dtype)

@@ -17,7 +17,6 @@ from tilelang.ascend import hardware, tiles
 from tilelang.ascend.context import Context
 from tilelang.ascend.ops import PIPE_BARRIER, SET_FLAG, STORE_BARRIER, WAIT_FLAG, CubeGemm, flag
 from tilelang.ascend.passes.control import body_of, is_control, leaves, with_body
-from tilelang.ascend.passes.memory import total_bytes
 from tilelang.contrib.ptodsl.gemm import L0_STAGES
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops
@@ -91,7 +90,7 @@ class _Synchroniser:
         if first == second or tiles.is_global(a) or tiles.is_global(b):
             return first == second
         start, other = kernel.offsets[a], kernel.offsets[b]
-        meet = start < other + total_bytes(kernel, b) and other < start + total_bytes(kernel, a)
+        meet = start < other + tiles.total_bytes(kernel, b) and other < start + tiles.total_bytes(kernel, a)
         return meet and tiles.space_of(kernel, a) == tiles.space_of(kernel, b)
 
     def conflict(self, a: _Use, b: _Use) -> bool:
@@ -159,7 +158,8 @@ class _Synchroniser:
 
     def needs_barrier(self, stmt: Stmt, use: _Use, loops: list[Stmt]) -> bool:
         """Whether `use` could overtake an earlier write on its own pipe."""
-        if (use.is_write, use.pipe in _UNORDERED_PIPES) != (True, True) and (use.is_write or use.pipe != "V"):
+        may_overtake = use.pipe in _UNORDERED_PIPES if use.is_write else use.pipe == "V"
+        if not may_overtake:
             return False
         candidates = set(self.earlier)
         if loops:

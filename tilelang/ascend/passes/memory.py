@@ -18,10 +18,6 @@ from tilelang.ir.nodes import Buffer, Stmt
 _Lifetimes = dict[Buffer, tuple[int, int]]
 
 
-def total_bytes(kernel: Kernel, buffer: Buffer) -> int:
-    return tiles.stage_bytes(kernel, buffer) * kernel.stages.get(buffer, 1)
-
-
 def plan_memory(kernel: Kernel, context: Context) -> None:
     """Sets `kernel.offsets`. Tiles share memory, and then lose stages, only if they do not fit otherwise."""
     kernel.drop_unused_buffers()
@@ -29,11 +25,12 @@ def plan_memory(kernel: Kernel, context: Context) -> None:
     for buffer in kernel.buffers:
         by_space[tiles.space_of(kernel, buffer)].append(buffer)
     for space, buffers in by_space.items():
-        if _place(kernel, space, buffers, dict.fromkeys(buffers, (0, 0))) <= space.capacity:
+        all_at_once = dict.fromkeys(buffers, (0, 0))
+        if _place(kernel, space, buffers, all_at_once) <= space.capacity:
             continue
         # The templates take the rest of L0A and L0B, on the understanding that tiles there lie end to end.
-        lifetimes = _lifetimes(kernel) if space not in (hardware.L0A, hardware.L0B) else dict.fromkeys(buffers, (0, 0))
-        buffers.sort(key=lambda buffer: -total_bytes(kernel, buffer))
+        lifetimes = all_at_once if space in (hardware.L0A, hardware.L0B) else _lifetimes(kernel)
+        buffers.sort(key=lambda buffer: -tiles.total_bytes(kernel, buffer))
         while (needed := _place(kernel, space, buffers, lifetimes)) > space.capacity:
             most = max(kernel.stages.get(buffer, 1) for buffer in buffers)
             if most == 1:
@@ -45,7 +42,7 @@ def _place(kernel: Kernel, space: Space, buffers: list[Buffer], lifetimes: _Life
     """Put each tile at the lowest address that is free throughout its life, and return the bytes in use."""
     taken: list[tuple[int, int, Buffer]] = []
     for buffer in buffers:
-        (birth, death), size, address = lifetimes[buffer], total_bytes(kernel, buffer), 0
+        (birth, death), size, address = lifetimes[buffer], tiles.total_bytes(kernel, buffer), 0
         for start, end, other in sorted(taken, key=lambda entry: entry[0]):
             if lifetimes[other][0] <= death and birth <= lifetimes[other][1] and start < address + size:
                 address = max(address, round_up(end, space.alignment))
@@ -86,7 +83,7 @@ def _may_carry(kernel: Kernel, loop: Stmt, buffer: Buffer) -> bool:
 
 
 def _overflow(kernel: Kernel, space: Space, buffers: list[Buffer], needed: int) -> Exception:
-    sizes = ", ".join(f"`{buffer.name}` {total_bytes(kernel, buffer) / KIB:.1f}" for buffer in buffers[:6])
+    sizes = ", ".join(f"`{buffer.name}` {tiles.total_bytes(kernel, buffer) / KIB:.1f}" for buffer in buffers[:6])
     message = f"The tiles in {space.name} need {needed / KIB:.1f} KiB, but it has {space.capacity // KIB} ({sizes})"
     declared = kernel.notes.get("declared_at", {})
     span = next((declared[buffer] for buffer in buffers if buffer in declared), kernel.span)

@@ -13,23 +13,18 @@ from tilelang.ascend.context import Context, refusal
 from tilelang.ascend.functions import VECTOR_ONLY
 from tilelang.ascend.ops import AscendCopy
 from tilelang.ascend.passes.control import is_tile_work
-from tilelang.ascend.passes.windows import inside
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import FactsRewriter
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import parallel
-from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Region
 
 
 def lower_scalars(kernel: Kernel, context: Context) -> None:
     kernel.body = _Lowerer(kernel).rewrite(kernel.body)
-
-
-def _point(buffer: Buffer, indices: Any) -> Region:
-    return Region(buffer, tuple(indices), (1,) * len(indices))
 
 
 class _Lowerer(FactsRewriter):
@@ -48,7 +43,7 @@ class _Lowerer(FactsRewriter):
         if type(stmt) is not ir.BufferStore or not tiles.is_global(stmt.buffer):
             return ir.seq(before, self.descend(stmt))
         cell = self.cell(stmt.buffer.name, ir.dtype_of(stmt.buffer))
-        copy = AscendCopy(cell, _point(stmt.buffer, self.held(stmt.indices, before)), span=stmt.span)
+        copy = AscendCopy(cell, tiles.point(stmt.buffer, self.held(stmt.indices, before)), span=stmt.span)
         return ir.seq(before, ir.store(cell.buffer, [0], stmt.value, stmt.span), copy.to_stmt())
 
     def cell(self, name: str, dtype: str) -> Region:
@@ -92,8 +87,8 @@ class _Lowerer(FactsRewriter):
         if not isinstance(expr, ir.TensorLoad) or not tiles.is_global(expr.source):
             return expr
         if tiles.storage(self.kernel, expr.source) not in self.written:
-            return ir.choose(inside(self.facts, expr.source, expr.indices), expr, ir.const(0, ir.dtype_of(expr)))
+            return ir.choose(self.facts.inside(expr.source, expr.indices), expr, ir.const(0, ir.dtype_of(expr)))
         cell = self.cell(expr.source.name, ir.dtype_of(expr))
-        copy = AscendCopy(_point(expr.source, self.held(expr.indices, before)), cell, "dst", span=span)
+        copy = AscendCopy(tiles.point(expr.source, self.held(expr.indices, before)), cell, "dst", span=span)
         before.append(copy.to_stmt())
         return cell.load(())

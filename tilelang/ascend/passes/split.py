@@ -58,9 +58,9 @@ def connect_cube(kernel: Kernel, context: Context) -> None:
 
     kernel.body = walk.rewrite_statements(kernel.body, with_tiles)
     operands, accumulators = _cube_buffers(kernel)
-    options = (op for op in map(ops.tile_op, leaves(kernel.body)) if isinstance(op, AscendCopy))
+    copies = (op for op in map(ops.tile_op, leaves(kernel.body)) if isinstance(op, AscendCopy))
     # A joined copy keeps only the options of its second half.
-    if not any(op.transpose or op.pad is not None for op in options):
+    if not any(op.transpose or op.pad is not None for op in copies):
         forward_copies(kernel, lambda copy: copy.src.buffer in accumulators or copy.dst.buffer in operands)
 
 

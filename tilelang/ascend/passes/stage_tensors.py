@@ -14,7 +14,7 @@ from tilelang.ascend.context import Context
 from tilelang.ascend.ops import AscendCopy
 from tilelang.ascend.passes.control import is_tile_work, serial
 from tilelang.ascend.passes.transfers import moves_runs, sides
-from tilelang.ascend.passes.windows import decided, inside
+from tilelang.ascend.passes.windows import decided
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
@@ -104,7 +104,7 @@ class _Stager(FactsRewriter):
             return False
         if walk.variables(*expr.indices) & varying or tiles.storage(self.kernel, expr.source) in written:
             return False
-        is_safe = ir.static(inside(self.facts, expr.source, expr.indices)) == 1
+        is_safe = ir.static(self.facts.inside(expr.source, expr.indices)) == 1
         return tiles.is_global(expr.source) or (is_safe and ir.dtype_of(expr) not in hardware.VECTOR_FLOATS)
 
     def hoist_scalars(self, nest: Nest) -> tuple[list[Stmt], Nest]:
@@ -146,7 +146,7 @@ class _Stager(FactsRewriter):
         if type(stmt) not in (ir.Bind, ir.BufferStore):
             return False
         for access in effects_of(stmt).accesses:
-            exists = inside(self.facts, access.buffer, access.indices or ())
+            exists = self.facts.inside(access.buffer, access.indices or ())
             if not tiles.is_global(access.buffer) and (access.is_write or ir.static(exists) != 1):
                 return False
             with self.facts.assuming(exists):
@@ -179,9 +179,8 @@ class _Stager(FactsRewriter):
             staged = self.pattern(nest, access) if same[0] is access else None
             if staged is None:
                 continue
-            staged.is_read, staged.is_written = (
-                any(other.is_write == side for other in same) for side in (False, True)
-            )
+            staged.is_read = not all(other.is_write for other in same)
+            staged.is_written = any(other.is_write for other in same)
             storage = tiles.storage(self.kernel, access.buffer)
             if storage in written and self.may_interfere(nest, storage, same):
                 continue
@@ -195,9 +194,9 @@ class _Stager(FactsRewriter):
     def may_interfere(self, nest: Nest, storage: Buffer, group: list[Access]) -> bool:
         """Whether a tile for `group` could hide a store from a later load of the same iteration."""
         accesses = effects_of(nest.body).accesses
-        sharing = [access for access in accesses if tiles.storage(self.kernel, access.buffer).same_as(storage)]
+        sharing = [access for access in accesses if tiles.share_memory(self.kernel, access.buffer, storage)]
         last = ir.statements(nest.body)[-1]
-        stores_last = type(last) is ir.BufferStore and tiles.storage(self.kernel, last.buffer).same_as(storage)
+        stores_last = type(last) is ir.BufferStore and tiles.share_memory(self.kernel, last.buffer, storage)
         stores = sum(access.is_write for access in sharing)
         if stores_last and stores == 1:
             return False

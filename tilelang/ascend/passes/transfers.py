@@ -75,10 +75,7 @@ class _Lowerer(FactsRewriter):
             at = [*outer, *[0] * (len(tile.axes) - len(outer))]
             in_tensor = window.origin.indices(at, tensor.axes)
             in_tile = tile.indices([index + skip for index, skip in zip(at, window.skips, strict=True)])
-            far, near = (
-                Region(region.buffer, tuple(starts), (1,) * len(starts))
-                for region, starts in ((tensor, in_tensor), (tile, in_tile))
-            )
+            far, near = tiles.point(tensor.buffer, in_tensor), tiles.point(tile.buffer, in_tile)
             if is_load:
                 return LoadUB(far, near, length, *rows, span=span).to_stmt()
             return StoreUB(near, far, length, *rows, span=span).to_stmt()

@@ -11,7 +11,6 @@ from typing import Any
 from tilelang.ascend import hardware, tiles
 from tilelang.ascend.context import Context
 from tilelang.ascend.functions import VECTOR_FUNCTIONS, VECTOR_ONLY
-from tilelang.ascend.passes.windows import inside
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.facts import Facts, FactsRewriter, is_index
@@ -121,7 +120,7 @@ class _Converter:
         first = [self.facts.simplify(walk.substitute(index, {self.lane: 0})) for index in indices]
         if stride and not tiles.starts_block(self.kernel, self.facts, buffer, first):
             raise _Obstacle(f"its rows of {name} may not start on a 32-byte boundary")
-        if is_guarded and ir.static(inside(self.facts, buffer, indices)) != 1:
+        if is_guarded and ir.static(self.facts.inside(buffer, indices)) != 1:
             raise _Obstacle(f"only a condition keeps it inside {name}")
 
     def value(self, expr: Expr, is_guarded: bool) -> Expr:

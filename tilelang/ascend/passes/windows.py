@@ -5,24 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilelang.ascend import tiles
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
-from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Region
 
 
 def decided(facts: Facts, condition: Expr) -> Expr:
     """The condition, as a constant if it is known."""
     return ir.as_expr(condition) if isinstance(condition, bool) else ir.cast(facts.simplify(condition), "bool")
-
-
-def inside(facts: Facts, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """Whether the element exists. Only what is not known is tested."""
-    tests = []
-    for index, extent in zip(indices, ir.shape_of(buffer), strict=True):
-        tests += [] if facts.is_nonnegative(index) else [index >= 0]
-        tests += [] if facts.is_less(index, extent) else [index < extent]
-    return ir.all_of(tests)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +67,7 @@ def clip(facts: Facts, region: Region, shape: Sequence[Expr], last_is_nonnegativ
         whole += [] if facts.proves(end - skip >= extent) else [count >= extent]
         skips.append(skip)
         counts.append(count)
-    origin = Region(region.buffer, tuple(starts), (1,) * len(starts))
+    origin = tiles.point(region.buffer, starts)
     in_tensor, filled = (ir.all_of(decided(facts, test) for test in tests) for tests in (exists, whole))
-    return Window(
-        bindings,
-        origin,
-        skips,
-        counts,
-        [strides[dim] for dim in region.axes],
-        in_tensor,
-        ir.all_of([in_tensor, filled]),
-    )
+    pitches = [strides[dim] for dim in region.axes]
+    return Window(bindings, origin, skips, counts, pitches, in_tensor, ir.all_of([in_tensor, filled]))

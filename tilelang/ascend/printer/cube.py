@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from tilelang.ascend import hardware, tiles
 from tilelang.ascend.hardware import BLOCK_BYTES, L0A, L0B
 from tilelang.ascend.ops import CubeGemm, LoadL0, LoadL1, WriteBack, ZeroL1
-from tilelang.ascend.passes.memory import total_bytes
 from tilelang.ascend.passes.operands import first_pair
 from tilelang.ascend.printer.scalars import FLOAT_TYPES, Scalars, stored_type
 from tilelang.contrib.ptodsl.gemm import needs_mad_barrier
@@ -48,7 +47,7 @@ class CubePrinter:
     def matrix(self, region: Region, first_k: Expr = 0) -> str:
         """The pointer to a matrix of a tile, from a block boundary along K on."""
         tile, (name, stage) = self.tiles[region.buffer], self.scalars.base(region.buffer)
-        size = max(1, tile.bits // 8)
+        size = tile.pointer_bytes
         number = ir.flatten(region.starts[:-2], ir.shape_of(region.buffer)[:-2])
         per_k = tile.rows * tile.bits // 8 // size
         offset = tiles.linear([(stage, 1), (number, tile.matrix_bytes // size), (first_k, per_k)])
@@ -94,7 +93,7 @@ class CubePrinter:
         with self.only_if(op.exists):
             source, target = self.scalars.pointer(op.src.buffer, op.src.starts), self.matrix(op.dst)
             if ir.static(op.skip) != 0:
-                per_row = BLOCK_BYTES // max(1, tile.bits // 8)
+                per_row = BLOCK_BYTES // tile.pointer_bytes
                 target = f"pto.addptr({target}, {value(tiles.linear([(op.skip, per_row)]))})"
             if tile.holds_scales:
                 source = _retyped(source, "pto.ui16", "gm")
@@ -172,7 +171,7 @@ class CubePrinter:
         for region, space in ((op.a, L0A), (op.b, L0B)):
             own = [buffer for buffer in self.kernel.buffers if self.tiles[buffer].space == space]
             code = pointer_at(
-                sum(total_bytes(self.kernel, buffer) for buffer in own), self.element(region.buffer), space
+                sum(tiles.total_bytes(self.kernel, buffer) for buffer in own), self.element(region.buffer), space
             )
             if code not in self.declared:
                 self.declared[code] = self.scalars.names.fresh(space.name.lower())

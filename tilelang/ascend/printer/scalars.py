@@ -135,7 +135,7 @@ class Scalars:
         if stages == 1:
             return self.name(buffer), 0
         tile = tiles.cube_tiles(self.kernel).get(buffer)
-        size = max(1, tile.bits // 8) if tile else dtypes.size(ir.dtype_of(buffer))
+        size = tile.pointer_bytes if tile else dtypes.size(ir.dtype_of(buffer))
         stage = self.kernel.notes["stage_counters"][buffer] % stages
         return self.name(buffer), tiles.linear([(stage, tiles.stage_bytes(self.kernel, buffer) // size)])
 

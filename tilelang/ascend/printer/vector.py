@@ -116,7 +116,7 @@ class VectorPrinter:
             storage
             for storage in tiles.storages(self.kernel, found.writes)
             if not moves_forward(
-                [item for item in found.accesses if tiles.storage(self.kernel, item.buffer).same_as(storage)]
+                [item for item in found.accesses if tiles.share_memory(self.kernel, item.buffer, storage)]
             )
         }
 
