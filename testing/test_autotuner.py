@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -186,10 +188,12 @@ def test_results_are_remembered_for_each_problem(searches, results_folder):
     assert tuned()(64).config == {"manner": "right"} and len(searches) == 5
 
 
-def test_a_version_1_result_is_read(results_folder):
-    record = {"version": 1, "kernel": "f", "device": "NVIDIA H100", "winner": 1, "latency": 0.25, "ref_latency": None}
-    (results_folder / "key.json").write_text(json.dumps(record))
-    assert memory.recall("key", 2) == record
+def test_a_version_1_result_is_found_and_read(results_folder, searches):
+    """The program is kept as text, since its text is part of the key and no formatter may touch it."""
+    shutil.copytree(Path(__file__).parent / "fixtures" / "tuning-version-1", results_folder, dirs_exist_ok=True)
+    (record,) = (json.loads(path.read_text()) for path in results_folder.glob("*.json"))
+    kernel = runpy.run_path(str(results_folder / "program.txt"))["scale"](256)
+    assert not searches and all(getattr(kernel, name) == record[name] for name in ("config", "latency", "ref_latency"))
 
 
 def test_what_a_kernel_captures_is_part_of_the_problem(searches):

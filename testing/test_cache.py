@@ -216,3 +216,14 @@ def test_racing_processes_leave_an_entry_that_another_process_hits(work):
     assert not work
     if torch.cuda.is_available() and kernel.target.fits(torch.cuda.get_device_capability()):
         assert torch.equal(kernel(x := torch.randn(8, 64).cuda()), x)
+
+
+def test_a_user_without_a_home_can_compile(monkeypatch, tmp_path):
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    for name in ("HOME", "XDG_CACHE_HOME", "TILELANG_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.warns(TileLangWarning, match="Nothing is cached"):
+        cache.store("key", {"data": b""}, even_if_disabled=True)
+    assert cache.fetch("key") is None and cache.cache_usage() == (0, 0)
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
+    assert cache.cache_directory() == tmp_path

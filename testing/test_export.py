@@ -96,3 +96,8 @@ def test_the_simulator_refuses_source_written_for_other_headers(monkeypatch):
     monkeypatch.setattr(tilelang.cache, "native_digest", lambda *folders: "newer")
     with pytest.raises(UnsupportedError, match="runs only on a GPU"):
         tilelang.load(VERSION_1, "sim")
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"nowhere/scale.tlk'$"):
+        archive.write_whole(tmp_path / "nowhere" / "scale.tlk", b"")

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import pytest
 
@@ -84,8 +85,8 @@ def test_a_picture_labels_each_element_with_its_holder(tmp_path):
     layouts = tilelang.compile(gemm(), target=HOPPER).get_layouts()
 
     def labels(layout):
-        axes = plot_layout(layout, None).axes[0]
-        return {text.get_position()[::-1]: text.get_text() for text in axes.texts}
+        figure = plot_layout(layout, None)
+        return {text.get_position()[::-1]: text.get_text() for axes in figure.axes for text in axes.texts}
 
     # In wgmma's accumulator, a thread holds pairs of columns in rows 8 apart, and a warp 16 rows.
     acc = labels(layouts["acc"])
@@ -98,6 +99,8 @@ def test_a_picture_labels_each_element_with_its_holder(tmp_path):
     ]
     assert labels(layouts["a"])[2, 0] == "72"  # The 64-byte swizzle swaps chunks in every second pair of rows.
     assert labels(T.Fragment((2, 4), forward_thread_fn=lambda i, j: j * 2 + i))[1, 3].startswith("T7")
+    corner = labels(T.Layout((128, 128), lambda i, j: j * 128 + i))
+    assert len(corner) == 16 * 32 and corner[15, 31] == str(31 * 128 + 15)
     plot_layout(T.Layout((4, 4), lambda i, j: j * 4 + i), tmp_path, "columns", formats="png,svg")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["columns.png", "columns.svg"]
 
@@ -112,3 +115,16 @@ def test_the_command_reports_what_is_missing_and_clears_the_cache(tmp_path, monk
     assert tilelang.__version__ in report and "pip install nvidia-cuda-nvdisasm" in report and ": 1 entries" in report
     assert main(["cache", "clear"]) == 0 and ": 0 entries" in capsys.readouterr().out and result.exists()
     assert main(["cache", "clear", "--tuning"]) == 0 and not result.exists()
+
+
+def test_the_command_names_a_gpu_that_is_not_supported(monkeypatch, capsys):
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "B200", "get_device_capability": (10, 0)}
+    for name, answer in answers.items():
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda *index, answer=answer: answer)
+    main([])
+    assert "B200 (sm_100, which is not supported" in capsys.readouterr().out
+
+
+def test_the_command_explains_a_clone_that_is_not_built(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tilelang.runtime._launcher", None)
+    assert main([]) == 1 and "hides any installed copy" in capsys.readouterr().out

@@ -5,6 +5,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang.cuda import nvrtc
 from tilelang.errors import ArgumentError, CompileError, ToolchainError, UnsupportedError
 from tilelang.jit import targets
 
@@ -104,3 +105,23 @@ def test_an_unknown_target_is_refused(target):
 def test_compile_wants_a_prim_func():
     with pytest.raises(CompileError, match="call it first"):
         tilelang.compile(fill)
+
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        ("-O3 -D A=1 -DB --define-macro C=3 --define-macro=D=4", "-DA=1 -DB -DC=3 -DD=4"),
+        ("-U A --undefine-macro=B -I a -isystem b --include-path=c -Id", "-UA -UB -Ia -Ib -Ic -Id"),
+        (
+            "-ftz true --fmad=false --prec-div false --use_fast_math",
+            "--ftz=true --fmad=false --prec-div=false --use_fast_math",
+        ),
+    ],
+)
+def test_nvccs_flags_count_in_every_spelling(given, used):
+    assert nvrtc.usable_flags([given]) == used.split()
+
+
+def test_a_dump_is_made_of_a_prim_func_too(tmp_path):
+    kernel = tilelang.jit(fill(3), target="sim", debug_root_path=tmp_path)
+    assert (tmp_path / "main_0" / "kernel.cu").read_text() == kernel.get_kernel_source()

@@ -8,7 +8,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang import TensorSupplyType
-from tilelang.errors import ArgumentError, TileLangWarning
+from tilelang.errors import ArgumentError, TileLangWarning, ToolchainError
 from tilelang.profiler import do_bench, get_tensor_supply
 from tilelang.profiler.compare import Tolerance, mismatch
 
@@ -38,6 +38,26 @@ def test_assert_allclose_accepts_the_right_result_only(on):
     ):
         with pytest.raises(AssertionError, match=message):
             profiler.assert_allclose(wrong)
+
+
+def test_memory_that_a_kernel_leaves_unwritten_never_passes(on):
+    @T.prim_func
+    def half_done(X: T.Tensor(256), Y: T.Tensor(256)):
+        with T.Kernel(1):
+            for i in T.Parallel(128):
+                Y[i] = X[i] * 2
+
+    profiler, misaligned = on.compile(half_done, -1).get_profiler(), on.randn(257)[1:]
+    for inputs in (None, [misaligned]):
+        with pytest.raises(AssertionError, match=r"128 of 256 elements. At \(128,\) it is nan"):
+            # The reference frees a tensor with the right values, which an allocator may hand out next.
+            profiler.assert_allclose(lambda x: (x * 2).double(), inputs)
+
+
+def test_a_kernel_for_a_missing_gpu_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ToolchainError, match="there is none"):
+        tilelang.compile(double(), -1, target="cuda").get_profiler().do_bench()
 
 
 def test_a_kernel_without_outputs_is_judged_by_what_it_writes(on):
@@ -91,9 +111,9 @@ def test_run_time_sizes_need_values(on):
 
 
 def test_times_on_the_cpu_are_labelled():
-    with pytest.warns(TileLangWarning, match="simulator's time"):
+    with pytest.warns(TileLangWarning, match="simulator's time") as caught:
         times = do_bench(lambda: time.sleep(0.002), _n_warmup=1, _n_repeat=5, return_mode="all", device="cpu")
-    assert len(times) == 5 and min(times) >= 2
+    assert len(times) == 5 and min(times) >= 2 and caught[0].filename == __file__
     low, high = do_bench(lambda: time.sleep(0.002), 1, 10, quantiles=[0.2, 0.8], device="cpu")
     assert 2 <= low <= high
     with pytest.raises(ValueError, match="backend"):
@@ -107,3 +127,12 @@ def test_times_on_the_gpu_follow_the_work(backend):
     short, long = (do_bench(lambda n=n: torch.cuda._sleep(n), **options) for n in (200_000, 800_000))
     assert 0.05 < short < 1 and 2.5 < long / short < 5
     assert 0 < tilelang.compile(double(), -1).get_profiler().do_bench(warmup=1, rep=5, backend=backend) < 50
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cupti_counts_the_work_in_a_named_range_once():
+    def work():
+        torch.cuda._sleep(800_000)
+
+    options = {"_n_warmup": 1, "_n_repeat": 10, "backend": "cupti", "return_mode": "min"}
+    assert do_bench(torch.profiler.record_function("range")(work), **options) < 1.5 * do_bench(work, **options)

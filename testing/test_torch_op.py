@@ -1,5 +1,7 @@
 """Kernels as torch operators: shapes, mutation, autograd, torch.compile and CUDA graphs."""
 
+import copy
+
 import pytest
 import torch
 
@@ -93,3 +95,24 @@ def test_an_operator_is_captured_in_a_cuda_graph():
     x.fill_(3)
     graph.replay()
     assert (y == 18).all()
+
+
+def test_torch_compile_does_not_trace_the_compiler(on, recwarn):
+    function = tilelang.jit(square, out_idx=[2, 3], target=on.target)
+    compiled = torch.compile(lambda x: function()(x.sin(), 2.0)[0] + 1, backend="eager")
+    x = on.randn(2, 32)
+    torch.testing.assert_close(compiled(x), x.sin() ** 2 * 2 + 1)
+    assert not [item for item in recwarn if "Dynamo" in str(item.message) and "call_key" not in str(item.message)]
+
+
+def test_a_module_that_holds_kernels_can_be_copied(on):
+    module = torch.nn.Module()
+    module.function = tilelang.jit(square, out_idx=[2, 3], target=on.target)
+    module.tuned, module.kernel = tilelang.autotune(configs=[{}])(module.function), module.function()
+    twin = copy.deepcopy(module)
+    assert (twin.function, twin.tuned, twin.kernel) == (module.function, module.tuned, module.kernel)
+
+
+def test_an_operator_needs_a_namespace(on):
+    with pytest.raises(ValueError, match="my_project::my_kernel"):
+        on.compile(add_to()).register_op("add_to")

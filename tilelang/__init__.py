@@ -89,3 +89,7 @@ def __getattr__(name: str) -> Any:
         if error.name != f"tilelang.{name}":
             raise
         raise AttributeError(f"tilelang has no `{name}`") from None
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_HOMES})

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.metadata
+import importlib.util
 import platform
 import shutil
 from collections.abc import Callable, Sequence
 
 import tilelang
 from tilelang import cache
-from tilelang.errors import ToolchainError
+from tilelang.errors import ToolchainError, UnsupportedError
+from tilelang.runtime.paths import PACKAGE
 
 
 def _package(module: str, distribution: str) -> Callable[[], str]:
@@ -23,6 +25,12 @@ def _package(module: str, distribution: str) -> Callable[[], str]:
 
 
 def _launcher() -> str:
+    import torch
+
+    if importlib.util.find_spec("tilelang.runtime._launcher") is None:
+        raise ToolchainError(f"not built in {PACKAGE}, which hides any installed copy")
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise ToolchainError("it needs torch 2.11 or later")
     importlib.import_module("tilelang.runtime._launcher")
     return "built"
 
@@ -40,15 +48,22 @@ def _gpus() -> str:
         raise ToolchainError(f"torch sees no GPU; check that the driver supports CUDA {torch.version.cuda}")
     cards = []
     for index in range(torch.cuda.device_count()):
-        arch = arch_named("sm_{}{}".format(*torch.cuda.get_device_capability(index)))
-        cards.append(f"{torch.cuda.get_device_name(index)} ({arch.name})")
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability(index))
+        try:
+            arch = arch_named(arch).name
+        except UnsupportedError:
+            arch += ', which is not supported; use target="sim"'
+        cards.append(f"{torch.cuda.get_device_name(index)} ({arch})")
     return ", ".join(cards)
 
 
 def _nvrtc() -> str:
-    from cuda.bindings import nvrtc
+    from tilelang.cuda import nvrtc
 
-    return "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+    try:
+        return "{}.{}".format(*nvrtc.version())
+    except ToolchainError:
+        raise ToolchainError("no library that cuda-bindings can load") from None
 
 
 def _host_compiler() -> str:
@@ -69,7 +84,8 @@ def _disassembler() -> str:
 _COMPONENTS: tuple[tuple[str, Callable[[], str], bool, str], ...] = (
     ("torch", _package("torch", "torch"), True, "Run `pip install torch`."),
     ("apache-tvm", _package("tvm", "apache-tvm"), True, "Run `pip install 'apache-tvm==0.27.*'`."),
-    ("launcher", _launcher, True, "In a clone, run `pip install .`. It needs torch 2.11 or later."),
+    ("cuda-bindings", _package("cuda.bindings", "cuda-bindings"), False, "For a GPU: `pip install cuda-bindings`."),
+    ("launcher", _launcher, True, "Run this from another folder, or run `pip install --editable .` in the clone."),
     ("GPU", _gpus, False, 'With target="auto", kernels run on the simulator.'),
     ("NVRTC", _nvrtc, False, "To compile for a GPU: a CUDA build of torch, or `pip install nvidia-cuda-nvrtc`."),
     ("C++ compiler", _host_compiler, False, "Only the simulator needs it."),
@@ -87,15 +103,15 @@ def _cache_status() -> str:
 
 
 def _report() -> int:
-    print(f"{'tilelang':14}{tilelang.__version__}\n{'Python':14}{platform.python_version()}")
+    print(f"{'tilelang':15}{tilelang.__version__}\n{'Python':15}{platform.python_version()}")
     status = 0
     for name, probe, is_required, advice in _COMPONENTS:
         try:
-            print(f"{name:14}{probe()}")
+            print(f"{name:15}{probe()}")
         except Exception as error:
-            print(f"{name:14}missing: {str(error).partition(chr(10))[0][:200]}\n{'':14}{advice}")
+            print(f"{name:15}missing: {str(error).partition(chr(10))[0][:200]}\n{'':15}{advice}")
             status |= is_required
-    print(f"{'cache':14}{_cache_status()}")
+    print(f"{'cache':15}{_cache_status()}")
     return status
 
 

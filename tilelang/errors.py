@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -102,10 +104,18 @@ def recorded_warnings() -> Iterator[list[tuple[Location | None, str]]]:
         _record.reset(token)
 
 
+def _depth_of_the_user() -> int:
+    """The `stacklevel`, for this function's caller, of the nearest frame outside tilelang."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
 def warn(message: str, location: Location | None) -> None:
     if (record := _record.get()) is not None:
         record.append((location, message))
     if location is None:
-        warnings.warn(message, TileLangWarning, stacklevel=2)
+        warnings.warn(message, TileLangWarning, stacklevel=_depth_of_the_user())
     else:
         warnings.warn_explicit(message, TileLangWarning, location.file, location.line)

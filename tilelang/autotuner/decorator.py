@@ -15,6 +15,7 @@ from tilelang.errors import TuningError
 from tilelang.jit.function import JITFunction
 from tilelang.jit.kernel import JITKernel
 from tilelang.runtime._launcher import call_key
+from tilelang.runtime.untraced import untraced
 
 _REMEMBERED_CALLS = 4096
 
@@ -49,6 +50,9 @@ class TunedFunction:
         function, config = self._choice(args, kwargs)
         return function(*args, **kwargs, **config)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> TunedFunction:
+        return self
+
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The tuned kernel for these arguments, not run."""
         function, config = self._choice(args, kwargs)
@@ -76,6 +80,7 @@ class TunedFunction:
                 self._calls[key] = choice
         return choice
 
+    @untraced
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITFunction, dict[str, Any]]:
         function = self.jit_function
         configs = listed_configs(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -115,7 +116,7 @@ class AutoTuner:
         func = (self.fn.get_tir if isinstance(self.fn, JITFunction) else self.fn)(*args, **kwargs, **config)
         if isinstance(func, JITKernel):
             out_idx = None if func.prim_func.attrs["tl.outputs"] else func.out_idx
-            own = {"out_idx": out_idx, "pass_configs": func.pass_configs, "compile_flags": func.flags}
+            own = {"out_idx": out_idx, "pass_configs": func.pass_configs, "compile_flags": shlex.join(func.flags)}
             return func.prim_func, own | options
         return func, options
 

@@ -16,6 +16,14 @@ from tilelang.errors import CompileError, Location, ToolchainError
 from tilelang.runtime.paths import NATIVE_SOURCES
 
 _MAX_INCLUDES = 8
+# nvcc's flags whose value follows a space or "=", and what comes before that value here.
+_WITH_VALUE = {
+    **dict.fromkeys(("-include", "--pre-include"), ""),
+    **dict.fromkeys(("-D", "--define-macro"), "-D"),
+    **dict.fromkeys(("-U", "--undefine-macro"), "-U"),
+    **dict.fromkeys(("-I", "--include-path", "-isystem", "--system-include"), "-I"),
+    **{dashes + name: f"--{name}=" for name in ("ftz", "fmad", "prec-div", "prec-sqrt") for dashes in ("-", "--")},
+}
 
 
 @dataclass(frozen=True)
@@ -46,13 +54,14 @@ def version() -> tuple[int, int]:
 def usable_flags(compile_flags: Sequence[str]) -> list[str]:
     """The nvcc flags that mean something to NVRTC. The rest, such as -O3, are its defaults or concern the host."""
     words = iter([word for flag in compile_flags for word in ([flag] if os.path.exists(flag) else shlex.split(flag))])
-    flags, headers = [], []
+    flags: list[str] = []
+    headers: list[str] = []
     for word in words:
-        if word in ("-include", "--pre-include"):
-            headers.append(next(words, ""))
-        elif word in ("-D", "-U", "-I"):
-            flags.append(word + next(words, ""))
-        elif re.match(r"-[DUI].|--?(use_fast_math|ftz|fmad|prec-div|prec-sqrt|lineinfo|generate-line-info)", word):
+        name, equals, value = word.partition("=")
+        if name in _WITH_VALUE:
+            value = value if equals else next(words, "")
+            (flags if _WITH_VALUE[name] else headers).append(_WITH_VALUE[name] + value)
+        elif re.match(r"-[DUI].|--?(use_fast_math|lineinfo|generate-line-info)", word):
             flags.append(word)
     return flags + _inclusion_flags(headers)
 

@@ -20,6 +20,7 @@ from tilelang import cache
 from tilelang.cuda.nvrtc import rejection
 from tilelang.errors import Location, SimulationError, ToolchainError
 from tilelang.runtime.paths import NATIVE_SOURCES
+from tilelang.runtime.untraced import untraced
 
 RESIDENT_BLOCKS = 6
 """So few that small problems still make persistent blocks take several tiles."""
@@ -150,6 +151,7 @@ class SimulatedModule:
     def current_device(self) -> int:
         return 0
 
+    @untraced
     def load(self, index: int) -> tuple[Any, int, list[int], list[int]]:
         return (
             torch.device("cpu"),

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import tilelang
 from tilelang import cache
 from tilelang.cuda import simulator
@@ -19,7 +17,7 @@ from tilelang.jit.callable import CallableKernel
 from tilelang.jit.program import Program
 from tilelang.runtime import archive
 from tilelang.runtime._launcher import Launcher
-from tilelang.runtime.gpu import runs_on
+from tilelang.runtime.untraced import untraced
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +68,7 @@ class LoadedKernel(CallableKernel):
         ]
         self._built: dict[ExportedVariant, tuple[Program, Launcher]] = {}
         self._launcher = self._build(self._variants[0])[1]
-        # Loading a module is not allowed while a CUDA graph is captured, so do it now if the GPU is in use.
-        if target == "cuda" and torch.cuda.is_initialized() and runs_on(self.arch, torch.cuda.get_device_capability()):
-            self._launcher.load(torch.cuda.current_device())
+        self._load_early()
 
     def __repr__(self) -> str:
         return f"<LoadedKernel {self.program.plan['name']} for {self._target} -arch={self.arch}>"
@@ -85,6 +81,7 @@ class LoadedKernel(CallableKernel):
         """The CUDA C++ that it was compiled from."""
         return self._variants[0].source
 
+    @untraced
     def _build(self, variant: ExportedVariant) -> tuple[Program, Launcher]:
         if variant not in self._built:
             image = variant.cubin
@@ -94,13 +91,13 @@ class LoadedKernel(CallableKernel):
             self._built[variant] = program, program.launcher(self.out_idx, self._other_variant)
         return self._built[variant]
 
-    def _other_variant(self, unaligned: frozenset[int], overlapping: bool) -> Launcher:
+    def _variant(self, unaligned: frozenset[int], overlapping: bool) -> tuple[Program, Launcher]:
         fitting = (
             variant
             for variant in self._variants
             if unaligned <= variant.unaligned and (variant.plan["allows_overlap"] or not overlapping)
         )
-        return self._build(next(fitting, self._variants[-1]))[1]
+        return self._build(next(fitting, self._variants[-1]))
 
 
 def load(path: str | os.PathLike[str], target: str = "cuda") -> LoadedKernel:

@@ -18,6 +18,7 @@ from tilelang.ir import nodes as ir
 from tilelang.jit.kernel import JITKernel, compile
 from tilelang.language.eager import EagerFunction, Interface
 from tilelang.runtime._launcher import call_key
+from tilelang.runtime.untraced import untraced
 
 _REMEMBERED_CALLS = 4096
 
@@ -86,6 +87,10 @@ class JITFunction:
         values = (*args, *kwargs.values(), *defaults)
         return kernel(*[values[place] for place in places])
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> JITFunction:
+        return self
+
+    @untraced
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, Any, tuple[Any, ...]]:
         """The kernel, where its arguments are among the call's and the defaults, and those defaults."""
         if self._eager is None:
@@ -114,6 +119,7 @@ class JITFunction:
             kernel.dump(Path(self.debug_root_path) / f"{self.func.__name__}_{len(self._kernels)}")
         return kernel
 
+    @untraced
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, not run. An eager function takes `T.const` sizes in place of tensors."""
         if self._eager is not None:
@@ -123,6 +129,7 @@ class JITFunction:
             self._kernels[key] = self._compile(self.get_tir(*args, **kwargs))
         return self._kernels[key]
 
+    @untraced
     def get_tir(self, *args: Any, **kwargs: Any) -> ir.PrimFunc:
         """The program for these arguments, not compiled."""
         if self._eager is None:
@@ -230,7 +237,10 @@ def jit(
 
     def decorate(function: Any) -> Any:
         if isinstance(function, ir.PrimFunc):
-            return compile(function, **options)
+            kernel = compile(function, **options)
+            if debug_root_path is not None:
+                kernel.dump(Path(debug_root_path) / f"{function.attrs['global_symbol']}_0")
+            return kernel
         return JITFunction(function, options, sys._getframe(1), debug_root_path)
 
     return decorate if func is None else decorate(func)

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tilelang.config import Config, PassConfigKey, parse_config
 from tilelang.cuda import backend, nvrtc
 from tilelang.errors import CompileError, UnsupportedError
@@ -21,6 +19,7 @@ from tilelang.jit.callable import CallableKernel
 from tilelang.jit.program import Program
 from tilelang.jit.targets import Target, resolve_target
 from tilelang.runtime._launcher import Launcher
+from tilelang.runtime.untraced import untraced
 from tilelang.transform.context import Variant
 
 
@@ -114,9 +113,7 @@ class JITKernel(CallableKernel):
             return
         build = self.build()
         self.lowered, self._launcher = build.lowered, build.launcher
-        # Loading a module is not allowed while a CUDA graph is captured, so do it now if the GPU is in use.
-        if target.kind == "cuda" and torch.cuda.is_initialized() and target.fits(torch.cuda.get_device_capability()):
-            build.launcher.load(torch.cuda.current_device())
+        self._load_early()
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.attrs['global_symbol']} for {self.target}>"
@@ -125,6 +122,7 @@ class JITKernel(CallableKernel):
     def program(self) -> Program:
         return self.build().program
 
+    @untraced
     def build(self, variant: Variant = Variant()) -> Build:
         """The build that makes only the assumptions that `variant` allows."""
         if variant not in self._builds:
@@ -139,8 +137,9 @@ class JITKernel(CallableKernel):
             raise UnsupportedError('This works for the targets "cuda" and "sim", not for "pto"')
         return builds.lower(self.prim_func, self.target.arch, self.pass_configs, variant)
 
-    def _other_variant(self, unaligned: frozenset[int], overlapping: bool) -> Launcher:
-        return self.build(Variant(unaligned, overlapping)).launcher
+    def _variant(self, unaligned: frozenset[int], overlapping: bool) -> tuple[Program, Launcher]:
+        build = self.build(Variant(unaligned, overlapping))
+        return build.program, build.launcher
 
     def _binary(self) -> nvrtc.Binary:
         return self.build().binary or builds.compile_for_gpu(self.lowered, self.target.arch, self.flags)
@@ -182,7 +181,12 @@ class JITKernel(CallableKernel):
         return inspection.explain(self.build().lowered, self.target.arch, self._binary)
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
-        """Write the IR after each pass, the source, the PTX, the SASS and the explanation into a folder."""
+        """Write the IR after each pass, the source, the PTX, the SASS and the explanation into a folder.
+
+        For "pto" there is only the source.
+        """
+        if self.target.kind == "pto":
+            return inspection.write_files(Path(folder), {"kernel.py": self.get_kernel_source()}, {})
         files = {f"{number:02}_{name}.tir": text for number, (name, text) in enumerate(self.get_ir())}
         files |= {"kernel.cu": self.get_kernel_source(), "explain.txt": self.explain()}
         inspection.write_files(Path(folder), files, {"kernel.ptx": self.get_ptx, "kernel.sass": self.get_sass})
@@ -201,6 +205,7 @@ class JITKernel(CallableKernel):
         export.save(Path(path), variants, self.target.arch.name, self.out_idx, self.flags)
 
 
+@untraced
 def compile(
     func: ir.PrimFunc,
     out_idx: int | Sequence[int] | None = None,

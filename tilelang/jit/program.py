@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tilelang.cuda.simulator import SimulatedModule
@@ -31,6 +32,15 @@ class Program:
             else GpuModule(self.image, self.plan, self.arch)
         )
         return Launcher(self.plan, outputs, module, other_variant)
+
+    def launcher_into(self, program_for: Callable[[frozenset[int], bool], Program]) -> Launcher:
+        """A launcher that is given the outputs too. `program_for(unaligned, overlapping)` gives the other builds."""
+
+        @cache
+        def other_variant(unaligned: frozenset[int], overlapping: bool) -> Launcher:
+            return program_for(unaligned, overlapping).launcher([], other_variant)
+
+        return self.launcher([], other_variant)
 
     def signature(self, outputs: Sequence[int]) -> Signature:
         return Signature(self.plan, outputs, _language_dtype)

@@ -19,6 +19,8 @@ def register_op(
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
 ) -> Any:
+    if name.count("::") != 1:
+        raise ValueError(f'An operator needs a name like "my_project::my_kernel", not {name!r}')
     inputs, outputs = signature.inputs, signature.outputs
     mutated = [param.name for param in inputs if param.is_written]
     if backward is not None and mutated:

@@ -21,9 +21,7 @@ from tilelang import cache
 from tilelang.errors import ToolchainError
 from tilelang.jit.program import Program
 from tilelang.profiler import do_bench
-from tilelang.profiler.compare import written_inputs
-from tilelang.profiler.inputs import copy_inputs
-from tilelang.runtime._launcher import Launcher
+from tilelang.profiler.compare import with_poisoned_outputs, written_inputs
 from tilelang.runtime.paths import PACKAGE
 
 _STARTUP_SECONDS = 300
@@ -117,32 +115,18 @@ class TrialProcess:
             return "Its process died"
 
 
-def _launcher(program: Program, outputs: list[int], connection: Connection) -> Launcher:
-    variants: dict[Any, Launcher] = {}
-
-    def other_variant(unaligned: frozenset[int], overlapping: bool) -> Launcher:
-        if (unaligned, overlapping) not in variants:
-            connection.send((unaligned, overlapping))
-            variants[unaligned, overlapping] = _launcher(connection.recv(), outputs, connection)
-        return variants[unaligned, overlapping]
-
-    return program.launcher(outputs, other_variant)
-
-
 def _run(trial: Trial, device: torch.device, connection: Connection) -> float:
+    def ask_for_variant(unaligned: frozenset[int], overlapping: bool) -> Program:
+        connection.send((unaligned, overlapping))
+        return connection.recv()
+
     signature = trial.program.signature(trial.outputs)
     inputs = torch.load(trial.inputs_file, map_location=device, weights_only=True)
-    # The outputs are poisoned, or what an earlier candidate left in that memory could pass for a result.
-    outputs = [param.empty(signature.slots_for(inputs), device) for param in signature.outputs]
-    for output in outputs:
-        output.untyped_storage().fill_(255)
-    copies = copy_inputs(inputs)
-    given = dict(zip([*signature.inputs, *signature.outputs], [*copies, *outputs], strict=True))
-    arguments = [given[param] for param in signature.params]
-    launcher = _launcher(trial.program, [], connection)
+    arguments, outputs = with_poisoned_outputs(signature, inputs, device)
+    launcher = trial.program.launcher_into(ask_for_variant)
     launcher(*arguments)
     if trial.results_file is not None:
-        torch.save([outputs, written_inputs(signature, copies)], trial.results_file)
+        torch.save([outputs, written_inputs(signature, inputs)], trial.results_file)
 
     def measure(**options: Any) -> float:
         return do_bench(lambda: launcher(*arguments), return_mode="median", device=device, **trial.timing | options)

@@ -117,7 +117,9 @@ def _cupti(fn: Callable[[], Any], scratch: torch.Tensor) -> Timer:
                 torch.cuda.synchronize()
                 fn()
             torch.cuda.synchronize()
-        on_gpu = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+        # A named range shows on the GPU too, over the kernels that it holds.
+        kernels = (event for event in trace.events() if not event.is_user_annotation)
+        on_gpu = (event for event in kernels if event.device_type == torch.autograd.DeviceType.CUDA)
         times: list[float] = []
         for event in sorted(on_gpu, key=lambda event: event.time_range.start):
             if "FillFunctor<c10::complex<float>" in event.name:

@@ -27,6 +27,19 @@ def written_inputs(signature: Signature, inputs: Sequence[Any]) -> list[torch.Te
     return [value for param, value in zip(signature.inputs, inputs, strict=True) if param.is_written]
 
 
+def with_poisoned_outputs(signature: Signature, inputs: Sequence[Any], device: Any) -> tuple[list[Any], list[Any]]:
+    """An argument for every parameter, and the outputs among them.
+
+    These are all ones in binary, or what an earlier computation left in that memory could pass for a result.
+    """
+    slots = signature.slots_for(inputs)
+    outputs = [param.empty(slots, device) for param in signature.outputs]
+    for output in outputs:
+        output.untyped_storage().fill_(255)
+    given = dict(zip([*signature.inputs, *signature.outputs], [*inputs, *outputs], strict=True))
+    return [given[param] for param in signature.params], outputs
+
+
 def expected_results(reference: Callable[..., Any], signature: Signature, inputs: Sequence[Any]) -> list[Any]:
     """What the reference returns. If that is nothing, its copies of the arguments that the kernel writes."""
     copies = copy_inputs(inputs)

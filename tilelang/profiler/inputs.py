@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tilelang.errors import ArgumentError
+from tilelang.errors import ArgumentError, ToolchainError
+from tilelang.runtime.gpu import NO_GPU
 from tilelang.runtime.signature import KernelParam, Signature
 
 
@@ -60,6 +61,8 @@ def draw_inputs(
     signature: Signature, supply_type: TensorSupplyType, device: str, sizes: Mapping[str, Any] | None = None
 ) -> list[Any]:
     """A value for each input. `sizes` gives those of run-time sizes and scalar parameters, by name."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ToolchainError(NO_GPU)
     slots = signature.slots_named(sizes or {})
     try:
         return [

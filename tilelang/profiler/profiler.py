@@ -5,19 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tilelang.profiler.bench import do_bench
-from tilelang.profiler.compare import Tolerance, as_list, expected_results, mismatch, written_inputs
+from tilelang.profiler.compare import (
+    Tolerance,
+    as_list,
+    expected_results,
+    mismatch,
+    with_poisoned_outputs,
+    written_inputs,
+)
 from tilelang.profiler.inputs import TensorSupplyType, copy_inputs, draw_inputs
 from tilelang.runtime.signature import Signature
 
 
 class Profiler:
-    """What `kernel.get_profiler()` gives."""
+    """What `kernel.get_profiler()` gives. `run_into` is the kernel in a form that is given its outputs too."""
 
     def __init__(
-        self, func: Callable[..., Any], signature: Signature, device: str, supply_type: TensorSupplyType
+        self,
+        func: Callable[..., Any],
+        signature: Signature,
+        device: str,
+        supply_type: TensorSupplyType,
+        run_into: Callable[..., Any] | None = None,
     ) -> None:
         self.func, self.signature, self.device, self.supply_type = func, signature, device, supply_type
+        self.run_into = run_into
 
     def __call__(self, *args: Any) -> Any:
         return self.func(*args)
@@ -27,7 +42,14 @@ class Profiler:
 
     def _results(self, inputs: Sequence[Any]) -> list[Any]:
         copies = copy_inputs(inputs)
-        return as_list(self.func(*copies)) or written_inputs(self.signature, copies)
+        if self.run_into is None or not self.signature.outputs:
+            return as_list(self.func(*copies)) or written_inputs(self.signature, copies)
+        arguments, outputs = with_poisoned_outputs(self.signature, copies, self._device_of(copies))
+        self.run_into(*arguments)
+        return outputs
+
+    def _device_of(self, inputs: Sequence[Any]) -> Any:
+        return next((value.device for value in inputs if isinstance(value, torch.Tensor)), self.device)
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """Call the kernel, or `func`, on drawn inputs."""
@@ -88,7 +110,7 @@ class Profiler:
         `dynamic_symbolic_constraints` gives the values of run-time sizes and scalar parameters, by name.
         """
         inputs, timed = self._get_inputs(input_tensors, dynamic_symbolic_constraints), func or self.func
-        device = next((value.device for value in inputs if hasattr(value, "device")), self.device)
+        device = self._device_of(inputs)
         return do_bench(
             lambda: timed(*inputs), warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode, device
         )

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 
 from tilelang.errors import ToolchainError
+from tilelang.runtime.untraced import untraced
 
+NO_GPU = 'This kernel was compiled for a GPU, and there is none. Use target="sim" to run it on the CPU.'
+_LOADING_ADVICE = "If the driver is for an older major version of CUDA than the NVRTC that compiled this, update it."
 _PORTABLE_CLUSTER = 8
 
 
@@ -21,9 +24,9 @@ def _driver() -> Any:
     return driver
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def _checked(result: tuple[Any, ...], advice: str = "") -> Any:
     if int(result[0]):
-        raise ToolchainError(f"The CUDA driver reported {_driver().CUresult(int(result[0])).name}")
+        raise ToolchainError(f"The CUDA driver reported {_driver().CUresult(int(result[0])).name}. {advice}".strip())
     return result[1] if len(result) > 1 else None
 
 
@@ -47,11 +50,10 @@ class GpuModule:
 
     def current_device(self) -> int:
         if not torch.cuda.is_available():
-            raise ToolchainError(
-                'This kernel was compiled for a GPU, and there is none. Use target="sim" to run it on the CPU.'
-            )
+            raise ToolchainError(NO_GPU)
         return int(torch.cuda.current_device())
 
+    @untraced
     def load(self, index: int) -> tuple[Any, int, list[int], list[int]]:
         """(torch device, context, each launch's function, how many of its blocks can be resident)."""
         major, minor = torch.cuda.get_device_capability(index)
@@ -65,7 +67,7 @@ class GpuModule:
         context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
         _checked(driver.cuCtxPushCurrent(context))
         try:
-            module = _checked(driver.cuModuleLoadData(self.cubin))
+            module = _checked(driver.cuModuleLoadData(self.cubin), _LOADING_ADVICE)
             loaded = [self._function(module, launch, index) for launch in self.plan["launches"]]
         finally:
             driver.cuCtxPopCurrent()
@@ -95,7 +97,7 @@ class GpuModule:
         ):
             raise ToolchainError(
                 f"`{launch['name']}` got fewer registers than its warps trade, and would hang. "
-                "Drop any register limit from compile_flags."
+                'Compile it with pass_configs={"tl.disable_warp_specialized": True}.'
             )
         if not launch["persistent"]:
             return int(function), 0

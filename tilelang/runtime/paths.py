@@ -11,5 +11,7 @@ NATIVE_SOURCES = PACKAGE / "native" if (PACKAGE / "native").is_dir() else PACKAG
 
 def cache_directory() -> Path:
     """`TILELANG_CACHE_DIR`, or `tilelang` in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilelang"
-    return Path(os.environ.get("TILELANG_CACHE_DIR") or default)
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilelang")
+    folder = os.path.expanduser(os.environ.get("TILELANG_CACHE_DIR") or default)
+    # A container's user may have no home. Nothing can be made under /dev/null, which costs only a warning.
+    return Path(os.devnull, folder) if folder.startswith("~") else Path(folder)

@@ -143,7 +143,10 @@ class Signature:
         self.outputs = [self.params[position] for position in outputs]
 
     def slots_for(self, args: Sequence[Any]) -> dict[int, Any]:
-        """The values of scalars and run-time sizes in a call. Nothing is checked."""
+        """The values of scalars and run-time sizes in a call. Only the count and the ranks are checked."""
+        if len(args) != len(self.inputs):
+            names = ", ".join(param.name for param in self.inputs)
+            raise ArgumentError(f"The kernel takes {len(self.inputs)} arguments ({names}), but got {len(args)}")
         slots: dict[int, Any] = {}
         guesses: dict[int, Any] = {}
         for param, value in zip(self.inputs, args, strict=True):
