@@ -8,6 +8,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.region import Region
 
 _ARITHMETIC = (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv, ir.FloorMod, ir.Min, ir.Max, ir.LShift)
 
@@ -45,6 +46,13 @@ def with_wide_indices(body: Stmt) -> Stmt:
             widened(index) if is_long else index for index, is_long in zip(indices, long[buffer], strict=True)
         ]
 
+    def in_regions(expr: Expr) -> Expr:
+        if type(expr) is not ir.TensorRegion or expr.source not in long:
+            return walk.map_operands(expr, in_regions) if type(expr) is ir.Call else expr
+        region = Region.from_node(expr)
+        starts = redirect(region.buffer, list(map(ir.as_expr, region.starts)))[1]
+        return Region(region.buffer, tuple(starts), region.extents).to_node()
+
     def bind_twin(stmt: Stmt) -> list[Stmt] | None:
         if type(stmt) is not ir.Bind or stmt.var not in twins:
             return None
@@ -52,4 +60,4 @@ def with_wide_indices(body: Stmt) -> Stmt:
         wide = walk.redirect_elements(ir.Bind(twin, value, stmt.span), redirect)
         return [wide, ir.Bind(stmt.var, ir.cast(twin, "int32"), stmt.span)]
 
-    return walk.rewrite_statements(walk.redirect_elements(body, redirect), bind_twin)
+    return walk.rewrite_statements(walk.map_expressions(walk.redirect_elements(body, redirect), in_regions), bind_twin)
