@@ -14,6 +14,7 @@ from tilelang.ascend.passes.control import drop_unused_values, straighten_contro
 from tilelang.ascend.passes.cube import lower_cube_copies
 from tilelang.ascend.passes.expand import expand_tile_ops
 from tilelang.ascend.passes.flags import insert_flags
+from tilelang.ascend.passes.fragments import clip_to_fragments
 from tilelang.ascend.passes.memory import plan_memory
 from tilelang.ascend.passes.operands import place_tiles, plan_gemms
 from tilelang.ascend.passes.scalars import lower_scalars
@@ -35,6 +36,7 @@ PASSES: tuple[Callable[..., Any], ...] = (
     verify,
     drop_empty_work,
     admit,
+    clip_to_fragments,
     straighten_control,
     connect_cube,
     split_launches,

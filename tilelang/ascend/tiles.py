@@ -84,6 +84,13 @@ def point(buffer: Buffer, indices: Sequence[Expr]) -> Region:
     return Region(buffer, tuple(indices), (1,) * len(indices))
 
 
+def safe_value(kernel: Kernel, src: Region, dst: Region) -> Expr | None:
+    """What a copy reads outside its tensor, if the program has set that for either side."""
+    known = kernel.notes.get("safe_values", {}) if is_global(src.buffer) else {}
+    value = known.get(src.buffer, known.get(dst.buffer))
+    return None if value is None else ir.cast(value, dst.dtype)
+
+
 def is_temporary(kernel: Kernel, buffer: Buffer) -> bool:
     return buffer in kernel.notes.get("temporaries", ())
 

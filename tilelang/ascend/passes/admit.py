@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilelang.ascend import hardware
+from tilelang.ascend import hardware, tiles
 from tilelang.ascend.context import Context, refusal
 from tilelang.ascend.functions import VECTOR_FUNCTIONS
 from tilelang.ascend.ops import SET_HF32_MODE, AscendCopy, CubeGemm
@@ -14,6 +14,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.effects import own_effects
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
+from tilelang.transform.wide_indices import with_wide_indices
 
 _NO_THREADS = "an Ascend block has no threads or warps"
 _TILE_HINT = "Write it with tile operations and T.Parallel."
@@ -50,10 +51,11 @@ def admit(kernel: Kernel, context: Context) -> None:
             mode = (rounding or ("ROUND_EVEN" if op.tf32 else "")) if op.a.dtype == "float32" else ""
             return CubeGemm.of(op).replace(rounding=mode).to_stmt()
         if isinstance(op, ops.Copy):
-            return AscendCopy.of(op).to_stmt()
+            copy = AscendCopy.of(op)
+            return (copy.replace(pad=tiles.safe_value(kernel, op.src, op.dst)) if copy.pad is None else copy).to_stmt()
         return walk.map_children(stmt, lambda child: walk.rewrite_statements(child, visit))
 
-    kernel.body = walk.rewrite_statements(kernel.body, visit)
+    kernel.body = with_wide_indices(walk.rewrite_statements(kernel.body, visit))
 
 
 def _without_powers(expr: Expr) -> Expr:

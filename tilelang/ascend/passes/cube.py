@@ -75,7 +75,7 @@ class _Lowerer(FactsRewriter):
         if op.src.steps:
             raise refusal("The cube cannot load a slice with steps", stmt, _EARLIER_KERNEL)
         if op.pad is not None and not (type(op.pad) in (ir.IntImm, ir.FloatImm) and op.pad.value == 0):
-            raise refusal("The cube pads operands with zeros and scales with ones, so it takes no pad_value", stmt)
+            raise refusal("The cube pads operands with zeros and scales with ones: no pad_value or safe value", stmt)
         return self.load_l1(op)
 
     def load_l1(self, op: AscendCopy) -> Stmt:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tilelang.ascend import hardware, tiles
@@ -19,6 +20,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Region
+from tilelang.transform.safe_values import apply_safe_values, in_bounds
 
 _MAX_CARRIED = 16 * 1024
 """The most running values of a scan across rows."""
@@ -29,6 +31,7 @@ _SCAN_CHUNK = 2048
 def expand_tile_ops(kernel: Kernel, context: Context) -> None:
     if not tiles.is_cube(kernel):
         kernel.body = _Expander(kernel).rewrite(kernel.body)
+    apply_safe_values(kernel)
 
 
 def _is_static(shape: Sequence[Expr]) -> bool:
@@ -37,6 +40,11 @@ def _is_static(shape: Sequence[Expr]) -> bool:
 
 def _store(region: Region, at: Sequence[Expr], value: Expr, span: Span) -> Stmt:
     return ir.store(region.buffer, region.indices(at), value, span)
+
+
+def _sweep(op: ops.Reduce, step: Callable[..., Stmt]) -> Stmt:
+    """`step(position, *at)` for each position along the reduced dim in turn, and each element of the result."""
+    return serial([op.src.extents[op.dim]], lambda k: parallel(op.dst.shape, partial(step, k), op.span), op.span)
 
 
 def _line(region: Region, axis: int, at: Sequence[Expr]) -> Region:
@@ -70,7 +78,7 @@ class _Expander(FactsRewriter):
         """Whether the regions may share elements other than at equal positions."""
         return tiles.share_memory(self.kernel, a.buffer, b.buffer) and self.facts.may_cross(a, b)
 
-    def held(self, region: Region, span: Span) -> tuple[Region, Any]:
+    def held(self, region: Region, span: Span, pad: Expr = None) -> tuple[Region, Any]:
         """A copy of `region` in a tile of its own, and the statements that make it."""
         bounds = [max(self.facts.bounds(extent)[1], 1 + (not isinstance(extent, int))) for extent in region.extents]
         if math.prod(bounds) * dtypes.size(region.dtype) > hardware.UB.capacity:
@@ -78,12 +86,13 @@ class _Expander(FactsRewriter):
             raise refusal(message, span, "Work on one tile of it at a time.")
         tile = tiles.temporary(self.kernel, f"{region.buffer.name}_held", bounds, region.dtype)
         tile = Region(tile.buffer, tile.starts, region.extents)
-        return tile, self.copy(AscendCopy(region, tile, "dst", span=span))
+        pad = tiles.safe_value(self.kernel, region, tile) if pad is None else pad
+        return tile, self.copy(AscendCopy(region, tile, "dst", pad=pad, span=span))
 
     def copy(self, op: AscendCopy) -> Any:
         src, dst, span, order = op.src, op.dst, op.span, -1 if op.transpose else 1
         if self.overlap(src, dst):
-            tile, load = self.held(src, span)
+            tile, load = self.held(src, span, None if op.pad is None else ir.cast(op.pad, src.dtype))
             return [load, self.copy(op.replace(src=tile))]
         if op.pad is None and not op.transpose and can_transfer(self.kernel, self.facts, op):
             return op.to_stmt()
@@ -113,8 +122,10 @@ class _Expander(FactsRewriter):
         src, dst, span, before = op.src, op.dst, op.span, None
         if src.space == ir.GLOBAL:
             src, before = self.held(src, span)
-        dtype, kind = dtypes.accumulator(dst.dtype), op.kind.removeprefix("abs")
         kept = [dim for dim in src.axes if dim != op.dim]
+        if op.kind.startswith("arg"):
+            return [before, self.find_extreme(op.replace(src=src), kept)]
+        dtype, kind = dtypes.accumulator(dtypes.promote(src.dtype, dst.dtype)), op.kind.removeprefix("abs")
         in_rows = dtype == "float32" and self.lies_in_rows(src, op.dim)
         is_apart = not tiles.share_memory(self.kernel, src.buffer, dst.buffer)
         if in_rows and op.clear and is_apart and dst.space != ir.GLOBAL and dst.dtype == dtype:
@@ -134,9 +145,27 @@ class _Expander(FactsRewriter):
         if in_rows:
             work = [RowReduce(src, totals, op.kind, op.dim, span=span).to_stmt()]
         else:
-            steps = serial([src.extents[op.dim]], lambda k: parallel(dst.shape, lambda *at: step(k, *at), span), span)
-            work = [self.fill(totals, ops.identity(kind, dtype), span), steps]
+            work = [self.fill(totals, ops.identity(kind, dtype), span), _sweep(op, step)]
         return [before, work, parallel(dst.shape, finish, span)]
+
+    def find_extreme(self, op: ops.Reduce, kept: list[int]) -> list[Stmt]:
+        """The position of the first greatest or least element. A NaN beats both."""
+        src, dst, span, kind = op.src, op.dst, op.span, op.kind.removeprefix("arg")
+        dtype = "int32" if src.dtype == "bool" else src.dtype
+        best = tiles.temporary(self.kernel, f"{dst.buffer.name}_best", dst.shape, dtype)
+        places = tiles.temporary(self.kernel, f"{dst.buffer.name}_places", dst.shape, dst.dtype)
+
+        def step(position: Expr, *at: Expr) -> Stmt:
+            value, old = ir.cast(src.load([position, *at], [op.dim, *kept]), dtype), best.load(at)
+            is_better = ir.And(ir.EQ(old, old), ir.Not((ir.LE if kind == "max" else ir.GE)(value, old)))
+            return ir.when(is_better, [_store(places, at, position, span), _store(best, at, value, span)], span=span)
+
+        return [
+            self.fill(best, ops.identity(kind, dtype), span),
+            self.fill(places, ir.const(0, dst.dtype), span),
+            _sweep(op, step),
+            parallel(dst.shape, lambda *at: _store(dst, at, places.load(at), span), span),
+        ]
 
     def lies_in_rows(self, region: Region, dim: int) -> bool:
         """Whether vector loads can walk along `dim` from the start of every row."""
@@ -156,17 +185,24 @@ class _Expander(FactsRewriter):
         if op.dim not in src.axes:
             return [self.copy(AscendCopy(src, dst, span=span))]
         if self.overlap(src, dst):
-            src, before = self.held(src, span)
+            src, before = self.held(src, span, None if op.kind == "sum" else ops.identity(op.combiner, src.dtype))
         axis, dtype = src.axes.index(op.dim), dtypes.accumulator(dst.dtype)
         length, others = src.shape[axis], src.shape[:axis] + src.shape[axis + 1 :]
         across_rows = axis < len(others) and _is_static(others) and math.prod(others) <= _MAX_CARRIED
         carry = tiles.temporary(self.kernel, "carry", others if across_rows else (), dtype)
         identity = ops.identity(op.combiner, dtype)
+        # The zero that a load outside a tensor gives is neutral only in a sum.
+        corners = src.starts, src.indices([extent - 1 for extent in src.shape])
+        is_plain = op.kind == "sum" or all(ir.static(in_bounds(src.buffer, at, self.facts)) for at in corners)
+
+        def element(source: Region, at: Sequence[Expr]) -> Expr:
+            exists = is_plain or in_bounds(source.buffer, source.indices(at), self.facts)
+            return ir.choose(ir.as_expr(exists), ir.cast(source.load(at), dtype), identity)
 
         def steps(source: Region, target: Region, place: Sequence[Expr], count: Expr) -> list[Stmt]:
             at = [source.shape[0] - 1 - count if op.reverse else count]
             total = ir.variable("total", dtype)
-            value = ops.combine(op.combiner, carry.load(place), ir.cast(source.load(at), dtype))
+            value = ops.combine(op.combiner, carry.load(place), element(source, at))
             return [ir.Bind(total, value, span), _store(carry, place, total, span), _store(target, at, total, span)]
 
         def line(*at: Expr) -> list[Stmt]:
@@ -182,7 +218,7 @@ class _Expander(FactsRewriter):
             first = ir.maximum(length - (number + 1) * _SCAN_CHUNK, 0) if op.reverse else number * _SCAN_CHUNK
             held = Region(tiles.temporary(self.kernel, "chunk", [_SCAN_CHUNK], dtype).buffer, (0,), (size,))
             return [
-                parallel([size], lambda i: _store(held, [i], source.load([first + i]), span), span),
+                parallel([size], lambda i: _store(held, [i], element(source, [first + i]), span), span),
                 serial([size], lambda count: steps(held, held, (), count), span),
                 parallel([size], lambda i: _store(target, [first + i], held.load([i]), span), span),
             ]

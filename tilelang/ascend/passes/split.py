@@ -51,9 +51,11 @@ def connect_cube(kernel: Kernel, context: Context) -> None:
         for name in ("a", "b", "sfa", "sfb"):
             region = getattr(op, name)
             if region is not None and region.space == ir.GLOBAL:
-                tile = kernel.allocate(f"{region.buffer.name}_tile", op.matrix_shape(region), region.dtype, ir.SHARED)
-                loads.append(AscendCopy(region, Region.whole(tile), "dst", span=op.span).to_stmt())
-                op = op.replace(**{name: Region.whole(tile)})
+                shape = op.matrix_shape(region)
+                tile = Region.whole(kernel.allocate(f"{region.buffer.name}_tile", shape, region.dtype, ir.SHARED))
+                pad = tiles.safe_value(kernel, region, tile)
+                loads.append(AscendCopy(region, tile, "dst", pad=pad, span=op.span).to_stmt())
+                op = op.replace(**{name: tile})
         return [*loads, op.to_stmt()]
 
     kernel.body = walk.rewrite_statements(kernel.body, with_tiles)
