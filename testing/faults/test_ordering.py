@@ -45,8 +45,9 @@ def test_an_exchange_under_a_condition_on_data(on):
     assert torch.equal(y, (x > 0) * x.clamp(min=0).roll(32) * sum(range(1, 7)))
 
 
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_global])
 @pytest.mark.parametrize("form", ["for", "while", "break"])
-def test_trip_counts_that_differ_between_threads(on, form):
+def test_trip_counts_that_differ_between_threads(on, form, allocate):
     @T.macro
     def step(cells, tx, total):
         total += cells[(tx + 37) % 96]
@@ -56,7 +57,7 @@ def test_trip_counts_that_differ_between_threads(on, form):
     def main(Trips: T.Tensor((96,), "int32"), Y: T.Tensor((96,), "int32")):
         with T.Kernel(1, threads=96):
             tx = T.get_thread_binding()
-            cells = T.alloc_shared((96,), "int32")
+            cells = allocate((96,), "int32")
             k = T.alloc_var("int32")
             cells[tx] = tx
             if form == "for":
@@ -91,6 +92,34 @@ def test_threads_that_keep_to_their_own_cells_do_not_wait(on):
     kernel, y = on.compile(main), on.zeros(500, dtype=torch.int32)
     kernel(y, 500)
     assert y.tolist() == list(range(1, 501)) and "sync_threads" not in kernel.get_kernel_source()
+
+
+def test_a_loop_that_strides_over_the_grid_does_not_wait(on):
+    @T.prim_func
+    def main(Y: T.Tensor((1000,), "int32"), blocks: T.int32):
+        with T.Kernel(blocks, threads=48) as block:
+            for i in T.serial(block * 48 + T.get_thread_binding(), 500, blocks * 48):
+                for v in T.serial(2):
+                    Y[i * 2 + v] += i
+
+    kernel, y = on.compile(main), on.zeros(1000, dtype=torch.int32) + 1
+    kernel(y, 3)
+    assert y.tolist() == [1 + i // 2 for i in range(1000)] and "sync_threads" not in kernel.get_kernel_source()
+
+
+def test_threads_take_turns_at_one_element_of_a_tensor(on):
+    @T.prim_func
+    def main(Y: T.Tensor((200,), "int32")):
+        with T.Kernel(1, threads=96):
+            tx = T.get_thread_binding()
+            for k in T.serial(tx % 5 + 1):
+                Y[tx + k * 20] = Y[tx + k * 20] * 3 + k + 1
+
+    y, want = on.zeros(200, dtype=torch.int32), [0] * 200
+    for k, tx in ((k, tx) for k in range(5) for tx in range(96) if k <= tx % 5):
+        want[tx + k * 20] = want[tx + k * 20] * 3 + k + 1
+    on.compile(main)(y)
+    assert y.tolist() == want
 
 
 def test_a_scalar_that_only_some_threads_set(on):

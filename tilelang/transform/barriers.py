@@ -51,6 +51,7 @@ class _Placer:
         self.kernel = kernel
         self.automatic = automatic
         self.hazards = Hazards(kernel)
+        self.all_written = self.hazards.written
         self.placed: dict[tuple[Stmt, Group], list[Touch]] = {}
         self.lock_step = LockStep(kernel, self.hazards.uniformity, self.hazards.facts)
         accesses = effects_of(kernel.body).accesses
@@ -100,7 +101,7 @@ class _Placer:
                     if (stmt, group) in self.placed
                     else self.compound(stmt, touches, group)
                 )
-                if self.hazards.spaces != (ir.SHARED,):
+                if self.hazards.written is self.all_written:
                     self.placed[stmt, group] = left
                 pending = pending + left
             else:
@@ -150,16 +151,17 @@ class _Placer:
         return self.lock_step.branch(condition, sides, members, stmt.span)
 
     def uneven_loop(self, loop: Stmt, group: Group) -> Stmt:
-        """If threads with different trip counts pass data through shared memory, they iterate in step."""
-        effects = effects_of(loop)
-        is_independent = type(loop) is ir.For and ir.notes_of(loop).get("independent")
-        if _may_wait(loop) or is_independent or not any(ir.space_of(buffer) == ir.SHARED for buffer in effects.writes):
+        """If threads with different trip counts pass data through memory, they iterate in step."""
+        if _may_wait(loop) or (type(loop) is ir.For and ir.notes_of(loop).get("independent")):
             return loop
-        stepping, spaces = self.lock_step.stepping(loop), self.hazards.spaces
-        self.hazards.spaces = (ir.SHARED,)
+        tensors = self.lock_step.tensors_passed(loop) & self.hazards.written
+        if not tensors and not any(ir.space_of(buffer) == ir.SHARED for buffer in effects_of(loop).writes):
+            return loop
+        stepping, written = self.lock_step.stepping(loop), self.hazards.written
+        self.hazards.written = tensors
         body, left = self.block(stepping.body, [], group)
         repeated, _ = self.block(body, [touch.aged(loop, True) for touch in left], group)
-        self.hazards.spaces = spaces
+        self.hazards.written = written
         return self.lock_step.loop(stepping, ir.seq(body)) if holds(ir.seq(repeated), [BARRIER]) else loop
 
 

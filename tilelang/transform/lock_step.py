@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,9 @@ from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.region import Access
 from tilelang.layout import SharedLayout
+from tilelang.transform.ownership import static_loops
 from tilelang.transform.uniformity import Uniformity
 
 BARRIER = "group_barrier"
@@ -54,6 +57,40 @@ class LockStep:
         flag = ir.variable("taken", "bool")
         self.uniformity.add_varying(flag)
         return flag
+
+    def tensors_passed(self, loop: Stmt) -> set[Any]:
+        """The storages in global memory through which threads in this loop may pass data to each other."""
+        accesses = [access for access in effects_of(loop).accesses if ir.space_of(access.buffer) == ir.GLOBAL]
+        if type(loop) is ir.While and any(access.atomic for access in accesses):
+            return set()  # It may be waiting for a thread outside it, which a barrier would hold up.
+        by_storage: dict[Any, list[Access]] = defaultdict(list)
+        for access in accesses:
+            by_storage[self.kernel.storage(access.buffer)].append(access)
+        return {
+            storage
+            for storage, found in by_storage.items()
+            if len(found) > 1 and any(access.is_write for access in found) and not self.keep_apart(found, loop)
+        }
+
+    def keep_apart(self, accesses: list[Access], loop: Stmt) -> bool:
+        """Whether each thread has its own elements, as in a loop that strides by a run-time number of blocks."""
+        first, thread, inner = accesses[0], self.kernel.thread_var, static_loops(loop.body)
+        if type(loop) is not ir.For or not all(
+            access.buffer.same_as(first.buffer) and access.indices and ir.same(access.indices, first.indices or ())
+            for access in accesses
+        ):
+            return False
+        for index in first.indices or ():
+            form = self.facts.affine(index, [thread, *inner])
+            if form is None or self.uniformity.varies(form[0]) or not walk.is_pure(form[0]):
+                continue
+            base, (pitch, *slopes) = ir.as_expr(form[0]), form[1]
+            reach = sum(abs(slope) * (extent - 1) for slope, extent in zip(slopes, inner.values(), strict=True))
+            if reach < pitch and walk.variables(base).isdisjoint(walk.defined_variables(loop.body)):
+                stride = self.facts.simplify(base - walk.substitute(base, {loop.loop_var: 0}))
+                if self.facts.is_multiple(stride, pitch * self.kernel.threads):
+                    return True
+        return False
 
     def branch(self, condition: Expr, sides: list[Stmt], members: Group | None, span: Span) -> Stmt:
         """The branch cut at each barrier, with each piece under the condition."""
