@@ -137,3 +137,24 @@ def test_functions_of_floats(on, dtype):
     x = x.to(T.dtype(dtype).as_torch())
     expected = torch.stack([getattr(torch, name)(x.double()).to(x.dtype) for name in names])
     torch.testing.assert_close(on.compile(main, -1)(x), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("divisor", [2, 3, 128, 1000])
+def test_ceildiv_at_the_ends_of_int32(on, divisor):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def main(Shaped: T.Tensor((size, 0), "int8"), X: T.Tensor((1,), "int32"), Y: T.Tensor((6,), "int32"), n: T.int32):
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1] = T.ceildiv(size, divisor), T.ceildiv(T.ceildiv(size, 4), divisor)
+            Y[2], Y[3], Y[4] = T.ceildiv(n, divisor), T.ceildiv(X[0], divisor), T.ceildiv(X[0] | 0, divisor)
+            Y[5] = 0
+            for _ in T.serial(0, n, 2**30):
+                Y[5] += 1
+
+    kernel = on.compile(main, 2)
+    for n in (2**31 - 1, 2**31 - divisor, 7, 0, -7, -(2**31)):
+        rows = max(n, 0)
+        got = kernel(on.zeros(rows, 0, dtype=torch.int8), on.tensor([n], torch.int32), n).tolist()
+        wanted = [-(-rows // divisor), -(-rows // (4 * divisor)), *[-(-n // divisor)] * 3, len(range(0, n, 2**30))]
+        assert got == wanted

@@ -55,6 +55,12 @@ class Facts:
             extent = 2 if ir.static(extent) is not None else dtypes.limits(dtype)[1] - start
         self._analyzer.bind(var, ir.Range.from_min_extent(ir.const(start, dtype), ir.cast(extent, dtype)), True)
 
+    def bind_size(self, var: Expr) -> None:
+        """A tensor's extent: not negative, and up to the greatest int32, which no `Range` can reach."""
+        most = 2 ** (31 if ir.dtype_of(var) == "int32" else 62) - 1
+        self.bind_range(var, most)
+        self._analyzer.update(var, sym.ConstIntBound(0, most), True)
+
     def bind_value(self, var: Expr, value: Expr) -> None:
         """Record the bounds and the divisibility of a variable's value."""
         if ir.dtype_of(var) in INDEX_TYPES and var not in self._pinned:

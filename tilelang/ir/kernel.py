@@ -139,7 +139,7 @@ class Kernel:
         """What holds everywhere: the ranges of indices and of loop variables, and bound values."""
         facts = Facts()
         for symbol, multiple in self.notes.get("sizes", {}).items():
-            facts.bind_range(symbol, 2 ** (31 if ir.dtype_of(symbol) == "int32" else 62) - 1)
+            facts.bind_size(symbol)
             facts.bind_multiple(symbol, multiple)
         for var, extent in zip(self.block_vars, self.grid, strict=True):
             facts.bind_range(var, extent)

@@ -46,7 +46,9 @@ def _flattened(nest: Nest, threads: int, facts: Facts, fast: int, width: int) ->
         counts = [ir.maximum(count, 0) for count in counts]
     # The count of iterations may not fit the type of any one extent.
     is_long = math.prod(facts.bounds(count)[1] for count in counts) > 2**31 - 1 - threads * _VECTORS_PER_ROUND
-    is_long = is_long and (nest.is_static or sum(not isinstance(count, int) for count in counts) > 1)
+    # Rounds of a power of two end at 2**31 exactly; others would count past it.
+    overshoots = width == 1 and threads & (threads - 1) != 0
+    is_long = is_long and (nest.is_static or overshoots or sum(not isinstance(count, int) for count in counts) > 1)
     if is_long:
         counts = [count if isinstance(count, int) else ir.cast(count, "int64") for count in counts]
     total: Expr = math.prod(counts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir.effects import expression_effects
 from tilelang.ir.facts import INDEX_TYPES, FactsRewriter, is_index
 from tilelang.ir.kernel import SLOT, Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -47,15 +48,32 @@ class _Flattener(FactsRewriter):
             return walk.with_operands(expr, [self.element(expr.args[0].source, list(expr.args[0].indices), False)])
         if type(expr) in walk.BINARY and is_index(expr):
             return self.cheaper_divisions(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr)))
+        if self.rounds_up_past_int32(expr) and not (effects := expression_effects(expr)).writes and not effects.opaque:
+            return self.quotient_of_sum(self.expression(expr.a.a), expr.a, expr.b)
         return walk.map_operands(expr, self.expression)
 
     def cheaper_divisions(self, expr: Expr) -> Expr:
         """C's division truncates, which is the same when nothing is negative."""
+        if self.rounds_up_past_int32(expr):
+            return self.quotient_of_sum(self.cheaper_divisions(expr.a.a), expr.a, expr.b)
         is_cheap = type(expr) in (ir.FloorDiv, ir.FloorMod) and ir.dtype_of(expr) in INDEX_TYPES
         is_cheap = is_cheap and self.facts.bounds(expr.a)[0] >= 0 and self.facts.bounds(expr.b)[0] >= 0
         expr = walk.map_operands(expr, self.cheaper_divisions)
         divisor = (ir.static(expr.b) or 3) if is_cheap else 1
         return (ir.Div if type(expr) is ir.FloorDiv else ir.Mod)(expr.a, expr.b) if divisor & (divisor - 1) else expr
+
+    def rounds_up_past_int32(self, expr: Expr) -> bool:
+        """Whether this is `ceildiv` in the form that the analyser knows, `(n + 127) // 128`, and may overflow."""
+        if type(expr) is not ir.FloorDiv or type(expr.a) is not ir.Add or ir.dtype_of(expr) != "int32":
+            return False
+        addend, divisor = ir.static(expr.a.b) or 0, ir.static(expr.b) or 0
+        return addend > 0 and divisor > 1 and self.facts.bounds(expr.a.a)[1] + addend >= 2**31
+
+    def quotient_of_sum(self, size: Expr, total: Expr, divisor: Expr) -> Expr:
+        if self.facts.bounds(total)[0] >= 0:
+            unsigned = ir.Add(ir.cast(size, "uint32"), ir.cast(total.b, "uint32"))
+            return ir.Cast("int32", ir.Div(unsigned, ir.cast(divisor, "uint32")))
+        return ir.Add(ir.FloorDiv(size, divisor), ir.FloorDiv(ir.Add(ir.FloorMod(size, divisor), total.b), divisor))
 
     def element(self, buffer: Buffer, indices: list[Expr], swizzled: bool = True) -> Expr:
         layout, shape, strides = self.kernel.layouts.get(buffer), ir.shape_of(buffer), ir.strides_of(buffer)
