@@ -86,3 +86,30 @@ def test_keywords_and_other_alphabets_as_names(on):
     result = on.compile(switch, -1)(on.tensor([1.0, 2.0]), on.tensor([10.0, 20.0]), 3)
     assert result.tolist() == [13, 26]
     assert tilelang.compile(switch, -1, target={"kind": "cuda", "arch": "sm_90a"}).get_kernel_source()
+
+
+def test_buffers_get_their_names_from_any_form_of_assignment():
+    names = []
+
+    def tile():
+        return T.alloc_shared((4,), "int32")
+
+    @T.macro
+    def pair():
+        inner = tile()
+        return inner, tile()
+
+    @T.prim_func
+    def main():
+        with T.Kernel(1):
+            a, b = (tile() for _ in range(2))
+            [c, (d, e)] = [tile(), (T.alloc_var("int32"), tile())]
+            f, *rest = [tile() for _ in range(3)]
+            count, g = (lambda: (3, tile()))()
+            h, i = pair()
+            j = T.view(a, (2, 2)) if count else None
+            k = a
+            for buffer in (a, b, c, d, e, f, *rest, g, h, i, j, k):
+                names.append(buffer.source.name if buffer is d else buffer.name)
+
+    assert names == ["a", "b", "c", "d", "e", "f", "rest_0", "rest_1", "g", "inner", "i", "j", "a"]

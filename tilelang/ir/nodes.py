@@ -15,6 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Range, StringImm, TensorLoad, TensorRegion, Var
+from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import (
     EQ,
     GE,
@@ -287,6 +288,11 @@ def new_buffer(
     return tirx.decl_buffer(
         [as_expr(extent) for extent in shape], dtype, name, strides=strides, scope=scope, layout=None
     )
+
+
+def rename(buffer: Buffer, name: str) -> None:
+    with IRBuilder():
+        IRBuilder.name(name, buffer)
 
 
 def is_buffer(value: Any) -> bool:

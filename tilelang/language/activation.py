@@ -82,8 +82,18 @@ class Activation:
         self.bindings[name] = _Binding(value, frame, old)
         return value
 
+    def name_buffers(self, name: str, value: Any) -> None:
+        """A buffer takes the first name that it is assigned to."""
+        buffer = value.var if isinstance(value, Buffer) else value.source if isinstance(value, Variable) else None
+        if buffer is not None and buffer in self.builder.unassigned:
+            self.builder.unassigned.remove(buffer)
+            ir.rename(buffer, name)
+        for place, item in enumerate(value) if type(value) in (tuple, list) and self.builder.unassigned else ():
+            self.name_buffers(f"{name}_{place}", item)
+
     def assign(self, name: str, value: Any) -> Any:
         self.builder.name_hints = []
+        self.name_buffers(name, value)
         if isinstance(value, control.meta_var):
             return self.bind(name, value.value)
         if isinstance(value, Variable) and not value.is_named:

@@ -24,6 +24,11 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", anno
     ]
     buffer = kernel.allocate(builder.take_name(scope.rpartition(".")[2]), extents or [1], ir_dtype(dtype), scope)
     kernel.notes.setdefault("declared_at", {})[buffer] = user_span()
+    return _unassigned(buffer, dtype)
+
+
+def _unassigned(buffer: ir.Buffer, dtype: Any) -> Buffer:
+    current().unassigned.add(buffer)
     return Buffer(buffer, dtype)
 
 
@@ -62,7 +67,7 @@ def _new_tensor(shape: Any, dtype: Any, default_name: str) -> Buffer:
         builder.open_kernel.thread_var,
     }:
         raise refuse("The shape of a tensor cannot depend on a block or thread index", error=ShapeError)
-    return Buffer(ir.new_buffer(builder.take_name(default_name), extents, ir_dtype(dtype), ir.GLOBAL), dtype)
+    return _unassigned(ir.new_buffer(builder.take_name(default_name), extents, ir_dtype(dtype), ir.GLOBAL), dtype)
 
 
 def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
@@ -102,7 +107,7 @@ def _alias(source: ir.Buffer, shape: Any, dtype: Any, strides: Any) -> Buffer:
     alias = ir.new_buffer(name, shape, ir_dtype(dtype), ir.scope_of(source), strides and as_shape(strides))
     views = builder.views if ir.space_of(source) == ir.GLOBAL else builder.kernel("A view").views
     views[alias] = views.get(source, source)
-    return Buffer(alias, dtype)
+    return _unassigned(alias, dtype)
 
 
 def reshape(src: Buffer, shape: Any) -> Buffer:
@@ -132,4 +137,4 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
         builder.kernel_prologue.append(stmt)
     else:
         builder.emit(stmt)
-    return Buffer(tensor, dtype)
+    return _unassigned(tensor, dtype)

@@ -82,6 +82,8 @@ class Builder:
         self.kernel_count = 0
         self.attrs: dict[str, Any] = {}
         self.name_hints: list[str] = []
+        self.unassigned: set[Buffer] = set()
+        """The buffers that the program has not given a name yet."""
         self.origins: dict[Expr, Expr] = {}
         """The element that each snapshot was loaded from, which can still serve as a tile's origin."""
         self.preludes: list[str] = []
