@@ -9,8 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from subprocess import PIPE
 
 import torch
 import workloads
@@ -90,20 +91,30 @@ COMPILES: dict[str, Callable[[], Callable[[], object]]] = {
 
 
 def compile_times() -> dict[str, float]:
-    """Seconds for the first compile in a fresh process with empty caches, after imports and CUDA's start."""
+    """Seconds for the first compile in a fresh process with empty caches, after imports and CUDA's start.
 
-    def measure(name: str) -> float:
-        with tempfile.TemporaryDirectory() as cache:
+    The processes start together, and then compile one at a time.
+    """
+    with ExitStack() as stack:
+
+        def start(name: str) -> subprocess.Popen[str]:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
             empty = {"TILELANG_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-            return float(subprocess.check_output([sys.executable, __file__, name], env=os.environ | empty).split()[-1])
+            command = [sys.executable, __file__, name]
+            return stack.enter_context(
+                subprocess.Popen(command, env=os.environ | empty, stdin=PIPE, stdout=PIPE, text=True)
+            )
 
-    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
-        return dict(zip(COMPILES, pool.map(measure, COMPILES), strict=True))
+        processes = {name: start(name) for name in COMPILES}
+        for process in processes.values():
+            process.stdout.readline()
+        return {name: float(process.communicate("\n")[0].split()[-1]) for name, process in processes.items()}
 
 
 if __name__ == "__main__":
     torch.zeros(1, device="cuda")
     build = COMPILES[sys.argv[1]]()
+    input("ready\n")
     began = time.perf_counter()
     build()
     print(time.perf_counter() - began)
