@@ -78,12 +78,12 @@ def attention_backward(
                 for i, j in T.Parallel(block_N, block_M):
                     is_seen = bx * block_N + i <= k * block_M + j if causal else bx * block_N + i < length
                     scores[i, j] = T.if_then_else(is_seen, scores[i, j], 0)
+                T.copy(scores, P)
+                T.gemm(P, dO_shared, dv, policy=by_rows)
+
                 for i, j in T.Parallel(block_N, block_M):
                     dS[i, j] = scores[i, j] * (dP[i, j] - delta[j])
-                T.copy(scores, P)
                 T.copy(dS, dS_shared)
-
-                T.gemm(P, dO_shared, dv, policy=by_rows)
                 T.gemm(dS_shared, K_shared, dq, transpose_A=True, clear_accum=True)
                 T.gemm(dS, Q_shared, dk, policy=by_rows)
                 T.atomic_add(dQ_sum[b, head, k * block_M, 0], dq)

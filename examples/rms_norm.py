@@ -7,7 +7,7 @@ import tilelang.language as T
 
 
 @tilelang.jit
-def rms_norm(X, weight, eps: T.float32, rows=1, threads=128):
+def rms_norm(X, weight, eps: T.float32, rows=1, threads=256):
     M, N = T.dynamic("M"), T.const("N")
     X: T.Tensor((M, N), T.bfloat16)
     weight: T.Tensor((N,), T.bfloat16)

@@ -7,7 +7,7 @@ import tilelang.language as T
 
 
 @tilelang.jit(out_idx=[-1])
-def transpose(M, N, block_M=64, block_N=64, threads=256, dtype="float32"):
+def transpose(M, N, block_M=64, block_N=64, threads=512, dtype="float32"):
     @T.prim_func
     def transpose(X: T.Tensor((M, N), dtype), Y: T.Tensor((N, M), dtype)):
         with T.Kernel(T.ceildiv(M, block_M), T.ceildiv(N, block_N), threads=threads) as (bx, by):

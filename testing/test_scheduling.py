@@ -121,25 +121,6 @@ def test_skipped_steps_and_two_loops_on_one_buffer(on, arch):
         assert torch.equal(kernel(a, on.tensor(keep, torch.int32)), expected)
 
 
-@pytest.mark.parametrize("forwards", [True, False])
-def test_an_epilogue_through_the_programs_own_shared_tile(on, forwards):
-    @T.prim_func
-    def main(A: T.Tensor((200, 64), "float16"), C: T.Tensor((200, 200), "float16")):
-        with T.Kernel(4, 4) as (bx, by):
-            a, b, out = (T.alloc_shared((64, 64), "float16") for _ in range(3))
-            c = T.alloc_fragment((64, 64), "float32")
-            T.copy(A[by * 64, 0], a)
-            T.copy(A[bx * 64, 0], b)
-            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
-            T.copy(c, out)
-            T.copy(out, C[by * 64, bx * 64])
-
-    kernel = on.compile(main, -1, pass_configs={"tl.disable_tile_forwarding": not forwards})
-    a = on.randint(-2, 3, 200, 64, dtype=torch.float16)
-    assert torch.equal(kernel(a).float(), a.float() @ a.float().T)
-    assert ("tl::tma_store<" in kernel.get_kernel_source()) == forwards
-
-
 @pytest.mark.parametrize(("panel", "order"), [(3, "row"), (2, "column"), (16, "row")])
 def test_every_block_runs_once_in_any_order(on, panel, order):
     n = T.dynamic("n")
@@ -169,30 +150,6 @@ def test_the_plain_gemm_compiles_to_hopper_instructions_without_spills(tile, thr
         (tmp_path / "gemm.cubin").write_bytes(binary.cubin)
         sass = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "gemm.cubin"], text=True)
         assert "HGMMA" in sass and "UTMALDG" in sass
-
-
-@pytest.mark.parametrize("reads_back", [False, True])
-def test_an_accumulator_is_added_by_tma_only_if_nothing_looks_at_the_sum(on, reads_back):
-    @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32"), Seen: T.Tensor((64,), "float32")):
-        with T.Kernel(1):
-            a = T.alloc_shared((64, 64), "float16")
-            c = T.alloc_fragment((64, 64), "float32")
-            T.copy(A, a)
-            T.gemm(a, a, c, clear_accum=True)
-            for _ in range(3):
-                T.atomic_add(C, c)
-            if reads_back:
-                T.sync_threads()
-                for i in T.Parallel(64):
-                    Seen[i] = T.atomic_max(C[i, i], -1e9, return_prev=True)
-
-    kernel = on.compile(main)
-    a, c, seen = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64), on.zeros(64)
-    kernel(a, c, seen)
-    assert torch.equal(c, 3 * a.float() @ a.float())
-    assert torch.equal(seen, c.diagonal() * reads_back)
-    assert ("tl::tma_store<true>" in kernel.get_kernel_source()) != reads_back
 
 
 def tile_of(x, step):
@@ -312,34 +269,6 @@ def test_a_trip_count_is_read_once(on, gemms, arch):
     assert torch.equal(on.compile(main, -1, arch)(k, 5), expected)
 
 
-@pytest.mark.parametrize("case", ["narrow", "short", "run-time", "half sum", "offset"])
-def test_part_of_an_accumulator_is_stored(on, case):
-    dtype = "float16" if case == "half sum" else "float32"
-
-    @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), n: T.int32, C: T.Tensor((64, 64), dtype)):
-        with T.Kernel(1):
-            a = T.alloc_shared((64, 64), "float16")
-            c = T.alloc_fragment((64, 64), "float32")
-            T.copy(A, a)
-            T.gemm(a, a, c, clear_accum=True)
-            if case == "half sum":
-                for i, j in T.Parallel(64, 64):
-                    T.atomic_add(C[i, j], c[i, j])
-            elif case == "offset":
-                T.copy(c, C[n - 64, 0])
-            else:
-                for i, j in T.Parallel({"short": 40, "run-time": n}.get(case, 64), 32 if case == "narrow" else 64):
-                    C[i, j] = c[i, j]
-
-    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64, dtype=getattr(torch, dtype))
-    on.compile(main)(a, 40, c)
-    expected = (a.float() @ a.float()).roll(-24 if case == "offset" else 0, 0)
-    expected[64 if case in ("narrow", "half sum") else 40 :] = 0
-    expected[:, 32 if case == "narrow" else 64 :] = 0
-    assert torch.equal(c.float(), expected)
-
-
 @pytest.mark.parametrize("case", ["part", "view"])
 def test_a_clear_is_kept_if_more_than_the_gemm_sees_it(on, case):
     @T.prim_func
@@ -363,65 +292,6 @@ def test_a_clear_is_kept_if_more_than_the_gemm_sees_it(on, case):
     on.compile(main)(a, c, d)
     assert torch.equal(c, torch.nn.functional.pad(a.float() @ a.float(), (0, 64)))
     assert not d.any()
-
-
-def test_a_staged_tile_that_says_where_it_goes(on):
-    @T.prim_func
-    def main(A: T.Tensor((64,), "int32"), B: T.Tensor((128,), "int32")):
-        with T.Kernel(1):
-            values = T.alloc_fragment((64,), "int32")
-            staged = T.alloc_shared((64,), "int32")
-            T.copy(A, values)
-            T.copy(values, staged)
-            T.copy(staged, B[staged[0]])
-
-    a, b = on.tensor(range(8, 72), torch.int32), on.zeros(128, dtype=torch.int32)
-    on.compile(main)(a, b)
-    assert torch.equal(b, torch.nn.functional.pad(a, (8, 56)))
-
-
-@pytest.mark.parametrize("source", ["scalar", "fragment", "shared"])
-def test_rows_of_an_accumulator_go_to_places_of_their_own(on, source):
-    @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), Gaps: T.Tensor((64,), "int32"), C: T.Tensor((128, 64), "float32")):
-        with T.Kernel(1):
-            a = T.alloc_shared((64, 64), "float16")
-            c = T.alloc_fragment((64, 64), "float32")
-            gaps = (T.alloc_fragment if source == "fragment" else T.alloc_shared)((64,), "int32")
-            gap = T.alloc_var("int32")
-            T.copy(A, a)
-            T.copy(Gaps, gaps)
-            T.gemm(a, a, c, clear_accum=True)
-            for i, j in T.Parallel(64, 64):
-                if source == "scalar":
-                    gap = Gaps[i]
-                    C[T.max(gap, 0) + i, j] = c[i, j]
-                else:
-                    C[T.max(gaps[5], 0) + i, j] = c[i, j]
-
-    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(128, 64)
-    on.compile(main)(a, on.tensor(range(64), torch.int32), c)
-    expected = torch.zeros_like(c)
-    expected[slice(0, 128, 2) if source == "scalar" else slice(5, 69)] = a.float() @ a.float()
-    assert torch.equal(c, expected)
-
-
-def test_a_store_whose_place_follows_the_thread(on):
-    @T.prim_func
-    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((2, 64, 64), "float32")):
-        with T.Kernel(1):
-            a = T.alloc_shared((64, 64), "float16")
-            c = T.alloc_fragment((64, 64), "float32")
-            T.copy(A, a)
-            T.gemm(a, a, c, clear_accum=True)
-            half = T.get_thread_binding() % 2
-            for i, j in T.Parallel(64, 64):
-                T.atomic_add(C[half, i, j], c[i, j])
-
-    a, c = on.randint(1, 3, 64, 64, dtype=torch.float16), on.zeros(2, 64, 64)
-    on.compile(main)(a, c)
-    assert torch.equal(c.sum(0), a.float() @ a.float())
-    assert c[0].any() and c[1].any()
 
 
 def test_a_mask_that_follows_the_thread_does_not_become_the_gemms_clear(on):
@@ -488,3 +358,83 @@ def test_blocks_that_wait_for_earlier_ones_keep_their_order(on):
     kernel(x, totals)
     assert torch.equal(totals.long(), x[:, 0].cumsum(0).cumsum(0) + 1)
     assert not any("longest first" in text for _, text in kernel.lowered.decisions)
+
+
+def test_blocks_that_wait_for_earlier_ones_are_not_paired(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 128), "float16"), Done: T.Tensor((135,), "int32"), O: T.Tensor((134, 64, 64), "float32")):
+        with T.Kernel(134) as bx:
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            while T.atomic_add(Done[bx], 0, return_prev=True) < 128:
+                pass
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, c)
+            T.copy(c, O[bx, :, :])
+            T.atomic_add(Done[bx + 1], 1)
+
+    a, done = on.randint(-2, 3, 64, 128, dtype=torch.float16), on.tensor([128] + [0] * 134, torch.int32)
+    expected = sum(x @ x for x in a.float().split(64, 1))
+    assert torch.equal(on.compile(main, -1)(a, done), expected.expand(134, 64, 64))
+
+
+@pytest.mark.parametrize(("switch", "blocks"), [(None, 1), (None, 133), ("alternate_stages", 1), ("stmatrix", 1)])
+def test_a_computed_operand_takes_two_stages_in_turn(on, switch, blocks):
+    """One warp group multiplies rows that the other one wrote."""
+
+    @T.prim_func
+    def main(K: T.Tensor((300, 64), "float16"), trips: T.int32, O: T.Tensor((blocks, 128, 64), "float32")):
+        with T.Kernel(blocks, threads=256) as bx:
+            k, computed = (T.alloc_shared((128, 64), "float16") for _ in range(2))
+            s, o = (T.alloc_fragment((128, 64), "float32") for _ in range(2))
+            T.clear(o)
+            for step in T.Pipelined(trips, num_stages=2):
+                T.copy(K[step * 64, 0], k)
+                T.gemm(k, k[0:64, :], s, clear_accum=True)
+                T.copy(s, computed)
+                T.gemm(k, computed[64:128, :], o)
+            T.copy(o, O[bx, :, :])
+
+    kernel = on.compile(main, -1, pass_configs={f"tl.disable_{switch}": True} if switch else {})
+    k = on.randint(-2, 3, 300, 64, dtype=torch.float16)
+    tiles = torch.nn.functional.pad(k.float(), (0, 0, 0, 84)).unfold(0, 128, 64).mT
+    for trips in (0, 1, 2, 5) if blocks == 1 else (1,):
+        expected = (tiles[:trips] @ tiles[:trips, 64:] @ tiles[:trips, :64]).sum(0)
+        assert torch.equal(kernel(k, trips), expected.expand(blocks, 128, 64))
+    assert ("two stages in turn" in kernel.explain()) == (switch != "alternate_stages")
+    assert ("stmatrix" in kernel.explain()) == (switch != "stmatrix")
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_load_started_before_a_barrier_is_not_read_only(on, is_on):
+    @T.prim_func
+    def main(X: T.Tensor((1000,), "float32"), W: T.Tensor((1000,), "float32"), Y: T.Tensor((1000,), "float32")):
+        with T.Kernel(1):
+            x, w = (T.alloc_fragment((1024,), "float32") for _ in range(2))
+            total = T.alloc_fragment((1,), "float32")
+            T.copy(X[0], x)
+            T.copy(W[0], w)
+            T.reduce_sum(x, total)
+            for i in T.Parallel(1024):
+                Y[i] = w[i] * total[0]
+
+    kernel = on.compile(main, -1, pass_configs={"tl.disable_early_loads": not is_on})
+    x, w = on.randint(-9, 10, 2, 1000, dtype=torch.float32)
+    assert torch.equal(kernel(x, w), w * x.sum())
+    assert re.findall(r"TL_RESTRICT (\w)", kernel.get_kernel_source()) == (["X"] if is_on else ["X", "W"])
+
+
+def test_a_thread_that_copies_from_several_rows_copies_asynchronously(on):
+    @T.prim_func
+    def main(X: T.Tensor((4, 512), "float32"), Y: T.Tensor((4, 512), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((4, 512), "float32")
+            T.copy(X, tile)
+            for i, j in T.Parallel(4, 512):
+                Y[i, j] = tile[3 - i, 511 - j]
+
+    kernel, x = on.compile(main, -1), on.randn(4, 512)
+    assert torch.equal(kernel(x), x.flip(0, 1))
+    assert "move_async<16>" in kernel.get_kernel_source()

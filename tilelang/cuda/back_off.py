@@ -16,6 +16,7 @@ from tilelang.transform.shared_memory import SharedMemoryOverflow
 _SHORT_LIVES = {
     PassConfigKey.TL_DISABLE_TMA_STORE: True,
     PassConfigKey.TL_DISABLE_PERSISTENT: True,
+    PassConfigKey.TL_DISABLE_ALTERNATE_STAGES: True,
     PassConfigKey.TL_DISABLE_GEMM_OVERLAP: True,
 }
 _NO_LOADS_AHEAD = {PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True, PassConfigKey.TL_ENABLE_ASYNC_COPY: False}

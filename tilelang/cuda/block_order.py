@@ -7,6 +7,7 @@ kernel each resident block walks through many tiles, so that the next one loads 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from tilelang.config import PassConfigKey
@@ -28,6 +29,8 @@ _TYPICAL_SIZE = 4096  # Stands in for a run-time size when only a trend is neede
 
 
 def order_blocks(kernel: Kernel, context: Context) -> None:
+    if _text_reads_the_grid(kernel):
+        return
     roles = kernel.notes.get("roles")
     # Blocks that wait for one another rely on the order in which they start.
     may_wait = _polls(kernel) or (roles is None and effects_of(kernel.body).opaque)
@@ -84,6 +87,16 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
     context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if persistent else ""))
 
 
+def may_pair_blocks(kernel: Kernel) -> bool:
+    """Whether two blocks can be made to run in step. One that waits for the other would hang."""
+    return not _polls(kernel) and not _text_reads_the_grid(kernel)
+
+
+def _text_reads_the_grid(kernel: Kernel) -> bool:
+    """Whether CUDA text that the program brings asks for its block's place, which a new order would change."""
+    return any(re.search(r"\b(blockIdx|gridDim|n?ctaid)\b", text) for text in kernel.notes["prelude"])
+
+
 def _polls(kernel: Kernel) -> bool:
     loops = (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.While)
     return any(access.atomic for loop in loops for access in effects_of(loop).accesses)
@@ -100,7 +113,11 @@ def _can_persist(kernel: Kernel, context: Context) -> bool:
     trial.notes["held"] = _held_to_the_end(kernel)
     if context.on(PassConfigKey.TL_DISABLE_PERSISTENT) or place_buffers(trial, True)[1] > context.machine.shared_bytes:
         return False
-    tiles, trips = ir.static(math.prod(kernel.grid)), [loop.extent for loop in pipelined_loops(kernel)]
+    loops = pipelined_loops(kernel)
+    # Persistent blocks stay in step, so their atomics would all meet at the same addresses.
+    if any(access.atomic for loop in loops for access in effects_of(loop).accesses):
+        return False
+    tiles, trips = ir.static(math.prod(kernel.grid)), [loop.extent for loop in loops]
     # The hardware's scheduler balances uneven tiles; a fixed deal would not.
     changing = walk.defined_variables(kernel.body) | set(kernel.block_vars)
     is_even = not walk.variables(*trips) & changing and all(map(walk.is_pure, trips))

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda import tma
-from tilelang.cuda.arch import RESERVED_SHARED_BYTES, WARP
+from tilelang.cuda.arch import WARP
 from tilelang.cuda.lowering import Lowering, device, unrolled
-from tilelang.cuda.occupancy import resident_blocks
+from tilelang.cuda.matrix_stores import BLOCK_COLUMNS, lane_offsets, store_block
+from tilelang.cuda.occupancy import pipelined_loops, shared_budget
+from tilelang.cuda.tile_stores import TileStore, added_to, has_accumulators
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of, expression_effects
-from tilelang.ir.facts import Facts
+from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access, Region
-from tilelang.layout import FragmentLayout, SharedLayout
-from tilelang.layout.matrix import TILE_ROWS, warp_grid
+from tilelang.layout import SharedLayout
+from tilelang.layout.matrix import TILE_ROWS
 from tilelang.transform.barriers import group_barrier
 from tilelang.transform.context import Context
-from tilelang.transform.contiguity import window_of
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.forward_tiles import forward_copies
 from tilelang.transform.shared_memory import place_buffers, stage_bytes
@@ -43,6 +45,7 @@ class BulkStore(ops.TileOp):
     ends_accesses = False
     src: Region
     dst: Region
+    warps: tuple[int, int]
     staging: Buffer
     """Of shape (warps, slots, 16, panel)."""
     is_summed: bool = False
@@ -51,52 +54,82 @@ class BulkStore(ops.TileOp):
         return [self.src.read(), self.dst.write(self.is_summed, asynchronous=True)]
 
     def lower(self, at: Lowering) -> list[Stmt]:
-        layout, span, staging = at.kernel.layouts[self.src.buffer], self.span, self.staging
-        warps_m, warps_n = warp_grid(layout) or (1, 1)
-        _, slots, _, panel = ir.shape_of(staging)
-        columns, values, lane = layout.shape[1] // warps_n, at.registers[self.src.buffer], at.lane
-        box = [1] * len(self.dst.extents)
-        box[self.dst.axes[0]], box[-1] = TILE_ROWS, panel
-        descriptor = tma.TensorMap(
-            self.dst.buffer, tuple(box), at.kernel.layouts[staging].swizzle, self.is_summed
-        ).reference()
+        layout, span = at.kernel.layouts[self.src.buffer], self.span
+        _, slots, _, panel = ir.shape_of(self.staging)
+        chunks, is_first_lane = layout.registers // (panel // 2), ir.equals(at.lane, 0)
+        # A fence takes long, so if every chunk has a slot they share one. Otherwise the slots are used in turn.
+        together = chunks if slots == chunks else 1
 
-        def chunk(number: Expr) -> list[Stmt]:
-            slot, first = [at.warp, number % slots], number * (panel // 2)
+        def batch(number: Expr) -> list[Stmt]:
+            def each(step: Callable[[Lowering, Expr], Stmt]) -> Stmt:
+                return unrolled(together, lambda offset: step(at, number * together + offset), span)
 
-            def matrices(block: Expr) -> Stmt:
-                target = ir.address(ir.load(staging, [*slot, lane % 16, block * 16 + lane // 16 * 8]), "w")
-                return device(
-                    "store_matrices", target, ir.address(ir.load(values, [first + block * 8]), "r"), span=span
-                )
-
-            def pairs(pair: Expr) -> Stmt:
-                target = ir.load(staging, [*slot, pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2])
-                return move(target, ir.load(values, [first + pair * 2]), 2, ir.as_expr(True), span)
-
-            row = (number // (columns // panel) * warps_m + at.warp % warps_m) * TILE_ROWS
-            column = at.warp // warps_m * columns + number % (columns // panel) * panel
-            operands = (
-                descriptor,
-                panel_address(staging, [*slot, 0, 0], "r"),
-                *tma.coordinates(self.dst.indices([row, column])),
-            )
-            issue = [
-                device("tma_store", *operands, template=(self.is_summed,), span=span),
-                device("tma_store_commit", span=span),
-            ]
             return [
-                ir.when(ir.equals(lane, 0), device("tma_store_wait_read", template=(slots - 1,), span=span)),
+                ir.when(is_first_lane, device("tma_store_wait_read", template=(slots // together - 1,), span=span)),
                 device("sync_warp", span=span),
-                unrolled(panel // 16, matrices, span)
-                if dtypes.size(self.src.dtype) == 2
-                else unrolled(panel // 4, pairs, span),
+                each(self.stage),
                 device("fence_proxy_async", span=span),
                 device("sync_warp", span=span),
-                ir.when(ir.equals(lane, 0), issue, span=span),
+                ir.when(is_first_lane, [each(self.send), device("tma_store_commit", span=span)], span=span),
             ]
 
-        return [unrolled(layout.registers // (panel // 2), chunk, span)]
+        return [unrolled(chunks // together, batch, span)]
+
+    def stage(self, at: Lowering, chunk: Expr) -> Stmt:
+        """Put 16 rows of one panel in the chunk's slot."""
+        _, slots, _, panel = ir.shape_of(self.staging)
+        lane, first, span = at.lane, chunk * (panel // 2), self.span
+
+        def slot(row: Expr, column: Expr) -> Expr:
+            return ir.load(self.staging, [at.warp, chunk % slots, row, column])
+
+        def held(register: Expr) -> Expr:
+            return ir.load(at.registers[self.src.buffer], [first + register])
+
+        def choose(test: Expr, a: Expr, b: Expr) -> Expr:
+            return ir.pure("pick", [test, held(a), held(b)], self.src.dtype)
+
+        def matrices(block: Expr) -> Stmt:
+            down, across = lane_offsets(lane)
+            return store_block(slot(down, block * BLOCK_COLUMNS + across), held(block * 8), span)
+
+        def pair(number: Expr) -> Stmt:
+            target = slot(number % 2 * 8 + lane // 4, number // 2 * 8 + lane % 4 * 2)
+            return move(target, held(number * 2), 2, ir.as_expr(True), span)
+
+        def pair_of_words(number: Expr) -> list[Stmt]:
+            # The swizzle gives two rows' 32 bytes the same banks, so one of the two starts at the panel's middle.
+            is_shifted, other = lane // (128 // panel) % 2, (number + panel // 8) % (panel // 4)
+            column = (number // 2 ^ is_shifted * (panel // 16)) % (panel // 8) * 8 + lane % 4 * 2
+            words = ir.new_buffer("words", [2], self.src.dtype, ir.LOCAL)
+            return [
+                ir.AllocBuffer(words),
+                *(
+                    ir.store(words, [word], choose(is_shifted > 0, other * 2 + word, number * 2 + word))
+                    for word in (0, 1)
+                ),
+                move(slot(number % 2 * 8 + lane // 4, column), ir.load(words, [0]), 2, ir.as_expr(True), span),
+            ]
+
+        size = dtypes.size(self.src.dtype)
+        if size == 2:
+            return unrolled(panel // BLOCK_COLUMNS, matrices, span)
+        return unrolled(panel // 4, pair_of_words if size == 4 and panel > 8 else pair, span)
+
+    def send(self, at: Lowering, chunk: Expr) -> Stmt:
+        warps_m, warps_n = self.warps
+        _, slots, _, panel = ir.shape_of(self.staging)
+        columns, box = self.src.shape[1] // warps_n, [1] * len(self.dst.extents)
+        box[self.dst.axes[0]], box[-1] = TILE_ROWS, panel
+        swizzle = at.kernel.layouts[self.staging].swizzle
+        row = (chunk // (columns // panel) * warps_m + at.warp % warps_m) * TILE_ROWS
+        column = at.warp // warps_m % warps_n * columns + chunk % (columns // panel) * panel
+        operands = (
+            tma.TensorMap(self.dst.buffer, tuple(box), swizzle, self.is_summed).reference(),
+            panel_address(self.staging, [at.warp, chunk % slots, 0, 0], "r"),
+            *tma.coordinates(self.dst.indices([row, column])),
+        )
+        return device("tma_store", *operands, template=(self.is_summed,), span=self.span)
 
 
 def _is_enabled(kernel: Kernel, context: Context) -> bool:
@@ -110,56 +143,53 @@ def _is_enabled(kernel: Kernel, context: Context) -> bool:
     return context.machine.is_hopper and not is_off and not signals
 
 
-def _is_addition(stmt: Stmt) -> bool:
-    return ir.call_name(stmt) == "atomic" and ir.call_attrs(stmt.value)["operator"] == "add"
+class _Targets:
+    """Which windows of a kernel's tensors the engine may write."""
 
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.kernel, self.context, self.facts = kernel, context, kernel.facts()
+        self.touches = Counter(kernel.storage(access.buffer) for access in effects_of(kernel.body).accesses)
+        elements = map(added_to, walk.substatements(kernel.body))
+        self.additions = Counter(kernel.storage(element.source) for element in elements if element is not None)
 
-def _can_store(window: Region, is_summed: bool, kernel: Kernel, context: Context, facts: Facts) -> bool:
-    size, storage = dtypes.size(window.dtype), kernel.storage(window.buffer)
-    touches = [access for access in effects_of(kernel.body).accesses if kernel.storage(access.buffer) in {storage}]
-    # The engine's additions land at any time, so only other additions may meet them.
-    sums = [stmt.value.args[0].args[0].source for stmt in walk.substatements(kernel.body) if _is_addition(stmt)]
-    is_alone = len(touches) == (sum(kernel.storage(tensor) in {storage} for tensor in sums) if is_summed else 1)
-    ends_on_chunk = not len(window.buffer.ty.strides) or facts.is_multiple(ir.shape_of(window.buffer)[-1] * size, 16)
-    return (
-        is_alone and ends_on_chunk and size <= 4 and len(window.axes) == 2 and not window.steps
-        and all(map(facts.is_nonnegative, window.starts)) and not tma.tensor_obstacle(window, kernel, context, facts)
-    )  # fmt: skip
+    def allow(self, window: Region, is_summed: bool) -> bool:
+        size, storage, facts = dtypes.size(window.dtype), self.kernel.storage(window.buffer), self.facts
+        # The engine's additions land at any time, so only other additions may meet them.
+        is_alone = self.touches[storage] == (self.additions[storage] if is_summed else 1)
+        row_bytes = ir.shape_of(window.buffer)[-1] * size
+        return (
+            is_alone
+            and (not len(window.buffer.ty.strides) or facts.is_multiple(row_bytes, 16))
+            and (window.dtype in _SUMMABLE if is_summed else size <= 4)
+            and len(window.axes) == 2
+            and not window.steps
+            and all(map(facts.is_nonnegative, window.starts))
+            and not tma.tensor_obstacle(window, self.kernel, self.context, facts)
+        )
 
 
 def forward_tiles(kernel: Kernel, context: Context) -> None:
     """Drop the program's own trips through shared memory where the compiler has a better way."""
     if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING):
         return
-    stmts, facts = list(walk.substatements(kernel.body)), kernel.facts()
-    has_gemm = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in stmts)
-    is_pipelined = any(type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages") for stmt in stmts)
+    has_gemm = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(kernel.body))
+    is_pipelined = bool(pipelined_loops(kernel))
+    targets = _Targets(kernel, context) if has_gemm and _is_enabled(kernel, context) else None
 
     def is_wanted(copy: ops.Copy) -> bool:
         if copy.src.space == ir.GLOBAL:
             return not has_gemm and not is_pipelined
         is_whole_tile = ir.same(copy.src.shape, copy.dst.shape) and not copy.disable_tma
-        return not has_gemm or (
-            is_whole_tile and _is_enabled(kernel, context) and _can_store(copy.dst, False, kernel, context, facts)
-        )
+        return not has_gemm or (is_whole_tile and targets is not None and targets.allow(copy.dst, False))
 
     forward_copies(kernel, is_wanted)
 
 
 def use_bulk_stores(kernel: Kernel, context: Context) -> None:
-    has_accumulators = any(
-        isinstance(layout, FragmentLayout) and warp_grid(layout) for layout in kernel.layouts.values()
-    )
-    if not has_accumulators:
+    if not has_accumulators(kernel):
         return
     used = place_buffers(kernel, True)[1]
-    blocks = (
-        resident_blocks(kernel, context, used)
-        if "roles" in kernel.notes
-        else min(2, max(1, context.machine.blocks_by_shared_memory(used)))
-    )
-    # Spend only the memory that costs no resident block.
-    limit = (context.machine.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
+    limit = shared_budget(kernel, context, used)
     if _is_enabled(kernel, context):
         _Stores(kernel, context, limit - used).run()
     for ring in kernel.notes["roles"].rings if kernel.notes.get("persistent") else ():
@@ -174,7 +204,7 @@ def use_bulk_stores(kernel: Kernel, context: Context) -> None:
 class _Stores:
     def __init__(self, kernel: Kernel, context: Context, room: int) -> None:
         self.kernel, self.context, self.room = kernel, context, room
-        self.facts = kernel.facts()
+        self.targets = _Targets(kernel, context)
         self.uniformity = Uniformity(kernel)
         loops = (
             stmt
@@ -192,55 +222,29 @@ class _Stores:
         nest = Nest.match(stmt)
         if nest is None:
             return None
-        layout = nest.notes.get("layout")
-        *bindings, last = ir.statements(nest.body) or [nest.body]
-        is_summed = _is_addition(last)
-        if layout is None or nest.notes.get("disable_tma") or not (is_summed or type(last) is ir.BufferStore):
+        store = TileStore.match(nest, ir.GLOBAL, self.targets.facts, self.uniformity)
+        if store is None or nest.notes.get("disable_tma") or not self.targets.allow(store.window, store.is_summed):
             return stmt
-        target, value = (
-            (last.value.args[0].args[0], last.value.args[1])
-            if is_summed
-            else (ir.load(last.buffer, last.indices), last.value)
-        )
-        grid, dtype = warp_grid(layout), ir.dtype_of(value)
-        if (
-            ir.space_of(target.source) != ir.GLOBAL
-            or grid is None
-            or layout.replicas > 1
-            or layout.padded_shape != layout.shape
-        ):
-            return stmt
-        window = window_of(target.source, target.indices, nest, self.facts)
-        # One lane names the place for its whole warp, and does so after the loop.
-        if window is None or self.uniformity.varies(*window.starts) or (is_summed and dtype not in _SUMMABLE):
-            return stmt
-        if expression_effects(*window.starts).reads & effects_of(stmt).writes:
-            return stmt
-        staging = (
-            self.staging(layout, grid, dtype, group)
-            if _can_store(window, is_summed, self.kernel, self.context, self.facts)
-            else None
-        )
+        window, is_summed, staging = store.window, store.is_summed, self.staging(store, group)
         if staging is None:
             return stmt
-        self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(dtype))
+        self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
         self.context.decide(
             stmt.span,
             f"{'atomic add' if is_summed else 'store'}: TMA, from {ir.shape_of(staging)[1]} staging slots per warp",
         )
-        result = self.kernel.allocate(f"{window.buffer.name}_tile", layout.shape, dtype, ir.FRAGMENT, layout)
-        compute = nest.with_body([*bindings, ir.store(result, nest.vars, value, last.span)]).to_stmt()
+        compute, result = store.into_registers(self.kernel)
         # The engine does not order two stores to one place, which a loop could make.
         drain = (
             [device("tma_store_wait", template=(0,)), group_barrier()]
             if stmt in self.repeated and not is_summed
             else []
         )
-        return [compute, *drain, BulkStore(Region.whole(result), window, staging, is_summed, span=stmt.span).to_stmt()]
+        return [compute, *drain, BulkStore(result, window, store.warps, staging, is_summed, span=stmt.span).to_stmt()]
 
-    def staging(self, layout: FragmentLayout, grid: tuple[int, int], dtype: str, group: Group) -> Buffer | None:
-        columns, warps = layout.shape[1] // grid[1], group.count // WARP
-        swizzle = math.gcd(columns * dtypes.size(dtype), 128)
+    def staging(self, store: TileStore, group: Group) -> Buffer | None:
+        layout, dtype, warps = store.layout, store.window.dtype, group.count // WARP
+        swizzle = math.gcd(store.columns * dtypes.size(dtype), 128)
         if swizzle < 32:
             return None
         panel = swizzle // dtypes.size(dtype)

@@ -27,6 +27,8 @@ _OPERATORS = {
     ir.BitwiseXor: "^", ir.And: "&", ir.Or: "|", ir.LT: "<", ir.LE: "<=", ir.GT: ">", ir.GE: ">=", ir.EQ: "==",
     ir.NE: "!=", ir.Not: "not", ir.Select: "?",
 }  # fmt: skip
+_DIVISIONS = (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)
+_CHOICES = (ir.And, ir.Or, ir.Select)
 _MAX_HOST_LOOP = 4096
 Plan = dict[str, Any]
 
@@ -34,6 +36,17 @@ Plan = dict[str, Any]
 def plan_launches(lowered: ir.PrimFunc, printed: Sequence[PrintedKernel], context: Context) -> Plan:
     # The round trip leaves nothing of TVM's in it, not even its kind of string.
     return json.loads(json.dumps(_Planner(lowered, printed, context).plan()))
+
+
+def _conversion(dtype: str) -> list[Any]:
+    """What follows a value to cast it. A size too large for int32 is left whole, for the launcher to refuse."""
+    bits = dtypes.bits(dtype)
+    if dtype == "bool":
+        return [0, "!="]
+    if bits == 64 or dtype == "int32":
+        return []
+    mask, half = 2**bits - 1, 2 ** (bits - 1)
+    return [mask, "&"] if dtype.startswith("u") else [half, "+", mask, "&", half, "-"]
 
 
 class _Planner:
@@ -51,7 +64,8 @@ class _Planner:
             self.slot_names += [f"{var.name}"] * (3 if ir.is_buffer(var) else 1)
         return self.slots[var]
 
-    def postfix(self, expr: Expr) -> list[Any]:
+    def postfix(self, expr: Expr, is_needed: Expr = True) -> list[Any]:
+        """The launcher computes every operand, so where the value is not needed it must not divide by zero."""
         if ir.static(expr) is not None:
             return [ir.static(expr)]
         kind = ir.Select if ir.call_name(expr) == "if_then_else" else type(expr)
@@ -62,9 +76,16 @@ class _Planner:
             )
         if kind is ir.Var:
             return [f"${self.slot(expr)}"]
-        return [item for operand in walk.operands(expr) for item in self.postfix(operand)] + (
-            [] if kind is ir.Cast else [_OPERATORS[kind]]
-        )
+        first, *others = walk.operands(expr)
+        items = self.postfix(first, is_needed)
+        if kind is ir.Cast:
+            return items + _conversion(ir.dtype_of(expr))
+        if kind in _DIVISIONS and ir.static(others[0]) is None and ir.static(is_needed) != 1:
+            return [*items, *self.postfix(is_needed), *self.postfix(others[0], is_needed), 1, "?", _OPERATORS[kind]]
+        for place, operand in enumerate(others):
+            is_chosen = (first, ir.negate(first))[place or kind is ir.Or] if kind in _CHOICES else True
+            items += self.postfix(operand, ir.all_of([is_needed, is_chosen]))
+        return [*items, _OPERATORS[kind]]
 
     def size(self, expr: Expr) -> dict[str, Any]:
         """A shape or stride. If it is `scale * symbol + offset`, an argument can give the symbol its value."""

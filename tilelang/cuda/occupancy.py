@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP
+from tilelang.cuda.arch import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, WARP, WARP_GROUP
 from tilelang.cuda.gemm_plan import WGMMA_SPARE_REGISTERS
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -66,6 +66,15 @@ def resident_blocks(kernel: Kernel, context: Context, shared_bytes: int) -> int:
     asked = kernel.notes.get("min_blocks")
     possible = [blocks for blocks in range(2, min(limit, asked or limit) + 1) if _at_entry(consumers, blocks) >= widest]
     return max((blocks for blocks in possible if asked or most_registers(consumers, blocks) >= needed), default=1)
+
+
+def shared_budget(kernel: Kernel, context: Context, used: int) -> int:
+    """How far a block's shared memory may grow from `used` bytes without costing a resident block."""
+    if "roles" in kernel.notes:
+        blocks = resident_blocks(kernel, context, used)
+    else:
+        blocks = min(2, max(1, context.machine.blocks_by_shared_memory(used)))
+    return (context.machine.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
 
 
 def divide_registers(kernel: Kernel, context: Context) -> None:

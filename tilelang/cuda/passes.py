@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from tilelang.cuda.alternate import alternate_stages
 from tilelang.cuda.block_order import order_blocks
 from tilelang.cuda.bulk_stores import forward_tiles, use_bulk_stores
 from tilelang.cuda.collectives import allocate_scratch
 from tilelang.cuda.explicit import lower_explicit_calls, plan_explicit_work, record_explicit_operands
 from tilelang.cuda.explicit_registers import trade_registers
 from tilelang.cuda.lower_ops import lower_ops
+from tilelang.cuda.matrix_stores import use_matrix_stores
 from tilelang.cuda.occupancy import divide_registers
 from tilelang.cuda.overlap import overlap_gemms
 from tilelang.cuda.specialize import specialize_warps
@@ -15,6 +17,7 @@ from tilelang.transform.barriers import insert_barriers
 from tilelang.transform.borrowing import borrow_shared_memory
 from tilelang.transform.context import record_arguments
 from tilelang.transform.distribute import distribute_loops
+from tilelang.transform.early_loads import keep_loads_early
 from tilelang.transform.empty_work import drop_empty_work
 from tilelang.transform.expand_ops import expand_ops
 from tilelang.transform.flatten import flatten_buffers
@@ -59,13 +62,16 @@ PASSES: tuple[KernelPass, ...] = (
     order_blocks,
     use_bulk_stores,
     overlap_gemms,
+    alternate_stages,
     distribute_loops,
     plan_shared_memory,
     borrow_shared_memory,
     divide_registers,
+    use_matrix_stores,
     trade_registers,
     lower_explicit_calls,
     insert_barriers,
+    keep_loads_early,
     # Write out what one thread does.
     lower_ops,
     vectorize,

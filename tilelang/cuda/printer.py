@@ -94,9 +94,10 @@ class _KernelPrinter:
         # `__restrict__` lets loads use the read-only cache, which never sees this launch's stores.
         # Such loads may also be moved above the wait for the previous grid.
         is_exclusive = not (kernel.notes["tensors_may_overlap"] or kernel.notes.get("dependent_launch") or pointed)
+        in_order = written | kernel.notes.get("early_loads", frozenset())
         parameters = [
             f"tl::tensor<{'' if tensor in written else 'const '}{c_type(ir.dtype_of(tensor))}>"
-            f"{' TL_RESTRICT' if is_exclusive and tensor not in written else ''} {self.names.define(tensor)}"
+            f"{' TL_RESTRICT' if is_exclusive and tensor not in in_order else ''} {self.names.define(tensor)}"
             for tensor in tensors
         ]
         parameters += [f"{c_type(ir.dtype_of(var))} {self.names.define(var)}" for var in scalars]

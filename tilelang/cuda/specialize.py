@@ -11,9 +11,11 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda import tma
 from tilelang.cuda.arch import WARP, WARP_GROUP
+from tilelang.cuda.block_order import may_pair_blocks
+from tilelang.cuda.occupancy import pipelined_loops
 from tilelang.cuda.rings import Acquire, Fetch, Release, Reserve, Ring
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective
@@ -25,6 +27,7 @@ from tilelang.transform.shared_memory import place_buffers
 _HARMLESS_CALLS = ("sync_threads", "sync_warp", "check", "print")
 _CLUSTER = 2  # Clusters of 4 leave multiprocessors of an H100 idle.
 _MIN_SHARED_TILE_BYTES = 8192
+_MAX_WORK_PER_BYTE = 288  # Multiplications times their operands' size, which measures the tensor cores' time.
 _STREAMED_BYTES = 32 << 20
 
 
@@ -42,9 +45,7 @@ class Roles:
 
 def specialize_warps(kernel: Kernel, context: Context) -> None:
     is_off = context.on(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED) or context.on(PassConfigKey.TL_DISABLE_TMA_LOWER)
-    pipelined = [
-        stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
-    ]
+    pipelined = pipelined_loops(kernel)
     if is_off or not context.machine.is_hopper or not pipelined:
         return
     obstacle = _obstacle(kernel)
@@ -113,8 +114,18 @@ class _Splitter:
         # Starting clusters costs more than multicast saves in a grid of one wave.
         blocks = ir.static(math.prod(kernel.grid))
         is_large = blocks is None or blocks > context.machine.multiprocessors
-        is_wanted = is_large and not context.on(PassConfigKey.TL_DISABLE_MULTICAST)
-        self.axis = self.cluster_axis(facts) if is_wanted else None
+        is_allowed = may_pair_blocks(kernel) and not context.on(PassConfigKey.TL_DISABLE_MULTICAST)
+        self.axis = self.cluster_axis(facts) if is_allowed and is_large and self.loads_much() else None
+
+    def looped_loads(self) -> list[tma.TileLoad]:
+        return [self.loads[life.fill] for lives in self.lives.values() for life in lives if life.stages]
+
+    def loads_much(self) -> bool:
+        """Whether the loops ask enough of L2 to make up for tying two blocks to the slower one's pace."""
+        looped = {stmt for loop in pipelined_loops(self.kernel) for stmt in walk.substatements(loop)}
+        gemms = (op for op in map(ops.tile_op, looped) if isinstance(op, ops.Gemm))
+        work = sum(math.prod(gemm.mnk) * dtypes.size(gemm.a.dtype) for gemm in gemms)
+        return work <= _MAX_WORK_PER_BYTE * sum(load.bytes for load in self.looped_loads())
 
     def with_eviction(self, load: tma.TileLoad) -> tma.TileLoad:
         """A large tensor of which every block reads its own part should not push other data out of L2.
@@ -140,7 +151,7 @@ class _Splitter:
     def cluster_axis(self, facts: Any) -> int | None:
         """The axis along which a pair of blocks would fetch the most bytes twice."""
         control = self.dependences(list(self.loads), False)
-        looped = [self.loads[life.fill] for lives in self.lives.values() for life in lives if life.stages]
+        looped = self.looped_loads()
         saved = {
             axis: sum(load.bytes for load in looped if var not in self.used[load] and load.boxes(_CLUSTER))
             for axis, (var, extent) in enumerate(zip(self.kernel.block_vars, self.kernel.grid, strict=True))

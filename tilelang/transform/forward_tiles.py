@@ -35,12 +35,17 @@ def keep_scans_in_registers(kernel: Kernel, context: Context) -> None:
             )
     promoted = {}
     for buffer, found in users.items():
-        if ir.space_of(buffer) != ir.SHARED or kernel.has_views(buffer) or None in found:
+        if ir.space_of(buffer) != ir.SHARED or _is_special(kernel, buffer) or None in found:
             continue
         shape = ir.shape_of(buffer)
         if any(isinstance(op, ops.Scan) for op in found) and math.prod(shape) <= SCAN_REGISTERS * kernel.threads:
             promoted[buffer] = kernel.allocate(buffer.name, shape, ir.dtype_of(buffer), ir.FRAGMENT)
     kernel.body = walk.replace_buffers(kernel.body, promoted) if promoted else kernel.body
+
+
+def _is_special(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether the buffer has a second name, or a value of its own for what lies outside a tensor."""
+    return kernel.has_views(buffer) or buffer in kernel.notes.get("safe_values", {})
 
 
 def _has_groups(kernel: Kernel) -> bool:
@@ -54,7 +59,7 @@ def forward_copies(kernel: Kernel, is_wanted: Callable[[ops.Copy], bool]) -> Non
         a, b = ops.tile_op(first), ops.tile_op(second)
         if not isinstance(a, ops.Copy) or not isinstance(b, ops.Copy) or not a.dst.buffer.same_as(b.src.buffer):
             return None
-        if a.dst.space != ir.SHARED or not (a.dst.is_whole and b.src.is_whole) or kernel.has_views(a.dst.buffer):
+        if a.dst.space != ir.SHARED or not (a.dst.is_whole and b.src.is_whole) or _is_special(kernel, a.dst.buffer):
             return None
         if any(copy.per_thread or copy.atomic or copy.unawaited for copy in (a, b)) or a.dst.dtype not in (
             a.src.dtype,

@@ -26,6 +26,8 @@ from tilelang.transform.uniformity import Uniformity
 
 _MAX_ENUMERATED_LOOPS = 64
 _MAX_REMEMBERED = 64
+_ORDERED = "ordered"
+_COMMUTING = {"add", "max", "min", "or"}
 
 
 @lru_cache(maxsize=8)
@@ -44,6 +46,8 @@ class Touch:
     ends: bool = True
     self_managed: bool = False
     """In a group that the program synchronises with other groups itself."""
+    update: str = ""
+    """For a parallel loop's atomics on the buffer, their one operator, or "ordered" if their order shows."""
     stale: frozenset[Expr] = frozenset()
     """Variables that may have changed since."""
     stepped: Expr = None
@@ -54,6 +58,21 @@ class Touch:
         return dataclasses.replace(
             self, stale=self.stale | _defined(loop) if self.stale else _defined(loop), stepped=stepped
         )
+
+
+def _update(nest: Nest, buffer: ir.Buffer) -> str:
+    unused = {stmt.value for stmt in walk.substatements(nest.body) if type(stmt) is ir.Evaluate}
+    operators = {
+        ir.call_attrs(call)["operator"] if call in unused else _ORDERED
+        for call in walk.expressions(nest.body)
+        if ir.call_name(call) in ("atomic", "ordered_atomic") and call.args[0].args[0].source.same_as(buffer)
+    }
+    return operators.pop() if len(operators) == 1 and operators <= _COMMUTING else _ORDERED
+
+
+def _commute(a: Touch, b: Touch) -> bool:
+    """Whether both are atomics that may land in either order. Those of per-thread code have none across threads."""
+    return a.access.atomic and b.access.atomic and (not a.update or not b.update or a.update == b.update != _ORDERED)
 
 
 def summarised(touches: list[Touch]) -> list[Touch]:
@@ -71,6 +90,7 @@ def summarised(touches: list[Touch]) -> list[Touch]:
             touch.group,
             touch.ends,
             touch.self_managed,
+            touch.update,
         )
         if kind not in kinds:
             is_wide = access.indices is None
@@ -97,6 +117,8 @@ class Hazards:
         self.uniformity = Uniformity(kernel)
         self.counters = static_loops(kernel.body)
         self.written = kernel.storages(effects_of(kernel.body).writes)
+        self.alternating = set(kernel.notes.get("alternating", ()))
+        """Buffers whose every write goes to a stage that no thread still uses."""
         self.spaces: tuple[str, ...] = (ir.SHARED, ir.GLOBAL)
         self._footprints: dict[Access, _Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
@@ -108,7 +130,8 @@ class Hazards:
             if space in self.spaces and (space == ir.SHARED or self.kernel.storage(access.buffer) in self.written):
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
                 in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
-                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed)
+                update = _update(nest, access.buffer) if nest is not None and access.atomic else ""
+                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed, update)
         if nest is None and nested:
             self_managed = self_managed or (inner is not None and effects_of(stmt).opaque)
             for child in walk.children(stmt):
@@ -116,11 +139,13 @@ class Hazards:
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
         a, b = earlier.access, later.access
-        if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or (a.atomic and b.atomic):
+        if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or _commute(earlier, later):
             return False
         if not self.overlap(a.buffer, b.buffer) or (
             earlier.self_managed and later.self_managed and earlier.group != later.group
         ):
+            return False
+        if b.is_write and a.buffer.same_as(b.buffer) and b.buffer in self.alternating:
             return False
         if a.asynchronous or b.asynchronous:
             return True

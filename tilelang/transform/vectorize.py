@@ -190,7 +190,7 @@ class _Vectorizer(FactsRewriter):
 
     def direct_move(self, lanes: dict[Expr, int], body: Stmt, span: Span, unawaited: bool) -> Stmt | None:
         """A loop that only copies needs no registers in between."""
-        if type(body) is not ir.BufferStore or len(lanes) > 1:
+        if type(body) is not ir.BufferStore:
             return None
         value, condition = body.value, ir.as_expr(True)
         if ir.call_name(value) == "if_then_else" and ir.same(value.args[2], ir.const(0, ir.dtype_of(value))):
@@ -206,6 +206,8 @@ class _Vectorizer(FactsRewriter):
         if runs[0] is None or runs[1] is None:
             return None
         target, source = runs[0], runs[1]
+        if not target.lane.same_as(source.lane) or not lanes.keys() <= walk.variables(*source.indices):
+            return None
         target.width = source.width = min(target.width, source.width)
         if ir.space_of(target.buffer) == ir.GLOBAL:
             self.context.rely_on_alignment(self.kernel, target.buffer, target.width)

@@ -84,6 +84,8 @@ template <class T> TL_DEVICE T max(T a, T b) {
   if constexpr (Traits<T>::is_float) return float_max(a, b);
   else return a > b ? a : b;
 }
+// `test ? array[i] : array[j]` would choose between addresses, and so move the array out of registers.
+template <class T> TL_DEVICE T pick(bool test, T a, T b) { return test ? a : b; }
 template <class T> TL_DEVICE T min(T a, T b) {
   if constexpr (Traits<T>::is_float) return float_min(a, b);
   else return a < b ? a : b;

@@ -1,0 +1,218 @@
+"""Accumulators that leave by `stmatrix` or TMA must land where plain stores would put them."""
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+
+@pytest.mark.parametrize("forwards", [True, False])
+def test_an_epilogue_through_the_programs_own_shared_tile(on, forwards):
+    @T.prim_func
+    def main(A: T.Tensor((200, 64), "float16"), C: T.Tensor((200, 200), "float16")):
+        with T.Kernel(4, 4) as (bx, by):
+            a, b, out = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A[by * 64, 0], a)
+            T.copy(A[bx * 64, 0], b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, out)
+            T.copy(out, C[by * 64, bx * 64])
+
+    kernel = on.compile(main, -1, pass_configs={"tl.disable_tile_forwarding": not forwards})
+    a = on.randint(-2, 3, 200, 64, dtype=torch.float16)
+    assert torch.equal(kernel(a).float(), a.float() @ a.float().T)
+    assert ("tl::tma_store<" in kernel.get_kernel_source()) == forwards
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_an_accumulator_is_added_by_tma_only_if_nothing_looks_at_the_sum(on, reads_back):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32"), Seen: T.Tensor((64,), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            for _ in range(3):
+                T.atomic_add(C, c)
+            if reads_back:
+                T.sync_threads()
+                for i in T.Parallel(64):
+                    Seen[i] = T.atomic_max(C[i, i], -1e9, return_prev=True)
+
+    kernel = on.compile(main)
+    a, c, seen = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64), on.zeros(64)
+    kernel(a, c, seen)
+    assert torch.equal(c, 3 * a.float() @ a.float())
+    assert torch.equal(seen, c.diagonal() * reads_back)
+    assert ("tl::tma_store<true>" in kernel.get_kernel_source()) != reads_back
+
+
+@pytest.mark.parametrize("case", ["narrow", "short", "run-time", "half sum", "offset"])
+def test_part_of_an_accumulator_is_stored(on, case):
+    dtype = "float16" if case == "half sum" else "float32"
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), n: T.int32, C: T.Tensor((64, 64), dtype)):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            if case == "half sum":
+                for i, j in T.Parallel(64, 64):
+                    T.atomic_add(C[i, j], c[i, j])
+            elif case == "offset":
+                T.copy(c, C[n - 64, 0])
+            else:
+                for i, j in T.Parallel({"short": 40, "run-time": n}.get(case, 64), 32 if case == "narrow" else 64):
+                    C[i, j] = c[i, j]
+
+    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64, dtype=getattr(torch, dtype))
+    on.compile(main)(a, 40, c)
+    expected = (a.float() @ a.float()).roll(-24 if case == "offset" else 0, 0)
+    expected[64 if case in ("narrow", "half sum") else 40 :] = 0
+    expected[:, 32 if case == "narrow" else 64 :] = 0
+    assert torch.equal(c.float(), expected)
+
+
+def test_a_staged_tile_that_says_where_it_goes(on):
+    @T.prim_func
+    def main(A: T.Tensor((64,), "int32"), B: T.Tensor((128,), "int32")):
+        with T.Kernel(1):
+            values = T.alloc_fragment((64,), "int32")
+            staged = T.alloc_shared((64,), "int32")
+            T.copy(A, values)
+            T.copy(values, staged)
+            T.copy(staged, B[staged[0]])
+
+    a, b = on.tensor(range(8, 72), torch.int32), on.zeros(128, dtype=torch.int32)
+    on.compile(main)(a, b)
+    assert torch.equal(b, torch.nn.functional.pad(a, (8, 56)))
+
+
+@pytest.mark.parametrize("source", ["scalar", "fragment", "shared"])
+def test_rows_of_an_accumulator_go_to_places_of_their_own(on, source):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Gaps: T.Tensor((64,), "int32"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            gaps = (T.alloc_fragment if source == "fragment" else T.alloc_shared)((64,), "int32")
+            gap = T.alloc_var("int32")
+            T.copy(A, a)
+            T.copy(Gaps, gaps)
+            T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if source == "scalar":
+                    gap = Gaps[i]
+                    C[T.max(gap, 0) + i, j] = c[i, j]
+                else:
+                    C[T.max(gaps[5], 0) + i, j] = c[i, j]
+
+    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(128, 64)
+    on.compile(main)(a, on.tensor(range(64), torch.int32), c)
+    expected = torch.zeros_like(c)
+    expected[slice(0, 128, 2) if source == "scalar" else slice(5, 69)] = a.float() @ a.float()
+    assert torch.equal(c, expected)
+
+
+def test_a_store_whose_place_follows_the_thread(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            half = T.get_thread_binding() % 2
+            for i, j in T.Parallel(64, 64):
+                T.atomic_add(C[half, i, j], c[i, j])
+
+    a, c = on.randint(1, 3, 64, 64, dtype=torch.float16), on.zeros(2, 64, 64)
+    on.compile(main)(a, c)
+    assert torch.equal(c.sum(0), a.float() @ a.float())
+    assert c[0].any() and c[1].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns"),
+    [("float32", 8), ("float32", 48), ("float32", 256), ("int32", 32), ("float16", 16), ("float16", 96), ("int8", 64)],
+)
+def test_every_width_of_panel_is_staged(on, dtype, columns):
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float16"), C: T.Tensor((100, columns), dtype)):
+        with T.Kernel(1):
+            a = T.alloc_shared((256, 64), "float16")
+            c = T.alloc_fragment((128, columns), "float32")
+            T.copy(A, a)
+            T.gemm(a[0:128, :], a[0:columns, :], c, transpose_B=True, clear_accum=True)
+            T.copy(c, C[0, 0])
+
+    kernel, a = on.compile(main, -1), on.randint(-1, 2, 256, 64, dtype=torch.float16)
+    assert torch.equal(kernel(a).float(), a[:100].float() @ a[:columns].float().T)
+    assert "store: TMA" in kernel.explain()
+
+
+@pytest.mark.parametrize("space", ["global", "shared"])
+def test_skipped_elements_are_not_stored(on, space):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1):
+            a, staged = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            c = T.alloc_fragment((64, 64), "float32")
+            target = C if space == "global" else staged
+            T.copy(A, a)
+            T.clear(staged)
+            T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if j > i:
+                    continue
+                target[i, j] = c[i, j]
+            if space == "shared":
+                T.copy(staged, C)
+
+    a, c = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 64, dtype=torch.float16)
+    on.compile(main)(a, c)
+    assert torch.equal(c.float(), (a.float() @ a.float()).tril())
+
+
+@pytest.mark.parametrize(("policy", "row", "column"), [("FullRow", 0, 0), ("FullCol", 3, 24), ("FullRow", 8, 4)])
+def test_an_accumulator_goes_to_a_window_of_shared_memory(on, policy, row, column):
+    @T.prim_func
+    def main(A: T.Tensor((128, 64), "float16"), C: T.Tensor((2, 136, 128), "float16")):
+        with T.Kernel(1, threads=256):
+            a = T.alloc_shared((128, 64), "float16")
+            staged = T.alloc_shared((2, 136, 128), "float16")
+            c = T.alloc_fragment((128, 96), "float32")
+            T.copy(A, a)
+            T.clear(staged)
+            T.gemm(a, a[0:96, :], c, transpose_B=True, clear_accum=True, policy=getattr(T.GemmWarpPolicy, policy))
+            T.copy(c, staged[1, row : row + 128, column : column + 96])
+            T.copy(staged, C)
+
+    kernel, a = on.compile(main, -1), on.randint(-2, 3, 128, 64, dtype=torch.float16)
+    expected = on.zeros(2, 136, 128)
+    expected[1, row : row + 128, column : column + 96] = a.float() @ a[:96].float().T
+    assert torch.equal(kernel(a).float(), expected)
+    assert ("stmatrix" in kernel.explain()) == (column % 8 == 0)
+
+
+@pytest.mark.parametrize("scans", [False, True])
+def test_a_forwarded_tile_keeps_its_value_for_the_edge(on, scans):
+    @T.prim_func
+    def main(A: T.Tensor((50,), "float32"), B: T.Tensor((64,), "float32")):
+        with T.Kernel(1):
+            staged = T.alloc_shared((64,), "float32")
+            held = T.alloc_fragment((64,), "float32")
+            T.annotate_safe_value({staged: 7})
+            T.copy(A[0], staged)
+            if scans:
+                T.cumsum(staged)
+            T.copy(staged, held)
+            T.copy(held, B)
+
+    a = on.randint(-9, 10, 50, dtype=torch.float32)
+    padded = torch.nn.functional.pad(a, (0, 14), value=7)
+    assert torch.equal(on.compile(main, -1)(a), padded.cumsum(0) if scans else padded)
