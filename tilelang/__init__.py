@@ -64,7 +64,7 @@ def _import_tvm() -> Any:
     os.environ.setdefault(switch, "1")
     try:
         return importlib.import_module("tvm")
-    except (ImportError, OSError) as error:
+    except Exception as error:  # A mismatch of the two shows as any kind of error.
         hint = "Reinstall them with `pip install --force-reinstall 'apache-tvm==0.27.*' 'apache-tvm-ffi>=0.1.16,<0.2'`."
         raise ImportError(
             f"Compiling needs apache-tvm and apache-tvm-ffi, which did not load: {error}. {hint}"
