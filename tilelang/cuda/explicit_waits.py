@@ -28,20 +28,10 @@ Flying = frozenset[tuple[str, Stmt, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class AwaitStores(ops.TileOp):
+class AwaitStores(ops.Wait):
     names = ("await_stores",)
-    starts_accesses = False
-    pending: int
-    only_reads: bool
-    has_engine: bool
-    finished: tuple[Access, ...] = ()
-
-    @property
-    def is_collective(self) -> bool:
-        return False
-
-    def accesses(self) -> list[Access]:
-        return list(self.finished)
+    only_reads: bool = False
+    has_engine: bool = True
 
     def lower(self, at: Lowering) -> list[Stmt]:
         name = "tma_store_wait_read" if self.only_reads else "tma_store_wait"
@@ -180,7 +170,7 @@ class WaitResolver:
                 return ops.Await(work, attrs["pending"], finished, span=span).to_stmt() if is_needed else []
             finished = tuple(access for access in finished if not (access.is_write and attrs["only_reads"]))
             return AwaitStores(
-                attrs["pending"], bool(attrs["only_reads"]), self.has_engines, finished, span=span
+                work, attrs["pending"], finished, bool(attrs["only_reads"]), self.has_engines, span=span
             ).to_stmt()
 
         return walk.rewrite_statements(root, visit)

@@ -231,10 +231,9 @@ class Scan(TileOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Await(TileOp):
-    """Wait until at most `pending` groups of asynchronous "copy" or "gemm" work are unfinished."""
+class Wait(TileOp):
+    """Wait until at most `pending` groups of asynchronous "copy", "gemm" or "store" work are unfinished."""
 
-    names = ("await",)
     starts_accesses = False
     work: str
     pending: int
@@ -247,6 +246,13 @@ class Await(TileOp):
 
     def accesses(self) -> list[Access]:
         return list(self.finished)
+
+
+@dataclass(frozen=True, eq=False)
+class Await(Wait):
+    """A wait for copies or gemms, which statements that touch none of its accesses may pass."""
+
+    names = ("await",)
 
 
 def _scratch_accesses(scratch: Region | None) -> list[Access]:
