@@ -129,6 +129,51 @@ def test_synchronisation_taken_out_of_a_compiled_gemm(case):
     torch.testing.assert_close(c.float(), a.float() @ b.float() + 1, rtol=1e-2, atol=1e-2)
 
 
+def column_sums(prelude):
+    @T.prim_func
+    def main(A: T.Tensor((32, 128), "float32"), B: T.Tensor((8, 128), "float32")):
+        with T.Kernel(1, threads=128, prelude=prelude):
+            tile = T.alloc_shared((8, 128), "float32")
+            held, sums = (T.alloc_fragment((8, 128), "float32") for _ in range(2))
+            T.clear(sums)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[k * 8, 0], tile)
+                T.copy(tile, held)
+                for i, j in T.Parallel(8, 128):
+                    sums[i, j] += held[i, j]
+            T.copy(sums, B)
+
+    return main
+
+
+def test_a_stage_released_before_its_loads_have_ended():
+    a, b = torch.randint(9, (32, 128)).float(), torch.zeros(8, 128)
+    text = report(column_sums(without("fence_proxy_async")), a, b)
+    assert_says(text, "Race on `tile`", "a proxy fence", "a read by thread", "tile, held", "the copy engine", COPY)
+    run(column_sums(""), a, b)
+    assert torch.equal(b, a.view(4, 8, 128).sum(0))
+
+
+def test_a_hand_written_pipeline_may_count_on_having_used_its_loads():
+    @T.prim_func
+    def main(A: T.Tensor((3, 32), "float32"), B: T.Tensor((3, 32), "float32")):
+        with T.Kernel(1, threads=64, prelude=without("fence_proxy_async")):
+            row, full, empty = T.alloc_shared((32,), "float32"), T.alloc_barrier(32), T.alloc_barrier(32)
+            for k in T.serial(3):
+                if T.get_warp_idx() == 0:
+                    T.barrier_wait(empty, k % 2 ^ 1)
+                    T.tma_copy(A[k, :], row, barrier=full)
+                    T.barrier_arrive(full)
+                else:
+                    T.barrier_wait(full, k % 2)
+                    B[k, T.get_lane_idx()] = row[T.get_lane_idx()]
+                    T.barrier_arrive(empty)
+
+    a, b = torch.randn(3, 32), torch.zeros(3, 32)
+    run(main, a, b)
+    assert torch.equal(b, a)
+
+
 def relay(fault):
     """One warp loads rows by TMA. Another doubles them into a second tile, which it stores by TMA."""
 

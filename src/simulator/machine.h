@@ -33,11 +33,12 @@ struct Event {
   int agent = -1;
   uint32_t step = 0;
   int line = 0;
+  bool is_queued = false;  // An ordinary load, which the thread's later arrival on an mbarrier can overtake.
 };
 struct History {
   Event write, reads[4];
   uint64_t written_at = 0;  // When a thread stored it; 0 if the copy engine did.
-  bool is_atomic = false, is_in_flight = false;
+  bool is_atomic = false, is_nibble = false, is_in_flight = false;
 };
 // Sixteen bytes of shared memory share a history until an access splits them.
 struct Chunk {
@@ -113,6 +114,7 @@ struct Mbarrier {
   int expected = 0, pending = 0, agent = -1;
   int64_t bytes = 0;
   uint32_t phase = 0;
+  bool is_of_ring = false;  // Of a pipeline that the compiler made.
   Event initialised;
   Clock arriving, completed;
   std::vector<Thread*> waiting;
@@ -180,7 +182,8 @@ bool is_ordered(const Event& earlier, const Actor& actor);
 Block& block_of_cluster(int rank);
 void check_bounds(const Address& address, int bytes, const char* verb);
 void note_read(Block& block, int offset, int bytes, const Actor& actor);
-void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic = false, bool is_unchanged = false);
+void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind = Write::plain, bool is_unchanged = false);
+void check_loads_fenced(Block& block, int offset, int bytes, const Actor& engine);
 
 // Where TMA and wgmma put the byte at `offset`, in panels of `width` bytes.
 inline uint32_t swizzled(uint32_t offset, int width) { return width ? offset ^ (offset >> 7 & (width / 16 - 1)) << 4 : offset; }

@@ -106,15 +106,32 @@ void note_read(Block& block, int offset, int bytes, const Actor& actor) {
     const char* const does = actor.is_engine ? "an asynchronous read issued" : "a read";
     if (history.write.agent < 0) read_of_nothing(block, at, actor);
     if (history.is_in_flight) race(block, at, history.write, "an asynchronous write", actor, does, "a wait");
-    if (!is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, does, "a barrier or a wait");
+    const bool may_be_other_half = history.is_nibble && bytes == 1;
+    if (!may_be_other_half && !is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, does, "a barrier or a wait");
     if (actor.is_engine && history.written_at && !is_fenced(block, history, actor))
       race(block, at, history.write, "a write", actor, does, "a proxy fence");
     // Only a few readers are remembered, so a race can be missed but never invented.
-    history.reads[(actor.event.agent + actor.event.agent / 32 + actor.event.agent / 128) % 4] = actor.event;
+    Event& read = history.reads[(actor.event.agent + actor.event.agent / 32 + actor.event.agent / 128) % 4];
+    read = actor.event, read.is_queued = !actor.is_engine;
   });
 }
 
-void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is_atomic, bool is_unchanged) {
+// A load has also ended once its value is used, but that cannot be seen here. So only the compiler's own
+// pipelines, which never count on it, are held to this.
+void check_loads_fenced(Block& block, int offset, int bytes, const Actor& engine) {
+  const int threads = block.threads.size();
+  for_histories(block, offset, bytes, false, [&](History& history, int at) {
+    for (const Event& read : history.reads) {
+      if (!read.is_queued || !is_ordered(read, engine)) continue;
+      const std::vector<Fence>& fences = block.threads[read.agent % threads].fences;
+      const auto fence = std::partition_point(fences.begin(), fences.end(), [&](const Fence& fence) { return fence.step < read.step; });
+      if (fence == fences.end() || !is_ordered({read.agent, fence->step}, engine)) race(block, at, read, "a read", engine, "a write", "a proxy fence");
+    }
+  });
+}
+
+void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind, bool is_unchanged) {
+  const bool is_atomic = kind != Write::plain;
   const uint64_t time = actor.is_engine ? 0 : ++machine->time;
   if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor))
     race(block, early.offset, early.event, "a read", actor, "a write", "a barrier or a wait");
@@ -125,11 +142,12 @@ void note_write(Block& block, int offset, int bytes, const Actor& actor, bool is
     if (!commutes && !is_ordered(history.write, actor)) race(block, at, history.write, "a write", actor, "a write", "a barrier or a wait");
     for (Event& read : history.reads) {
       // Storing the value that is there already cannot disturb a reader, though the next store may.
-      if (is_unchanged && !is_ordered(read, actor)) continue;
+      // Nor can a store to half a byte, if the reader wants the other half.
+      if ((is_unchanged || kind == Write::nibble) && !is_ordered(read, actor)) continue;
       if (!is_ordered(read, actor)) race(block, at, read, "a read", actor, "a write", "a barrier or a wait");
       read = {};
     }
-    history.write = actor.event, history.written_at = time, history.is_atomic = is_atomic;
+    history.write = actor.event, history.written_at = time, history.is_atomic = is_atomic, history.is_nibble = kind == Write::nibble;
   });
 }
 
@@ -140,12 +158,12 @@ void load(void* to, Address from, int bytes) {
   memcpy(to, from.at, bytes);
 }
 
-void store(Address to, const void* from, int bytes, bool is_atomic) {
+void store(Address to, const void* from, int bytes, Write kind) {
   check_bounds(to, bytes, "write");
   const bool is_unchanged = !memcmp(to.at, from, bytes);
-  if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), is_atomic, is_unchanged);
+  if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), kind, is_unchanged);
   machine->changes += !is_unchanged;
-  if (is_atomic) self().last_read = to.at;
+  if (kind != Write::plain) self().last_read = to.at;
   memcpy(to.at, from, bytes);
 }
 
@@ -186,6 +204,7 @@ void mbarrier_arrive_after_copies(Address barrier) {
 void fence_proxy_async() {
   Thread& thread = self();
   thread.fences.push_back({++machine->time, thread.actor().event.step, thread.has_waited && thread.index % 32 == 0 ? thread.clock : Clock()});
+  ++thread.clock[thread.agent];  // So that a load's step tells on which side of the fence it lies.
   thread.has_waited = false;
 }
 

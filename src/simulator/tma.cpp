@@ -92,6 +92,7 @@ void mbarrier_arrive(Address address, int rank, int expected_bytes) {
   Mbarrier& barrier = mbarrier_at(rank < 0 ? *self().block : block_of_cluster(rank), address.at - now->shared);
   if (!barrier.pending--) fail("An mbarrier gets more arrivals in one phase than it was initialised for");
   barrier.bytes += expected_bytes;
+  barrier.is_of_ring |= expected_bytes > 0;  // A program's own TMA copy announces its bytes without arriving.
   self().release(barrier.arriving);
   flip_if_complete(barrier);
 }
@@ -130,6 +131,7 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
       Mbarrier& done = mbarrier_at(*block, barrier_offset);
       const Actor engine{{done.agent, done.phase + 1, line}, &at_issue, issuer, true};
       for_chunks(map, point, start, [&](int offset, const char* address, int inside) {
+        if (done.is_of_ring) check_loads_fenced(*block, offset, 16, engine);
         note_write(*block, offset, 16, engine);
         memset(block->shared + offset, 0, 16);
         if (inside) memcpy(block->shared + offset, address, inside);

@@ -76,7 +76,7 @@ template <class T> T* hand_over(T* pointer) { return pointer; }
 template <class T> typename Mutable<T>::type* plain_pointer(Pointer<T> pointer) { return (typename Mutable<T>::type*)pointer.address.at; }
 template <class T> T* plain_pointer(T* pointer) { return pointer; }
 template <class T> T load_fresh(Pointer<T> from) { return sim::check_fresh_load(from, sizeof(T)), *(const T*)from.address.at; }
-template <class T> void store_fresh(Pointer<T> to, T word) { sim::store(hand_over(to), &word, sizeof(T), true); }
+template <class T> void store_fresh(Pointer<T> to, T word) { sim::store(hand_over(to), &word, sizeof(T), sim::Write::atomic); }
 inline uint32_t shared_address(sim::Address pointer) { return uint32_t(pointer.at - sim::now->shared); }
 
 inline void read_bytes(void* to, sim::Address from, int bytes) { sim::load(to, from, bytes); }
@@ -142,12 +142,12 @@ using sim::ballot, sim::print;
 template <Shuffle Kind> uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   return sim::shuffle(Kind, word, lane, width, mask);
 }
-template <Atomic, class T, class Combine> T atomic(Pointer<T> to, T value, Combine combine) {
+template <Atomic Kind, class T, class Combine> T atomic(Pointer<T> to, T value, Combine combine) {
   T old;
   if (to.address.at < to.address.low || to.address.at + sizeof(T) > to.address.high) sim::load(&old, to, sizeof(T));
   old = *(const T*)to.address.at;
   const T combined = combine(old, value);
-  sim::store(to, &combined, sizeof(T), true);
+  sim::store(to, &combined, sizeof(T), Kind == Atomic::other && is_same<T, uint8_t> ? sim::Write::nibble : sim::Write::atomic);
   return old;
 }
 

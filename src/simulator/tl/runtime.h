@@ -34,7 +34,8 @@ float decode(Format format, uint32_t bits);
 uint32_t encode(Format format, float value);
 
 void load(void* to, Address from, int bytes);
-void store(Address to, const void* from, int bytes, bool is_atomic = false);
+enum class Write { plain, atomic, nibble };
+void store(Address to, const void* from, int bytes, Write kind = Write::plain);
 void store_in_block(Address to, const void* from, int bytes, int rank);
 void copy_async(Address to, Address from, int bytes, bool exists);
 void commit_copies();
