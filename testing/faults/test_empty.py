@@ -140,6 +140,24 @@ def test_empty_copies_still_count_for_their_waits(on):
     assert torch.equal(on.compile(main, -1)(x), x.expand(2, 64))
 
 
+def test_a_tensor_of_no_columns_and_one_of_no_dims(on):
+    columns = T.dynamic("columns")
+
+    @T.prim_func
+    def main(X: T.Tensor((128, columns), "int32"), Start: T.Tensor((), "int32"), Sums: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared((128, 16), "int32"), T.alloc_fragment((128,), "int32")
+            T.fill(sums, Start[()])
+            for k in T.Pipelined(T.ceildiv(columns, 16) + 1, num_stages=2):
+                T.copy(X[0, k * 16], tile)
+                T.reduce_sum(tile, sums, clear=False)
+            T.copy(sums, Sums)
+
+    kernel = on.compile(main, -1)
+    for x in (on.randint(0, 9, 128, 0), on.randint(0, 9, 128, 16)):
+        assert torch.equal(kernel(x, on.tensor(5, torch.int32)), x.sum(1).int() + 5)
+
+
 def test_an_empty_grid(on):
     @T.prim_func
     def main(Y: T.Tensor((4,), "int32")):

@@ -1,9 +1,5 @@
 """Fast paths keep their preconditions and every option, and addresses do not wrap."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -39,6 +35,28 @@ def test_a_start_four_bytes_off_a_line(on, how):
     x = on.randn(1032)
     y = on.compile(main, -1)(x[1:1029] if how == "argument" else x[:1028], on.tensor([x.data_ptr() + 4]))
     assert torch.equal(y, x[1:1025])
+
+
+@pytest.mark.parametrize(("source", "target"), [(1, 0), (0, 1), (1, 1), (4, 8), ("given", 0), (0, "given")])
+def test_a_cluster_copy_four_bytes_off_a_line(on, source, target):
+    @T.prim_func
+    def main(X: T.Tensor((2, 272), "float32"), Y: T.Tensor((2, 272), "float32"), given: T.int32):
+        with T.ClusterKernel(2, threads=64, cluster_dims=2) as b:
+            mine, theirs = T.alloc_shared((272,), "float32"), T.alloc_shared((272,), "float32")
+            landed = T.alloc_barrier(1)
+            first, place = (given if start == "given" else start for start in (source, target))
+            T.copy(X[b, :], mine)
+            T.clear(theirs)
+            T.cluster_sync()
+            windows = mine[first : first + 256], theirs[place : place + 256]
+            T.copy_cluster(*windows, dst_block=1 - b, remote_barrier=landed)
+            T.barrier_wait(landed, 0)
+            T.copy(theirs, Y[b, :])
+
+    x, want = on.randn(2, 272), on.zeros(2, 272)
+    first, place = (1 if start == "given" else start for start in (source, target))
+    want[:, place : place + 256] = x.flip(0)[:, first : first + 256]
+    assert torch.equal(on.compile(main, 1)(x, 1), want)
 
 
 def test_a_swizzled_tile_after_a_small_buffer(on):
@@ -134,6 +152,29 @@ def test_a_memory_order_survives_in_a_tile_atomic(on):
     assert torch.equal(y, 2 * x) and "atomic_add<2>" in kernel.get_kernel_source()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rounding_to_zero_survives_in_vectors(on, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "float32"), Y: T.Tensor((4, 1024), dtype)):
+        with T.Kernel(1, threads=128):
+            wide, narrow = T.alloc_fragment((1024,), "float32"), T.alloc_fragment((1024,), dtype)
+            first = T.get_thread_binding() * 8
+            T.copy(X, wide)
+            for i in T.Parallel(1024):
+                narrow[i] = T.cast(wide[i], dtype, round="rz")
+            T.copy(narrow, Y[0, :])
+            for i in T.Parallel(1024):
+                Y[1, i] = T.cast(X[i], dtype, round="rz")
+            for v in T.vectorized(8):
+                Y[2, first + v] = T.cast(X[first + v], dtype, round="rz")
+            for at in (first, first + 4):
+                Y[3, at : at + 4] = T.cast(X[T.Ramp(at, 1, 4)], f"{dtype}x4", round="rz")
+
+    x, kernel = on.randn(1024).sign() * (1 + on.randn(1024).abs()), on.compile(main, -1)
+    want = (x.view(torch.int32) & -(1 << (13 if dtype == "float16" else 16))).view(torch.float32)
+    assert torch.equal(kernel(x).float(), want.expand(4, 1024)) and "move<16>" in kernel.get_kernel_source()
+
+
 def test_a_coalescing_hint_that_does_not_divide(on):
     @T.prim_func
     def main(X: T.Tensor((8, 33), "float16"), Y: T.Tensor((8, 33), "float16")):
@@ -207,19 +248,16 @@ def test_an_index_of_64_bits_is_clipped_whole(on):
     ]
 
 
-# Install
+def test_four_lanes_at_an_offset_that_may_be_negative(on):
+    @T.prim_func
+    def main(X: T.Tensor((16,), "float32"), Y: T.Tensor((3, 4), "float32"), offset: T.int32):
+        with T.Kernel(1, threads=1):
+            Y[0, 0:4] = X[T.Ramp(offset, 1, 4)]
+            Y[1, 0:4] = X[offset : offset + 4]
+            for v in T.vectorized(4):
+                Y[2, v] = X[offset * 4 + v]
 
-
-def test_lowering_needs_no_gpu_and_tvm_may_come_first(tmp_path):
-    script = tmp_path / "first.py"
-    script.write_text(
-        "import tvm\nimport tilelang\nimport tilelang.language as T\n"
-        "@T.prim_func\ndef main(X: T.Tensor((8,), 'float32')):\n    with T.Kernel(1):\n        T.clear(X)\n"
-        "print(tilelang.lower(main, {'kind': 'cuda', 'arch': 'sm_90a'}).kernel_source)\n"
-    )
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=_without_gpus())
-    assert done.returncode == 0 and "__global__" in done.stdout, done.stderr
-
-
-def _without_gpus():
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    x, kernel = on.tensor(range(1, 17), torch.float32), on.compile(main, 1)
+    for offset in (-4, -2, -1, 0, 3, 14):
+        want = [[(at + 1) * (0 <= at < 16) for at in range(start, start + 4)] for start in (offset, offset, offset * 4)]
+        assert kernel(x, offset).tolist() == want

@@ -122,6 +122,37 @@ def test_fills_and_negations_reach_every_lane(on):
     assert y[0].eq(-7).all() and torch.equal(y[1], ~x) and torch.equal(c, ~b)
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("int8", -7), ("int32", -7), ("int4", 0), ("int4", -7)])
+def test_a_fill_reaches_every_lane_at_any_width(on, dtype, value):
+    lengths = (32, 64, 128, 256, 512, 1024, 34)
+
+    @T.prim_func
+    def main(Y: T.Tensor((len(lengths), 3, 1024), "int32"), Scratch: T.Tensor((1024,), dtype)):
+        with T.Kernel(1, threads=32):
+            for row, length in enumerate(lengths):
+                for place, tile in enumerate((T.alloc_shared(length, dtype), T.alloc_fragment(length, dtype), Scratch)):
+                    for i in T.Parallel(length):
+                        tile[i] = i % 3 + 1
+                    T.fill(tile[0:length], value)
+                    T.copy(tile[0:length], Y[row, place, 0:length])
+
+    y, _ = on.compile(main, [0, 1])()
+    assert all(y[row, :, :length].eq(value).all() for row, length in enumerate(lengths))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64", "bool"])
+def test_both_kinds_of_not_on_every_lane(on, dtype):
+    @T.prim_func
+    def main(X: T.Tensor(1024, dtype), Bitwise: T.Tensor(1024, dtype), Logical: T.Tensor(1024, T.bool)):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Bitwise[i], Logical[i] = ~X[i], not X[i]
+
+    x = on.randint(0, 3, 1024, dtype=T.dtype(dtype).as_torch())
+    bitwise, logical = on.compile(main, [1, 2])(x)
+    assert torch.equal(bitwise, ~x) and torch.equal(logical, x.logical_not())
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_floats(on, dtype):
     names = "exp exp2 log log2 log1p sqrt rsqrt sigmoid tanh erf sin cos floor ceil trunc round abs isnan isinf".split()
