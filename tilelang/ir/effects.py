@@ -41,7 +41,7 @@ def own_effects(stmt: Stmt) -> Effects:
     """The effects of `stmt` without those of the statements nested in it."""
     found = expression_effects(*walk.own_expressions(stmt))
     if type(stmt) is ir.BufferStore:
-        return Effects((*found.accesses, Access(stmt.buffer, True, indices=tuple(stmt.indices))), found.opaque)
+        return Effects((*found.accesses, Access(stmt.buffer, True, indices=ir.items(stmt.indices))), found.opaque)
     op = ops.tile_op(stmt)
     return found if op is None else Effects((*found.accesses, *op.accesses()), found.opaque)
 
@@ -52,8 +52,8 @@ def expression_effects(*roots: Expr) -> Effects:
     stack = list(roots)
     while stack:
         expr = stack.pop()
-        if isinstance(expr, ir.TensorLoad):
-            accesses.append(Access(expr.source, False, indices=tuple(expr.indices)))
+        if type(expr) is ir.TensorLoad:
+            accesses.append(Access(expr.source, False, indices=ir.items(expr.indices)))
         elif ir.call_name(expr) == "address":
             accesses.extend(_pointer_accesses(expr))
             expr = expr.args[0]

@@ -133,10 +133,19 @@ def call_attrs(node: Expr) -> dict[str, Any]:
     return {} if node.attrs is None else {str(key): plain(value) for key, value in node.attrs.items()}
 
 
+_derives = cache(issubclass)  # TVM's classes are abstract, which makes `isinstance` slow.
+_array_item, _array_size = (tvm_ffi.get_global_func(f"ffi.Array{name}") for name in ("GetItem", "Size"))
+
+
+def items(array: Any) -> tuple[Any, ...]:
+    """The elements of a TVM array, several times faster than iterating over it."""
+    return tuple([_array_item(array, place) for place in range(_array_size(array))])
+
+
 def plain(value: Any) -> Any:
     """An attribute's value with TVM's containers turned back into Python's."""
-    if isinstance(value, tvm_ffi.Array):
-        return tuple(plain(item) for item in value)
+    if type(value) is tvm_ffi.Array:
+        return tuple(map(plain, items(value)))
     return str(value) if isinstance(value, str) else value
 
 
@@ -148,7 +157,7 @@ def notes_of(loop: Stmt) -> dict[str, Any]:
 
 
 def is_expr(value: Any) -> bool:
-    return tvm.ir.is_prim_expr(value) or type(value) is Call
+    return type(value) is Call or (_derives(type(value), tvm.ir.Expr) and type(value.ty) is tvm.ir.PrimType)
 
 
 def dtype_of(value: Expr) -> str:
@@ -180,7 +189,7 @@ def as_expr(value: Any) -> Expr:
         return IntImm("int32" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64", int(value))
     if isinstance(value, float):
         return const(value, "float32")
-    return value.asobject() if isinstance(value, tvm.runtime.ObjectConvertible) else value
+    return value.asobject() if _derives(type(value), tvm.runtime.ObjectConvertible) else value
 
 
 def static(value: Expr) -> int | None:
@@ -316,7 +325,7 @@ def is_tile_fragment(buffer: Buffer) -> bool:
 
 
 def shape_of(buffer: Buffer) -> tuple[Expr, ...]:
-    return tuple(folded(extent) for extent in buffer.ty.shape)
+    return tuple(map(folded, items(buffer.ty.shape)))
 
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
@@ -355,10 +364,10 @@ def statements(stmt: Any) -> list[Stmt]:
     """The flat list of statements in `stmt`, without no-ops."""
     if stmt is None or (type(stmt) is Evaluate and type(stmt.value) is IntImm):
         return []
-    if isinstance(stmt, tirx.Stmt):
+    if _derives(type(stmt), tirx.Stmt):
         if type(stmt) is not SeqStmt:
             return [stmt]
-        stmt = stmt.seq
+        stmt = items(stmt.seq)
     return [inner for item in stmt for inner in statements(item)]
 
 

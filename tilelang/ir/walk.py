@@ -23,9 +23,9 @@ def operands(expr: Expr) -> Sequence[Expr]:
     if kind is ir.Cast:
         return (expr.value,)
     if kind is ir.Call:
-        return tuple(expr.args)
-    if isinstance(expr, ir.TensorLoad):
-        return tuple(expr.indices)
+        return ir.items(expr.args)
+    if type(expr) is ir.TensorLoad:
+        return ir.items(expr.indices)
     if kind is ir.Not or kind is ir.BitwiseNot:
         return (expr.a,)
     if kind is ir.Select:
@@ -41,7 +41,7 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
         return ir.Cast(ir.dtype_of(expr), new[0])
     if kind is ir.Call:
         return ir.Call(expr.op, list(new), attrs=expr.attrs, ret_ty=expr.ty)
-    if isinstance(expr, ir.TensorLoad):
+    if type(expr) is ir.TensorLoad:
         return ir.load(expr.source, new)
     if kind is ir.TensorRegion:
         return tirx.BufferRegion(expr.source, list(map(ir.Range.from_min_extent, new[::2], new[1::2])))
@@ -66,7 +66,7 @@ def own_expressions(stmt: Stmt) -> Sequence[Expr]:
     """The expressions that `stmt` holds itself, not those of nested statements."""
     kind = type(stmt)
     if kind is ir.BufferStore:
-        return stmt.value, *stmt.indices
+        return stmt.value, *ir.items(stmt.indices)
     if kind is ir.Evaluate or kind is ir.Bind or kind is ir.AttrStmt:
         return (stmt.value,)
     if kind is ir.IfThenElse or kind is ir.While:
@@ -77,7 +77,7 @@ def own_expressions(stmt: Stmt) -> Sequence[Expr]:
 def children(stmt: Stmt) -> Sequence[Stmt]:
     kind = type(stmt)
     if kind is ir.SeqStmt:
-        return tuple(stmt.seq)
+        return ir.items(stmt.seq)
     if kind is ir.IfThenElse:
         return (stmt.then_case,) if stmt.else_case is None else (stmt.then_case, stmt.else_case)
     return (stmt.body,) if kind is ir.For or kind is ir.While or kind is ir.AttrStmt else ()
@@ -179,7 +179,7 @@ def defined_variables(root: Stmt) -> set[Expr]:
 def is_pure(expr: Expr) -> bool:
     """Whether the value depends on variables alone: no memory and no other thread."""
     return not any(
-        isinstance(node, ir.TensorLoad) or (type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE)
+        type(node) is ir.TensorLoad or (type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE)
         for node in subexpressions(expr)
     )
 
@@ -204,14 +204,14 @@ def redirect_elements(root: Stmt, redirect: ElementMap) -> Stmt:
 
     def in_expr(expr: Expr) -> Expr:
         target = None
-        if isinstance(expr, ir.TensorLoad):
-            target = redirect(expr.source, list(expr.indices))
+        if type(expr) is ir.TensorLoad:
+            target = redirect(expr.source, list(ir.items(expr.indices)))
         if target is None:
             return map_operands(expr, in_expr)
         return ir.load(target[0], [in_expr(index) for index in target[1]])
 
     def in_stmt(stmt: Stmt) -> Stmt:
-        target = redirect(stmt.buffer, list(stmt.indices)) if type(stmt) is ir.BufferStore else None
+        target = redirect(stmt.buffer, list(ir.items(stmt.indices))) if type(stmt) is ir.BufferStore else None
         if target is None:
             return map_own_expressions(map_children(stmt, in_stmt), in_expr)
         return ir.store(target[0], [in_expr(index) for index in target[1]], in_expr(stmt.value), stmt.span)
