@@ -99,7 +99,7 @@ def main() -> int:
 
     if options.show is not None:
         program, _ = cases.generate(options.show)
-        print(program.source(), f"# pass_configs={program.configs}", "# For each block b:", *program.twin, sep="\n")
+        print(program.source(), f"# {program.arch} {program.configs}", "# For each block b:", *program.twin, sep="\n")
         return 0
     began, outcomes, features = time.monotonic(), Counter(), Counter()
     seeds = options.only or range(options.seed, options.seed + options.count)

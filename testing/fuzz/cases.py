@@ -13,6 +13,7 @@ import torch
 import tilelang
 from tilelang.errors import TileLangWarning
 
+from . import threads  # noqa: F401 (It registers its steps.)
 from .pipelines import pipeline_program
 from .program import Program
 from .reference import Inexact
@@ -44,8 +45,11 @@ def generate(seed: int) -> tuple[Program, dict[str, np.ndarray]]:
         program.configs = {f"tl.disable_{switch}": True for switch in _SWITCHES if rng.random() < 0.06}
         try:
             if program.shared_bytes <= _MAX_SHARED_BYTES:
-                if seed % 10 == 7 and "tl.disable_shared_memory_reuse" not in program.configs:
+                can_economise = not program.is_explicit and "tl.disable_shared_memory_reuse" not in program.configs
+                if seed % 10 == 7 and can_economise:
                     fill_shared_memory(program)
+                elif program.shared_bytes <= _MAX_SHARED_BYTES // 2 and rng.random() < 0.1:
+                    program.arch = "sm_80"
                 return program, program.expected()
         except Inexact:
             continue
@@ -72,7 +76,7 @@ def check(seed: int, target: str) -> list[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TileLangWarning)
         func = build(program.source(), f"<seed {seed}>")
-        machine = {"kind": "cuda", "arch": "sm_90a"} if target == "nvrtc" else target
+        machine = target if target == "cuda" else {"kind": target.replace("nvrtc", "cuda"), "arch": program.arch}
         kernel = tilelang.compile(func, target=machine, pass_configs=program.configs)
         if target == "nvrtc":
             tensors = {}

@@ -14,6 +14,8 @@ import numpy as np
 
 from . import reference
 
+_THREAD = "tx = T.get_warp_idx(1)"  # Warps of one thread number a block of any shape.
+
 
 @dataclass(frozen=True)
 class Array:
@@ -84,6 +86,9 @@ class Program:
     shared_tiles: int = 0
     depth: int = 0
     in_group: bool = False
+    is_explicit: bool = False
+    """Whether it starts and awaits copies by hand."""
+    arch: str = "sm_90a"
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count()
@@ -155,7 +160,7 @@ class Program:
             *(f"    {name}: T.int32,  # {value}" for name, value in self.scalars.items()),
             "):",
             f"    {self.launch}",
-            *(f"        {line}" for line in ["tx = T.get_thread_binding()", *self.allocations, *self.kernel]),
+            *(f"        {line}" for line in [_THREAD, *self.allocations, *self.kernel]),
         ]
         return "\n".join(lines) + "\n"
 

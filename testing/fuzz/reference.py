@@ -35,10 +35,9 @@ def _clipped(array: np.ndarray, indices: Sequence[Any]) -> tuple[tuple[np.ndarra
     return tuple(np.clip(index, 0, extent - 1) for index, extent in bounds), inside
 
 
-def get(array: np.ndarray, *indices: Any) -> np.ndarray:
-    """Elements outside the array read as zero."""
+def get(array: np.ndarray, *indices: Any, outside: int = 0) -> np.ndarray:
     at, inside = _clipped(array, indices)
-    return np.where(inside, array[at], 0)
+    return np.where(inside, array[at], outside)
 
 
 def put(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from .program import Array, Program, Window
 
@@ -12,6 +13,18 @@ WIDE = ("float32", "float32", "float32", "int32", "int32", "int64", "float64")
 TYPES = (*WIDE, "float16", "float16", "bfloat16", "int8", "int16")
 MAX_SHARED_BYTES = 48 << 10
 SHARED_BYTES_OF_A_BLOCK = 227 << 10
+_Step = TypeVar("_Step", bound=Callable[..., object])
+_STEPS: dict[Callable[[Program], object], tuple[float, bool]] = {}
+
+
+def step(weight: float, in_groups: bool = True) -> Callable[[_Step], _Step]:
+    """Let `chain` draw this step, also where only some warps run if `in_groups`."""
+
+    def register(function: _Step) -> _Step:
+        _STEPS[function] = weight, in_groups
+        return function
+
+    return register
 
 
 def some_shape(p: Program, rank: int = 0) -> tuple[int, ...]:
@@ -41,7 +54,11 @@ def some_window(p: Program, tile: Array, extents: Sequence[int] | None = None) -
         step = p.pick(1, 1, 1, 2, 3)
         step = step if 1 < extent <= size // step else 1
         room = size - (extent - 1) * step
-        axes.append((p.below(room) if room > 1 and p.chance(0.25) else p.rng.randrange(room), extent, step))
+        start = p.below(room) if room > 1 and p.chance(0.25) else p.rng.randrange(room)
+        # A slice that runs down to index 0 has no end that could be written as a number.
+        if extent > 1 and isinstance(start, int) and start >= step and p.chance(0.15):
+            start, step = start + (extent - 1) * step, -step
+        axes.append((start, extent, step))
     return Window(tile, tuple(axes))
 
 
@@ -65,14 +82,23 @@ def move(p: Program, src: Window, dst: Window) -> None:
     p.emit(f"T.copy({src.text}, {dst.text})", dst.assigned(src.values))
 
 
+@step(2)
 def load(p: Program, shape: Sequence[int] = (), dtype: str = "", scope: str | None = None) -> Array:
     shape, types = shape or some_shape(p), [dtype] if dtype else TYPES
     tile = p.allocate(shape, p.pick(*types), scope) if scope else new_tile(p, shape, types)
-    move(p, tensor_window(p, shape, tile.dtype if p.chance(0.8) else p.pick(*TYPES), False), Window.whole(tile))
+    source = tensor_window(p, shape, tile.dtype if p.chance(0.8) else p.pick(*TYPES), False)
+    if p.chance(0.06):
+        safe = p.pick(-2, 1)
+        p.allocations.append(f"T.annotate_safe_value({{{source.array.name}: {safe}}})")
+        values = f"get({source.array.name}, *{source.indices}, outside={safe})"
+        p.emit(f"T.copy({source.text}, {tile.name})", Window.whole(tile).assigned(values))
+    else:
+        move(p, source, Window.whole(tile))
     p.tiles.append(tile)
     return tile
 
 
+@step(2)
 def store(p: Program, tile: Array | None = None) -> None:
     src = Window.whole(tile) if tile else some_window(p, some_tile(p))
     shape, dtype = [extent for _, extent, _ in src.axes], src.array.dtype
@@ -87,6 +113,7 @@ def store(p: Program, tile: Array | None = None) -> None:
         p.tiles.append(again)
 
 
+@step(4)
 def copy(p: Program) -> None:
     src = some_tile(p)
     if p.chance(0.4):
@@ -99,11 +126,12 @@ def copy(p: Program) -> None:
     extents = [p.rng.randint(1, min(pair)) for pair in zip(src.shape, dst.shape, strict=True)]
     windows = [some_window(p, tile, extents) for tile in (src, dst)]
     if extents[-1] > 2 and p.chance(0.3):
-        length = p.below(extents[-1] + 1)
+        length = p.below(extents[-1] + 1) if p.chance(0.9) else 0
         windows = [Window(w.array, (*w.axes[:-1], (w.axes[-1][0], length, w.axes[-1][2]))) for w in windows]
     move(p, *windows)
 
 
+@step(2)
 def fill(p: Program) -> None:
     window, value = some_window(p, some_tile(p)), p.pick(0, -7, 5, p.below(7))
     p.emit(f"T.fill({window.text}, {value})", window.assigned(f"{value}"))
@@ -127,14 +155,12 @@ def _index(p: Program, size: int, ranges: dict[str, int], place: int) -> str:
     )
 
 
-def _expression(
-    p: Program, ranges: dict[str, int], target: Array | None, dtype: str, depth: int = 2
-) -> tuple[str, str]:
+def expression(p: Program, ranges: dict[str, int], target: Array | None, dtype: str, depth: int = 2) -> tuple[str, str]:
     """The kernel's text and the twin's. It never reads `target`."""
     if depth and p.chance(0.7):
         form = p.pick("({} + {})", "({} - {})", "({} * {})", "T.max({}, {})", "T.min({}, {})", None)
         form = form or f"T.if_then_else({_condition(p, ranges)}, {{}}, {{}})"
-        sides = [_expression(p, ranges, target, dtype, depth - 1) for _ in range(2)]
+        sides = [expression(p, ranges, target, dtype, depth - 1) for _ in range(2)]
         return form.format(*(side[0] for side in sides)), form.format(*(side[1] for side in sides))
     tiles = [tile for tile in p.tiles if tile != target]
     if not tiles or p.chance(0.15):
@@ -175,6 +201,7 @@ def _nest(p: Program, shape: Sequence[int]) -> tuple[dict[str, int], str, str]:
     return ranges, f"for {names} in T.Parallel({extents}):", f"{names}, = np.indices(({extents},))"
 
 
+@step(8)
 def elementwise(p: Program) -> None:
     like, dtype = some_tile(p), p.pick("float32", "int32")
     if p.chance(0.5):
@@ -187,13 +214,13 @@ def elementwise(p: Program) -> None:
         target, is_new = like, False
         ranges, loop, indices = _nest(p, [p.rng.randint(1, n) if p.chance(0.2) else n for n in like.shape])
     at = ", ".join(ranges)
-    kernel, twin = _expression(p, ranges, target, dtype)
+    kernel, twin = expression(p, ranges, target, dtype)
     if not is_new and p.chance(0.6):
         kernel, twin = f"T.cast({target.name}[{at}], {dtype!r}) + {kernel}", f"get({target.name}, {at}) + {twin}"
     lines, twins = [], [indices]
     if p.chance(0.2):
         counter, trips, total = p.name("k"), p.pick(2, 3, *like.shape[-1:] * (like.shape[-1] <= 32)), p.name("v")
-        inner = _expression(p, ranges | {counter: trips}, target, dtype, 1)
+        inner = expression(p, ranges | {counter: trips}, target, dtype, 1)
         head = f"for {counter} in range({p.below(trips + 1) if p.chance(0.2) else trips}):"
         p.allocations.append(f"{total} = T.alloc_var({dtype!r})")
         lines += [f"{total} = {kernel}", head, f"    {total} += {inner[0]}"]
@@ -213,6 +240,7 @@ def elementwise(p: Program) -> None:
     p.tiles += [target] * is_new
 
 
+@step(4)
 def reduce(p: Program) -> None:
     tile = some_tile(p)
     src = some_window(p, tile) if p.chance(0.25) else Window.whole(tile)
@@ -231,12 +259,13 @@ def reduce(p: Program) -> None:
     p.tiles += [dst.array] * (not keeps)
 
 
+@step(2)
 def reducer(p: Program) -> None:
     ranges, loop, indices = _nest(p, some_tile(p).shape)
     shape, dtype, op = some_shape(p, 1), p.pick("float32", "int32"), p.pick("sum", "sum", "max", "min")
     shape = p.pick(shape, (1,), *((extent,) for extent in ranges.values()))
     result = p.allocate(shape, dtype, "fragment", f"T.alloc_reducer({shape}, {dtype!r}, {op!r})")
-    at, (kernel, twin) = _index(p, shape[0], ranges, 0), _expression(p, ranges, None, dtype, 1)
+    at, (kernel, twin) = _index(p, shape[0], ranges, 0), expression(p, ranges, None, dtype, 1)
     element, start, atomic = f"{result.name}[{at}]", p.pick(0, 2), "add" if op == "sum" else op
     update = f"{element} += {kernel}" if op == "sum" else f"{element} = T.{op}({element}, {kernel})"
     p.emit(f"T.fill({result.name}, {start})", f"{result.name}[...] = {start}")
@@ -250,6 +279,7 @@ def reducer(p: Program) -> None:
     p.tiles.append(result)
 
 
+@step(3)
 def scan(p: Program) -> None:
     tile, kind, reverse = some_tile(p), p.pick("cumsum", "cumsum", "cummax"), p.chance(0.4)
     src = dst = some_window(p, tile) if p.chance(0.3) else Window.whole(tile)
@@ -273,6 +303,7 @@ def multiply(p: Program, a: Window, b: Window, c: Array, flips: tuple[bool, bool
     )
 
 
+@step(3)
 def gemm(p: Program) -> None:
     dtype = p.pick("float16", "float16", "bfloat16", "int8", "float32", "float8_e4m3fn")
     found = [tile for tile in p.tiles if len(tile.shape) == 2 and max(tile.shape) <= 128]
@@ -291,11 +322,13 @@ def gemm(p: Program) -> None:
     right = load(p, (n, k) if flips[1] else (k, n), dtype, p.pick("shared", "shared", "shared", "fragment"))
     total = "int32" if dtype == "int8" else p.pick("float32", "float32", "float32", "float16")
     clear = p.pick(True, False, f"{p.below(2)} == 0")
-    c = p.allocate((m, n), total, "fragment") if clear is True else load(p, (m, n), total, "fragment")
+    scope = "shared" if p.chance(0.1) else "fragment"
+    c = p.allocate((m, n), total, scope) if clear is True else load(p, (m, n), total, scope)
     multiply(p, a, Window.whole(right), c, flips, clear)
     p.tiles = [tile for tile in p.tiles if "float8" not in tile.dtype] + [c] * (clear is True)
 
 
+@step(2)
 def atomic(p: Program) -> None:
     src, operator = some_window(p, some_tile(p)), p.pick("add", "add", "max", "min")
     shape, dtype = [extent for _, extent, _ in src.axes], p.pick("float32", "int32", "int32", "int64")
@@ -304,7 +337,7 @@ def atomic(p: Program) -> None:
         p.emit(f"T.atomic_{operator}({dst.text}, {src.text})", dst.assigned(src.values, operator))
         return
     ranges, loop, indices = _nest(p, src.array.shape)
-    kernel, twin = _expression(p, ranges, None, dtype, 1)
+    kernel, twin = expression(p, ranges, None, dtype, 1)
     bins = load(p, some_shape(p, 1), dtype, "shared")
     at = f"{_index(p, bins.shape[0], ranges, 0)} + 0 * ({' + '.join(ranges)})"
     p.emit(
@@ -313,31 +346,26 @@ def atomic(p: Program) -> None:
     )
 
 
-def per_thread(p: Program) -> None:
-    """Threads take turns over a tile by hand, reading what others wrote."""
-    if p.in_group:
-        return
-    target = new_tile(p, [p.pick(*(n for n in EXTENTS if n <= 8 * p.threads))], WIDE)
-    size, name, active = target.shape[0], p.name("i"), p.pick(p.threads, p.rng.randint(1, p.threads))
-    kernel, twin = _expression(p, {name: size}, target, "int32", 1)
-    head = [f"if tx < {active}:", f"    for {name} in range(tx, {size}, {active}):"]
-    p.emit(
-        [*head, f"        {target.name}[{name}] = {kernel}"],
-        [f"{name} = np.arange({size})", f"put({target.name}, ({name},), {twin}, {target.dtype!r})"],
-    )
-    p.tiles.append(target)
+@step(1)
+def transpose(p: Program) -> None:
+    found = [tile for tile in p.tiles if len(tile.shape) == 2 and min(tile.shape) > 1]
+    if found:
+        source = p.pick(*found)
+        target = new_tile(p, source.shape[::-1], (source.dtype, *WIDE))
+        p.emit(f"T.transpose({source.name}, {target.name})", Window.whole(target).assigned(f"{source.name}.T"))
+        p.tiles.append(target)
 
 
-def serial(p: Program) -> None:
-    """A recurrence along a fragment, outside any parallel loop."""
-    tile, name = some_tile(p, scope="fragment"), p.name("k")
-    if p.in_group or tile.shape[-1] == 1:
-        return
-    row = "".join(f"{p.rng.randrange(extent)}, " for extent in tile.shape[:-1])
-    value = f"(T.cast({tile.name}[{row}{name}], 'int32') + T.cast({tile.name}[{row}{name} - 1], 'int32')) % 5"
-    p.emit([f"for {name} in range(1, {min(tile.shape[-1], 12)}):", f"    {tile.name}[{row}{name}] = {value}"])
+@step(2)
+def steer(p: Program) -> None:
+    """An element of a tile becomes a value on which later windows, conditions and trip counts depend."""
+    tile, name = some_tile(p), p.name("c")
+    at = ", ".join(p.pick(str(p.rng.randrange(extent)), p.below(extent)) for extent in tile.shape)
+    p.emit(f"{name} = T.cast({tile.name}[{at}], 'int32') % 5", f"{name} = int({tile.name}[{at}]) % 5")
+    p.counters = [*p.counters, name, name]
 
 
+@step(1)
 def reshape(p: Program) -> None:
     tile = some_tile(p)
     rows = p.pick(*(count for count in range(1, tile.size + 1) if tile.size % count == 0))
@@ -350,6 +378,7 @@ def reshape(p: Program) -> None:
         p.tiles = [*(other for other in p.tiles if other != tile), view]
 
 
+@step(6)
 def control(p: Program) -> None:
     if p.depth > 1:
         return
@@ -357,14 +386,20 @@ def control(p: Program) -> None:
     kind = p.pick("serial", "pipelined", "pipelined", "if", "while", "group")
     if kind == "group":
         return group(p)
+    if p.threads % 32 == 0 and p.chance(0.15):  # The compiler cannot prove that the warps agree on this.
+        shared = p.name("c")
+        p.emit(f"{shared} = T.shfl_sync({trips} + tx % 32, 0)", f"{shared} = {trips}")
+        trips = shared
     if kind == "if":
-        with p.block(f"if {p.below(3)} != 1:"):
+        with p.block(f"if {p.pick(p.below(3), trips)} != 1:"):
             chain(p, p.pick(1, 2), True)
         if p.chance(0.5):
             with p.block("else:"):
                 chain(p, 1, True)
         return
     head = twin = f"for {name} in range({trips}):"
+    if kind == "serial" and p.chance(0.3):
+        head = f"for {name} in T.unroll({trips}):"
     if kind == "pipelined":
         head = f"for {name} in T.Pipelined({trips}, num_stages={p.pick(1, 2, 2, 3, 4)}):"
     if kind == "while":
@@ -389,30 +424,28 @@ def group(p: Program) -> None:
     chosen = sorted(p.rng.sample(range(warps), p.rng.randint(1, warps - 1)))
     chosen = chosen if p.chance(0.2) else list(range(chosen[0], chosen[0] + len(chosen)))
     threads, p.threads, p.in_group = p.threads, 32 * len(chosen), True
-    with p.block(f"if {' or '.join(f'tx // 32 == {warp}' for warp in chosen)}:", "if True:"):
+    index = p.name("c")
+    p.emit(f"{index} = {p.pick('tx // 32', 'tx // 32', 'T.shfl_sync(tx // 32, 0)')}", [])
+    with p.block(f"if {' or '.join(f'{index} == {warp}' for warp in chosen)}:", "if True:"):
         p.tiles = [tile for tile in p.tiles if tile.scope == "shared"]
         chain(p, p.pick(1, 2, 3), True)
     p.threads, p.in_group = threads, False
 
 
-STEPS = {
-    load: 2, store: 2, copy: 4, fill: 2, elementwise: 8, reduce: 4, reducer: 2, scan: 3, gemm: 3, atomic: 2,
-    per_thread: 1, serial: 1, reshape: 1, control: 5,
-}  # fmt: skip
-
-
 def chain(p: Program, length: int, shows_results: bool) -> None:
     """Some random steps, and then stores of what they left."""
     known = set(p.tiles)
-    for step in p.rng.choices(list(STEPS), list(STEPS.values()), k=length):
-        step(p)
+    weights = [weight * (in_groups or not p.in_group) for weight, in_groups in _STEPS.values()]
+    for chosen in p.rng.choices(list(_STEPS), weights, k=length):
+        chosen(p)
     for tile in [tile for tile in p.tiles if tile not in known and shows_results][-3:]:
         store(p, tile)
 
 
 def tile_program(p: Program) -> None:
     p.blocks = p.pick(1, 2, 3)
-    p.launch = f"with T.Kernel({p.blocks}, threads={p.threads}) as b:"
+    threads = (p.threads // 4, 2, 2) if p.threads % 4 == 0 and p.chance(0.1) else p.threads
+    p.launch = f"with T.Kernel({p.blocks}, threads={threads}) as b:"
     chain(p, p.rng.randint(2, 6), False)
     for tile in p.tiles[-5:] or [load(p)]:
         store(p, tile)
