@@ -4,27 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from tilelang.config import Config, PassConfigKey
 from tilelang.errors import Location
-from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span
-
-
-class Machine(Protocol):
-    """What target-neutral passes ask of a machine with threads and shared memory."""
-
-    @property
-    def shared_bytes(self) -> int: ...
-
-    def has_matrix_instruction(self, gemm: ops.Gemm, group: Group, config: Config) -> bool: ...
-
-    def plan_gemm(self, gemm: ops.Gemm, kernel: Kernel, group: Group, config: Config) -> Any:
-        """An object with `c_layout`, `a_layout` and `asynchronous`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +37,7 @@ class Reliance:
 class Context:
     func: ir.PrimFunc
     machine: Any
+    """Target-neutral passes ask it for `shared_bytes`, `has_matrix_instruction` and `plan_gemm`."""
     config: Config
     variant: Variant = Variant()
     reliances: dict[int, Reliance] = field(default_factory=dict)

@@ -119,7 +119,6 @@ class Hazards:
         self.written = kernel.storages(effects_of(kernel.body).writes)
         self.alternating = set(kernel.notes.get("alternating", ()))
         """Buffers whose every write goes to a stage that no thread still uses."""
-        self.spaces: tuple[str, ...] = (ir.SHARED, ir.GLOBAL)
         self._footprints: dict[Access, _Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
 
@@ -127,7 +126,7 @@ class Hazards:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
         for access in (own_effects(stmt) if nest is None else effects_of(stmt)).accesses:
             space = ir.space_of(access.buffer)
-            if space in self.spaces and (space == ir.SHARED or self.kernel.storage(access.buffer) in self.written):
+            if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
                 in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
                 update = _update(nest, access.buffer) if nest is not None and access.atomic else ""
