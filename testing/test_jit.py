@@ -6,7 +6,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.cuda import nvrtc
-from tilelang.errors import ArgumentError, CompileError, ToolchainError, UnsupportedError
+from tilelang.errors import ArgumentError, CompileError, TileLangWarning, ToolchainError, UnsupportedError
 from tilelang.jit import targets
 
 
@@ -53,6 +53,8 @@ def test_an_eager_function_rebuilds_for_constants_only(on):
     torch.testing.assert_close(affine(x.view(4, 10)), x.view(4, 10) * 2)
     assert len(affine._kernels) == 3
     torch.testing.assert_close(affine.compile(columns=8)(x, 4.0), x * 4)
+    with pytest.warns(TileLangWarning, match="`shfit` is neither a parameter nor a T.const of `affine`"):
+        affine.compile(columns=8, shfit=1)
     for wrong, message in ((x.half(), "`X` must have dtype"), (x[0], "`X` must be a tensor with at least 2 dims")):
         with pytest.raises(ArgumentError, match=message):
             affine(wrong)
@@ -125,3 +127,18 @@ def test_nvccs_flags_count_in_every_spelling(given, used):
 def test_a_dump_is_made_of_a_prim_func_too(tmp_path):
     kernel = tilelang.jit(fill(3), target="sim", debug_root_path=tmp_path)
     assert (tmp_path / "main_0" / "kernel.cu").read_text() == kernel.get_kernel_source()
+
+
+def test_an_eager_function_that_reads_a_tensors_values_follows_them(on):
+    @tilelang.jit(target=on.target)
+    def longest(Lengths):
+        most = Lengths.max().item()
+        Lengths: T.Tensor((2,), T.int64)
+        Y = T.empty((1,), T.int32)
+        with T.Kernel(1, threads=1):
+            Y[0] = most
+        return Y
+
+    with pytest.warns(TileLangWarning, match="reads `Lengths` while it is built"):
+        assert [longest(on.tensor([0, length])).item() for length in (1, 2, 1)] == [1, 2, 1]
+    assert len(longest._kernels) == 2

@@ -15,6 +15,7 @@ import torch
 
 from tilelang.errors import ArgumentError, CompileError
 from tilelang.ir import nodes as ir
+from tilelang.jit.fingerprint import fingerprint
 from tilelang.jit.kernel import JITKernel, compile
 from tilelang.language.eager import EagerFunction, Interface
 from tilelang.runtime._launcher import call_key
@@ -79,7 +80,7 @@ class JITFunction:
             known = self._prepare(args, kwargs)
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            if key is not None:
+            if key is not None and not (self._eager and self._eager.reads_values):
                 self._calls[key] = known
         kernel, places, defaults = known
         if places is None:
@@ -179,9 +180,13 @@ class JITFunction:
             for value in [arguments.get(name)]
             if name not in interface.arguments
         )
-        key = outline, tuple(constants.items()), looked_at, unannotated
+        key: Any = outline, tuple(constants.items()), looked_at, unannotated
         if self._lookup(self._kernels, key) is None:
-            self._kernels[key] = self._compile(eager.build(arguments, constants))
+            func = eager.build(arguments, constants)
+            if eager.reads_values:
+                key = fingerprint(func)
+            if key is None or key not in self._kernels:
+                self._kernels[key] = self._compile(func)
         return self._kernels[key], interface
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from tilelang.errors import ArgumentError
+from tilelang.errors import ArgumentError, warn
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import parameters, types, values
@@ -29,6 +29,7 @@ class _Constants:
 
     known: Mapping[str, int] | None
     symbols: dict[Expr, str] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
 
 
 _constants: ContextVar[_Constants | None] = ContextVar("tilelang_constants", default=None)
@@ -46,6 +47,7 @@ def const(name: str, dtype: Any = "int32") -> Any:
             constants.symbols[sizes[-1]] = part
         elif part in constants.known:
             sizes.append(constants.known[part])
+            constants.used.add(part)
         else:
             raise refuse(
                 f"The value of T.const `{part}` is unknown",
@@ -71,14 +73,18 @@ class _SignatureKnown(Exception):
 
 
 class _Argument:
-    """A tensor argument before its annotation. It notes whether the body looks at its shape."""
+    """A tensor argument before its annotation. It notes whether the body looks at its shape, or at more."""
+
+    _OUTLINE = frozenset("dtype shape size stride ndim dim numel nelement element_size itemsize device".split())
+    _OUTLINE |= {"is_contiguous", "is_floating_point", "is_cuda"}
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
-        self.inspected = False
+        self.inspected = self.is_read = False
 
     def __getattr__(self, name: str) -> Any:
         self.inspected |= name != "dtype"
+        self.is_read |= name not in self._OUTLINE and hasattr(self.tensor, name)
         value = getattr(self.tensor, name)
         return types.dtype(value) if name == "dtype" else value
 
@@ -144,6 +150,8 @@ class EagerFunction:
         }
         takes_tensors = any(not isinstance(value, types.dtype) for value in self.in_signature.values())
         self.is_eager = bool(self.in_body) or takes_tensors or "Kernel" in called
+        self.reads_values = False
+        """Whether a build has depended on what a tensor holds, so that no signature tells which kernel fits."""
 
     def interface(self, arguments: Mapping[str, Any]) -> Interface:
         constants = _Constants(None)
@@ -165,7 +173,12 @@ class EagerFunction:
 
     def build(self, arguments: Mapping[str, Any], constants: Mapping[str, int]) -> ir.PrimFunc:
         activation, passed = self._start(arguments, None)
-        result = self._run(activation, passed, _Constants(constants), True)
+        result = self._run(activation, passed, sizes := _Constants(constants), True)
+        for name in sorted(constants.keys() - sizes.used):
+            warn(f"`{name}` is neither a parameter nor a T.const of `{self.function.__name__}`, and is ignored", None)
+        for name in (name for name, value in passed.items() if isinstance(value, _Argument) and value.is_read):
+            self.reads_values = True
+            warn(f"`{self.function.__name__}` reads `{name}` while it is built, so every call builds it again", None)
         builder = activation.builder
         builder.params.sort(key=lambda param: self.parameters.index(param.name))
         return finish(builder, result)
