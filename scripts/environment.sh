@@ -3,7 +3,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 extras=${extras:-test}
 
 has_gpu() { nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; }
-torch_sees_gpu() { python -c 'import sys, torch; sys.exit(torch.__version__ < "2.11" or not torch.cuda.is_available())' 2>/dev/null; }
+torch_sees_gpu() { python -c 'import sys, torch; sys.exit(torch.__version__ < "2.10" or not torch.cuda.is_available())' 2>/dev/null; }
 
 if [ ! -x .venv/bin/pip ]; then
   # Beside a GPU, a torch that is already installed suits the driver, and saves gigabytes.

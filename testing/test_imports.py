@@ -85,7 +85,8 @@ def run(program):
 
 
 def test_the_package_alone_loads_nothing_heavy():
-    assert run("import tilelang; print([name for name in ('torch', 'tvm', 'cuda') if name in sys.modules])") == "[]"
+    program = "before = {*sys.modules}; import tilelang; print(*{*sys.modules} - before)"
+    assert not {"torch", "tvm", "cuda"} & {name.partition(".")[0] for name in run(program).split()}
 
 
 def test_the_compiler_imports_without_cuda_and_leaves_the_process_alone():

@@ -30,7 +30,7 @@ def _launcher() -> str:
     if importlib.util.find_spec("tilelang.runtime._launcher") is None:
         raise ToolchainError(f"not built in {PACKAGE}, which hides any installed copy")
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        raise ToolchainError("it needs torch 2.11 or later")
+        raise ToolchainError("it needs torch 2.10 or later")
     importlib.import_module("tilelang.runtime._launcher")
     return "built"
 
