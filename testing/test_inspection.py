@@ -2,9 +2,12 @@
 
 import inspect
 import re
+import shutil
+import subprocess
 import sys
 
 import pytest
+import torch
 
 import tilelang
 import tilelang.language as T
@@ -128,3 +131,33 @@ def test_the_command_names_a_gpu_that_is_not_supported(monkeypatch, capsys):
 def test_the_command_explains_a_clone_that_is_not_built(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tilelang.runtime._launcher", None)
     assert main([]) == 1 and "hides any installed copy" in capsys.readouterr().out
+
+
+def store_past_the_end():
+    @T.prim_func
+    def main(address: T.ptr, n: T.int32):
+        with T.Kernel(1, threads=1):
+            X = T.make_tensor(address, (n,), T.float32)
+            X[n - 1] = 1.0
+
+    x = torch.zeros(64, device="cuda")
+    tilelang.compile(main)(x, 80)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() and shutil.which("compute-sanitizer")), reason="needs a GPU's sanitizer"
+)
+def test_the_sanitizer_shows_the_python_line(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ":".join(filter(None, sys.path)))
+    for switch in ("TILELANG_LINE_INFO", "PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        monkeypatch.setenv(switch, "1")
+    command = ["compute-sanitizer", "--report-api-errors", "no", sys.executable, __file__]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    lines, first = inspect.getsourcelines(store_past_the_end)
+    line = next(number for number, text in enumerate(lines, first) if "X[n - 1]" in text)
+    assert "Invalid __global__ write" in report and f"test_inspection.py:{line}" in report
+
+
+if __name__ == "__main__":
+    store_past_the_end()

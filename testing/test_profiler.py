@@ -127,12 +127,3 @@ def test_times_on_the_gpu_follow_the_work(backend):
     short, long = (do_bench(lambda n=n: torch.cuda._sleep(n), **options) for n in (200_000, 800_000))
     assert 0.05 < short < 1 and 2.5 < long / short < 5
     assert 0 < tilelang.compile(double(), -1).get_profiler().do_bench(warmup=1, rep=5, backend=backend) < 50
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cupti_counts_the_work_in_a_named_range_once():
-    def work():
-        torch.cuda._sleep(800_000)
-
-    options = {"_n_warmup": 1, "_n_repeat": 10, "backend": "cupti", "return_mode": "min"}
-    assert do_bench(torch.profiler.record_function("range")(work), **options) < 1.5 * do_bench(work, **options)

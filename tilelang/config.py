@@ -11,7 +11,10 @@ from tilelang.errors import CompileError
 
 
 class PassConfigKey(str, enum.Enum):
-    """Keys of `pass_configs`. Their plain strings work too."""
+    """Keys of `pass_configs`. Their plain strings work too.
+
+    Those from `TL_PTXAS_REGISTER_USAGE_LEVEL` on are accepted for TileLang programs, and have no effect.
+    """
 
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
@@ -38,7 +41,7 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
-    # Accepted for TileLang programs, without effect.
+
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"

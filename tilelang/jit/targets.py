@@ -48,7 +48,8 @@ def resolve_target(target: Any) -> Target:
     else:
         name, arch = target, None
     if name not in _KINDS:
-        raise UnsupportedError(f"The target {name!r} is not supported", hint='Use "auto", "cuda", "sim" or "pto".')
+        hint = 'Use "auto", "cuda", "sim" or "pto". An architecture is named as in "cuda -arch=sm_80".'
+        raise UnsupportedError(f"The target {name!r} is not supported", hint=hint)
     if arch is None and name == "cuda" and torch.cuda.is_available():
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     return Target(_KINDS[name], HOPPER if arch is None or name == "pto" else arch_named(str(arch)))

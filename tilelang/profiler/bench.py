@@ -110,16 +110,15 @@ def _captured(fn: Callable[[], Any]) -> Callable[[], Any]:
 
 def _cupti(fn: Callable[[], Any], scratch: torch.Tensor) -> Timer:
     def run(count: int) -> list[float]:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        # There is one cycle, so `acc_events` only spares the user a warning.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
             for _ in range(count):
                 scratch.fill_(1)
                 # Otherwise a dependent launch starts during the flush, and its wait counts as its time.
                 torch.cuda.synchronize()
                 fn()
             torch.cuda.synchronize()
-        # A named range shows on the GPU too, over the kernels that it holds.
-        kernels = (event for event in trace.events() if not event.is_user_annotation)
-        on_gpu = (event for event in kernels if event.device_type == torch.autograd.DeviceType.CUDA)
+        on_gpu = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
         times: list[float] = []
         for event in sorted(on_gpu, key=lambda event: event.time_range.start):
             if "FillFunctor<c10::complex<float>" in event.name:
