@@ -133,7 +133,7 @@ def call_attrs(node: Expr) -> dict[str, Any]:
     return {} if node.attrs is None else {str(key): plain(value) for key, value in node.attrs.items()}
 
 
-_derives = cache(issubclass)  # TVM's classes are abstract, which makes `isinstance` slow.
+_derives: Any = cache(issubclass)  # TVM's classes are abstract, which makes `isinstance` slow.
 _array_item, _array_size = (tvm_ffi.get_global_func(f"ffi.Array{name}") for name in ("GetItem", "Size"))
 
 
