@@ -46,6 +46,8 @@ class Branch:
 class Loop:
     """The items of a `for` or `while` statement. A run-time loop has one: its indices."""
 
+    run_time_loops = "range() or T.unroll"
+
     def __init__(self, builder: Builder, items: Iterable[Any], is_run_time: bool) -> None:
         self.builder = builder
         self.items = items
@@ -61,7 +63,7 @@ class Loop:
         if not self.is_run_time:
             if not is_unconditional:
                 message = f"`{keyword}` under a run-time condition cannot leave a loop that is unrolled at build time"
-                raise refuse(message, "Loop over range() or T.unroll instead.")
+                raise refuse(message, f"Loop over {self.run_time_loops} instead.")
         elif keyword == "break" and self.builder.frames[self.depth - 1].kind == "parallel":
             raise refuse("`break` cannot leave T.Parallel, whose iterations have no order", "Guard the body with `if`.")
         else:
