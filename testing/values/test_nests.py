@@ -95,6 +95,18 @@ def test_a_pipeline_sees_what_earlier_iterations_stored(on):
     assert torch.equal(x, expected)
 
 
+def test_a_pipeline_may_load_more_than_shared_memory_holds(on):
+    @tile.kernel(target=on.target)
+    def main(X):
+        for _ in tile.parallel(1):
+            for i in tile.pipeline(2):
+                X((i, 0, 0), (128, 256)).store(X[(2, i * 128, 0), (128, 256)] + X[(3, i * 128, 0), (128, 256)])
+
+    x = on.randn(4, 256, 256)
+    main(x)
+    assert torch.equal(x[:2, :128].flatten(0, 1), x[2] + x[3])
+
+
 def test_grids_of_any_rank_nested_nests_and_two_launches(on):
     @tile.kernel(target=on.target)
     def main(X, Sums):
@@ -281,6 +293,18 @@ def atomic_on_an_element(X):
         T.atomic_add(X[0], 1.0)  # must be a buffer
 
 
+def break_in_an_unrolled_loop(X):
+    for _ in tile.parallel(1):
+        for i in range(4):
+            if X[i] > 0:
+                break  # Loop over tile.serial
+
+
+def grid_from_a_tensor(X):
+    for i in tile.parallel(X[0]):  # only inside tile.parallel
+        X.at(i).store(1)
+
+
 def tile_outside_a_nest(X):
     tile.zeros(4)  # Tiles exist only inside
 
@@ -291,6 +315,7 @@ def tile_outside_a_nest(X):
         carried_in_parallel, carried_in_inner_parallel, carry_changes_shape, integer_carry_becomes_float,
         read_after_the_nest, sides_disagree, carried_in_a_list_item, escapes_in_a_list, carry_read_by_an_inner_def,
         attribute_set_on_one_side, assigned_to_a_tensor, atomic_on_an_element, tile_outside_a_nest,
+        break_in_an_unrolled_loop, grid_from_a_tensor,
     ],
 )  # fmt: skip
 def test_the_error_matches_the_comment_on_its_line(function):

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+import tilelang
 from tilelang import tile
 from tilelang.errors import DTypeError, LanguageError, ShapeError, UnsupportedError
 
@@ -60,6 +61,35 @@ def test_integers_and_constants(on):
         on, lambda x: x // 7 + x % 5 * tile.iota((4, 9), 0) + (x >> 1) * tile.iota(9) + tile.full(9, 3), x
     )
     assert torch.equal(result, x // 7 + x % 5 * rows + (x >> 1) * columns + 3)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_int32_wraps(on, is_loaded):
+    def hashed(i):
+        mixed = i * 1103515245 + 12345
+        return mixed % 7 + (mixed >> 16) + (i * 10**8 > 0) + (i << 28 < 0) + i**4 // 5 + (i + (2**31 - 9)) // 3
+
+    i = on.tensor(range(1024), torch.int32)
+    assert torch.equal(evaluate(on, lambda x: hashed(x if is_loaded else tile.iota(1024)), i), hashed(i))
+
+
+def test_uint32_keeps_its_width_beside_a_large_constant(on):
+    x = on.tensor(range(64))
+    result = evaluate(on, lambda x: (x.astype("uint32") * 2654435761 >> 7).astype("int64"), x)
+    assert torch.equal(result, x * 2654435761 % 2**32 >> 7)
+
+
+def test_a_gather_by_computed_offsets_keeps_wide_accesses(on):
+    @tile.kernel(target=on.target)
+    def main(Flat, Row, Out):
+        for _ in tile.parallel(1):
+            Out((0, 0), (2, 256)).store(Flat[(Row[0] + tile.iota(2))[:, None] * 256 + tile.iota(256)])
+
+    flat, row, out = on.randn(1024), on.tensor([1], torch.int32), on.zeros(2, 256)
+    main(flat, row, out)
+    assert torch.equal(out, flat.view(4, 256)[1:3])
+    decisions = tilelang.lower(main.get_tir(flat, row, out), "sim").decisions
+    assert {text.split(": ")[-1] for _, text in decisions if "accesses" in text} == {"16-byte accesses"}
 
 
 def test_powers_of_integers_are_exact(on):

@@ -132,7 +132,7 @@ class ValueActivation(Activation):
         if isinstance(source, LoopSpec):
             raise refuse("The value style has its own loops", "Use tile.parallel, tile.serial or tile.pipeline.")
         if not isinstance(source, nests.Nest):
-            yield control.Loop(self.builder, source, False)
+            yield _UnrolledLoop(self.builder, source, False)
             return
         outer_fixed = self._fixed
         if not source.carries:
@@ -202,6 +202,10 @@ def _range(*bounds: Any) -> Any:
     """Unrolled when the bounds are known, so that the index is a Python int."""
     known = [ir.folded(bound) for bound in bounds]
     return range(*known) if all(isinstance(bound, int) for bound in known) else nests.serial(*bounds)
+
+
+class _UnrolledLoop(control.Loop):
+    run_time_loops = "tile.serial"
 
 
 class _Loop(control.Loop):

@@ -10,16 +10,64 @@ from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import math_op, values
-from tilelang.language.builder import refuse
+from tilelang.language.builder import current, refuse
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_RING = (ir.Add, ir.Sub, ir.Mul, ir.LShift)
+_MAX_OFFSET = 2**24  # A larger constant is no offset of a position.
 
 
-def operate(name: str, a: Any, b: Any) -> Expr:
-    """`operator.<name>`, or "max" or "min"."""
+def operate(name: str, a: Any, b: Any, is_from_product: bool) -> Expr:
+    """`operator.<name>`, or "max" or "min". `is_from_product` is that of the result's `Tile`."""
     if name in COMPARISONS:
         a, b = _comparable(a, b), _comparable(b, a)
-    return math_op.pow(a, b) if name == "pow" else values.binary(name, a, b)
+    if name == "pow":
+        return math_op.pow(a, b)
+    result = values.binary(name, _unsigned(a, b), _unsigned(b, a))
+    if not _may_overflow(result, is_from_product):
+        return result
+    # The analyser and the C++ compiler assume that signed integers never wrap.
+    return ir.Cast("int32", type(result)(ir.cast(result.a, "uint32"), ir.cast(result.b, "uint32")))
+
+
+def _may_overflow(result: Expr, is_from_product: bool) -> bool:
+    """Plain sums are positions, and are trusted to fit, which lets later passes reason about masks."""
+    if type(result) not in _RING or ir.dtype_of(result) != "int32":
+        return False
+    if not is_from_product and all(abs(ir.static(side) or 0) < _MAX_OFFSET for side in (result.a, result.b)):
+        return False
+    facts = current().facts
+    (least, most), (low, high) = facts.bounds(result.a), facts.bounds(result.b)
+    if type(result) is ir.LShift:
+        low, high = 1, 2 ** min(high, 32)
+    elif type(result) is ir.Sub:
+        low, high = -high, -low
+    is_sum = type(result) in (ir.Add, ir.Sub)
+    return not all(-(2**31) <= (x + y if is_sum else x * y) < 2**31 for x in (least, most) for y in (low, high))
+
+
+def as_address(index: Expr) -> Expr:
+    """The index without the wrapping of its outermost sums and products, so that its strides can be seen."""
+    if type(index) in _RING:
+        return type(index)(as_address(index.a), as_address(index.b))
+    if type(index) is not ir.Cast or type(index.value) not in _RING or ir.dtype_of(index) != "int32":
+        return index
+    sides = _signed(index.value.a), _signed(index.value.b)
+    is_wrapped = ir.dtype_of(index.value) == "uint32" and all(side is not None for side in sides)
+    return type(index.value)(*map(as_address, sides)) if is_wrapped else index
+
+
+def _signed(operand: Expr) -> Expr | None:
+    """The int32 that `operate` converted to this."""
+    if type(operand) is ir.IntImm:
+        return ir.cast(operand, "int32")
+    return operand.value if type(operand) is ir.Cast and ir.dtype_of(operand.value) == "int32" else None
+
+
+def _unsigned(number: Any, other: Any) -> Any:
+    """A Python int that only uint32 holds, which would otherwise make the operation int64."""
+    is_held = type(number) is int and 2**31 <= number < 2**32 and ir.is_expr(other) and ir.dtype_of(other) == "uint32"
+    return ir.const(number, "uint32") if is_held else number
 
 
 def _comparable(number: Any, other: Any) -> Any:

@@ -21,6 +21,7 @@ from tilelang.tile.value import Tile, as_scalar
 
 _POLICIES = ("unordered_tree", "ordered_tree", "fold_left", "fold_right")
 _DEFAULT_STAGES = 2
+_PREFETCH_BYTES = 160 << 10  # For each iteration. Further loads go to registers, as shared memory could overflow.
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,11 @@ def pipeline(
     @contextlib.contextmanager
     def prefetching() -> Iterator[Any]:
         known = temporaries()
-        known.open_pipelines += 1
+        outer_room = known.prefetch_room
+        known.prefetch_room = _PREFETCH_BYTES if outer_room is None else outer_room
         with spec.open() as index:
             yield index
-        known.open_pipelines -= 1
+        known.prefetch_room = outer_room
 
     return Nest(prefetching)
 

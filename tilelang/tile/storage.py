@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
@@ -27,7 +29,14 @@ class Temporaries:
     """Plain copies of a window of a tensor, or of an explicit buffer."""
     prefetched: set[Buffer] = field(default_factory=set)
     """Loaded from a tensor in a pipeline."""
-    open_pipelines: int = 0
+    prefetch_room: int | None = None
+    """The bytes that the open pipelines may still prefetch; None outside any."""
+
+    def prefetch_if_room(self, buffer: Buffer) -> None:
+        size = math.prod(ir.shape_of(buffer)) * dtypes.size(ir.dtype_of(buffer))
+        if self.prefetch_room is not None and size <= self.prefetch_room:
+            self.prefetch_room -= size
+            self.prefetched.add(buffer)
 
 
 def temporaries() -> Temporaries:

@@ -12,6 +12,7 @@ from tilelang.ir.nodes import Expr
 from tilelang.language import allocate, values
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse, user_span
+from tilelang.tile.arithmetic import as_address
 from tilelang.tile.pointwise import where as choose
 from tilelang.tile.shapes import broadcast_shape, static_shape
 from tilelang.tile.storage import for_each, temporaries
@@ -52,6 +53,8 @@ class Tensor:
         if any(isinstance(item, slice) for item in items):
             raise refuse("A tensor cannot be sliced here", "Load a window with `A[origin, shape]`.")
         builder = current()
+        if builder.open_kernel is None:
+            raise refuse("A tensor's elements can be read only inside tile.parallel", "Pass a scalar argument instead.")
         element = builder.snapshot(self.at(*items).element([]), f"{self.buffer.name}_element")
         # It is a value and no address: T.atomic_add of it would run once in each thread.
         builder.origins.pop(element, None)
@@ -94,7 +97,7 @@ class Reference:
             offsets = [0] * (len(self._indices) - len(at)) + list(at)
             return [start + offset for start, offset in zip(self._indices, offsets, strict=True)]
         return [
-            values.integer(item.broadcast_element(at), "An index") if isinstance(item, Tile) else item
+            values.integer(as_address(item.broadcast_element(at)), "An index") if isinstance(item, Tile) else item
             for item in self._indices
         ]
 
@@ -114,8 +117,7 @@ class Reference:
         tile = Tile.read(self.shape, self.dtype, self.element, self.use_indices())
         if self._is_window:
             known.loaded.add(tile.stored().buffer)
-            if known.open_pipelines:
-                known.prefetched.add(tile.stored().buffer)
+            known.prefetch_if_room(tile.stored().buffer)
         if fallback is None:
             return tile
         inside = Tile(self.shape, "bool", self._is_inside, self.use_indices())

@@ -63,6 +63,8 @@ class Tile:
         self._work = work
         self.is_from_parts: bool = is_part or any(operand.is_from_parts for operand in operands)
         """Whether it is computed from sub-tiles, so that its layout should decide that of their sources."""
+        self.is_from_product: bool = any(operand.is_from_product for operand in operands)
+        """Whether it is computed from a product or a shift, as a hash is, so that its integers may wrap."""
         self._reads_memory: bool = any(operand._reads_memory for operand in operands)
         self._is_used = False
         self._span = user_span()
@@ -152,7 +154,7 @@ class Tile:
         if self.place is not None:
             self.require_in_scope()
             view = Tile.held_in(self.place.rearranged(sources), self.dtype)
-            view.is_from_parts = self.is_from_parts
+            view.is_from_parts, view.is_from_product = self.is_from_parts, self.is_from_product
             return view
 
         def formula(at: Sequence[Expr]) -> Expr:
@@ -249,7 +251,8 @@ class Tile:
         return elementwise(math_op.abs, self)
 
     def __bool__(self) -> bool:
-        raise refuse(f"{self!r} is not a condition", "Use tile.where, `&`, `|` and `~`, or .item() of a single value.")
+        hint = "Use tile.where, `&`, `|` and `~`. A helper that branches on one element needs @tile.function."
+        raise refuse(f"{self!r} is not a condition", hint)
 
     def __iter__(self) -> Any:
         raise refuse(f"{self!r} cannot be iterated or unpacked", "Index it.")
@@ -290,7 +293,7 @@ def as_condition(value: Any) -> Any:
 
 def as_tile(value: Any, what: str) -> Tile:
     if not isinstance(value, Tile):
-        hint = "Load one with `A[origin, shape]`, or make one with tile.full."
+        hint = "Load one with `A[origin, shape]` or tile.local_load, or make one with tile.full."
         raise refuse(f"{what} needs a tile, but got {values.describe(value)}", hint, DTypeError)
     return value
 
@@ -340,12 +343,19 @@ def binary(name: str, a: Any, b: Any) -> Any:
         and (b == 2 or (b >= 0 and not dtypes.is_float(a.dtype)))
     ):
         return _power(a, b)
-    return elementwise(lambda x, y: arithmetic.operate(name, x, y), a, b, keeps_dtype=True)
+    is_from_product = name in ("mul", "lshift") or any(
+        side.is_from_product for side in (a, b) if isinstance(side, Tile)
+    )
+    result = elementwise(lambda x, y: arithmetic.operate(name, x, y, is_from_product), a, b, keeps_dtype=True)
+    if isinstance(result, Tile):
+        result.is_from_product = is_from_product
+    return result
 
 
 def _power(x: Tile, exponent: int) -> Any:
     """By multiplication, which keeps integers exact."""
     if exponent < 2:
         return x if exponent else full(x.shape, 1, x.dtype)
-    square = elementwise(lambda item: values.binary("mul", item, item), _power(x, exponent // 2).use(repeatedly=True))
+    root = _power(x, exponent // 2).use(repeatedly=True)
+    square = root * root
     return square * x if exponent % 2 else square
