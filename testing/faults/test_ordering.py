@@ -140,6 +140,45 @@ def test_a_scalar_that_only_some_threads_set(on):
     assert on.compile(main, -1)().tolist() == [*range(31, -1, -1), *range(32)]
 
 
+@pytest.mark.parametrize("call", ["assert", "sync_warp", "extern"])
+def test_calls_that_cannot_order_two_groups_leave_that_to_the_compiler(on, call):
+    @T.macro
+    def flip(source, target):
+        for i in T.Parallel(256):
+            target[i] = T.call_extern("int32", "same", source[255 - i]) if call == "extern" else source[255 - i]
+        if call == "assert":
+            assert source[0] > 0
+        elif call == "sync_warp":
+            T.sync_warp()
+
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=64, prelude="__device__ int same(int x) { return x; }"):
+            cells = T.alloc_shared((256,), "int32")
+            if T.get_warp_idx() == 1:
+                flip(X, cells)
+            if T.get_warp_idx() == 0:
+                flip(cells, Y)
+
+    x = on.randint(1, 999, 256)
+    assert torch.equal(on.compile(main, -1)(x), x)
+
+
+def test_threads_exchange_values_and_then_end(on):
+    @T.prim_func
+    def main(X: T.Tensor((96,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, cells = T.get_thread_binding(), T.alloc_shared((96,), "int32")
+            if tx < 96:
+                cells[tx] = X[tx]
+                Y[tx] = cells[95 - tx]
+                T.thread_return()
+            Y[tx] = -1
+
+    x = on.randint(1, 999, 96)
+    assert on.compile(main, -1)(x).tolist() == x.flip(0).tolist() + [-1] * 32
+
+
 def test_atomics_are_ordered_with_plain_accesses(on):
     @T.prim_func
     def main(Y: T.Tensor((64,), "int32")):

@@ -246,10 +246,14 @@ def with_fresh_variables(root: Stmt) -> Stmt:
     return substitute(redefine(root), fresh)
 
 
-def leaves_early(body: Stmt) -> bool:
+def leaves_early(body: Stmt, counts_exits: bool = True) -> bool:
     """Whether a `break`, `continue` or thread exit can cut this loop body short."""
-    if type(body) in (ir.Break, ir.Continue) or ir.call_name(body) == "thread_return":
+    if type(body) in (ir.Break, ir.Continue):
         return True
-    if type(body) in (ir.For, ir.While):
-        return any(ir.call_name(stmt) == "thread_return" for stmt in substatements(body))
-    return any(map(leaves_early, children(body)))
+    if type(body) in (ir.For, ir.While) or not (inner := children(body)):
+        return counts_exits and holds_exit(body)
+    return any(leaves_early(child, counts_exits) for child in inner)
+
+
+def holds_exit(root: Stmt) -> bool:
+    return any(ir.call_name(stmt) == "thread_return" for stmt in substatements(root))

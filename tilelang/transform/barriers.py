@@ -13,7 +13,7 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context
-from tilelang.transform.hazards import Hazards, Touch, summarised
+from tilelang.transform.hazards import Hazards, Touch, may_signal, summarised
 from tilelang.transform.lock_step import BARRIER, LockStep, group_barrier, holds
 from tilelang.transform.shared_memory import require_room
 
@@ -40,7 +40,7 @@ def _may_wait(stmt: Stmt) -> bool:
 
 def _peers(items: list[Stmt], place: int) -> list[Stmt]:
     """The later groups that a self-managed group may wait for. A barrier between it and them would hang."""
-    if Group.match(items[place]) is None or not effects_of(items[place]).opaque:
+    if Group.match(items[place]) is None or not may_signal(items[place]):
         return []
     later = itertools.takewhile(lambda stmt: ir.call_name(stmt) not in _FULL_SYNCS, items[place + 1 :])
     return [stmt for stmt in later if Group.match(stmt) is not None]
@@ -143,7 +143,8 @@ class _Placer:
 
     def divergent(self, stmt: Stmt, condition: Expr, group: Group, members: Group | None) -> Stmt:
         """A branch that only some threads take is cut at each barrier, so that all threads reach it."""
-        if holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt):
+        # The block's barrier stops counting a thread that has ended; a named one would wait for it.
+        if holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt, group != self.kernel.all_threads):
             return stmt
         sides = [ir.seq(self.block(side, [], members or group)[0]) for side in walk.children(stmt)]
         if not any(holds(side, [BARRIER]) for side in sides):

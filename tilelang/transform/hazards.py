@@ -16,7 +16,7 @@ from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import Nest
+from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access
 from tilelang.layout import FragmentLayout
@@ -33,6 +33,17 @@ _COMMUTING = {"add", "max", "min", "or"}
 @lru_cache(maxsize=8)
 def _defined(loop: Stmt) -> frozenset[Expr]:
     return frozenset(walk.defined_variables(loop))
+
+
+def may_signal(stmt: Stmt) -> bool:
+    """Whether it holds a call through which a group of threads could order itself against another."""
+    if not effects_of(stmt).opaque:
+        return False
+    # An external function that yields an element of a tile is arithmetic.
+    if is_parallel(stmt):
+        return any(may_signal(inner) for inner in walk.substatements(stmt) if type(inner) is ir.Evaluate)
+    is_call = own_effects(stmt).opaque and ir.call_name(stmt) not in ("check", "sync_warp")
+    return is_call or any(map(may_signal, walk.children(stmt)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +143,7 @@ class Hazards:
                 update = _update(nest, access.buffer) if nest is not None and access.atomic else ""
                 yield Touch(access, group, nest, starts, ends and not in_flight, self_managed, update)
         if nest is None and nested:
-            self_managed = self_managed or (inner is not None and effects_of(stmt).opaque)
+            self_managed = self_managed or (inner is not None and may_signal(stmt))
             for child in walk.children(stmt):
                 yield from self.touches(child, inner or group, True, self_managed)
 
