@@ -178,3 +178,29 @@ def test_a_shuffle_does_not_excuse_a_test_of_the_threads_own_data():
 
     with pytest.raises(LanguageError, match="Only some threads"):
         tilelang.lower(main, "sim")
+
+
+def copy_of_row(row_of, threads=64):
+    @T.prim_func
+    def main(Rows: T.Tensor((threads,), "int32"), X: T.Tensor((4, 256), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=threads) as block:
+            row = block + row_of(Rows, T.get_thread_binding())
+            T.copy(X[row, 0 : 256 - row], Y[0 : 256 - row])
+
+    return main
+
+
+def test_all_threads_must_name_the_same_window(on):
+    rows, x, y = on.zeros(64, dtype=torch.int32) + 2, on.randint(1, 99, 4, 256), on.zeros(256, dtype=torch.int32)
+    loaded = on.compile(copy_of_row(lambda Rows, tx: Rows[tx]))
+    loaded(rows, x, y)
+    assert y.tolist() == [*x[2, :254].tolist(), 0, 0]
+    computed = on.compile(copy_of_row(lambda _, tx: tx // 64))
+    computed(rows, x, y)
+    assert torch.equal(y, x[0]) and AT_RUN_TIME not in computed.explain()
+    with pytest.raises(LanguageError, match="window differs between threads"):
+        on.compile(copy_of_row(lambda _, tx: tx // 32))
+    if on.target == "sim":
+        rows[40] = 3
+        with pytest.raises(SimulationError, match="threads disagree"):
+            loaded(rows, x, y)

@@ -1,4 +1,4 @@
-"""Control flow around tile operations that depends on shuffles, votes or external calls.
+"""Values that steer a tile operation, but come from shuffles, votes or external calls.
 
 A broadcast of an expression of the thread index is worked out, so that it can select a group of threads. Of any other
 such value the threads compare their copies at run time, and stop the kernel if they differ.
@@ -18,7 +18,7 @@ from tilelang.ir import ops, walk
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
-from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
 from tilelang.transform.barriers import can_synchronise, group_barrier
@@ -79,22 +79,47 @@ def exchange_test(body: Stmt) -> Callable[[Stmt], bool]:
 def agreed(stmt: Stmt, kernel: Kernel, group: Group) -> Stmt:
     """A branch or a loop, after a check that all threads of the group take the same path through it."""
     span, (test,) = stmt.span, walk.own_expressions(stmt)
+    if type(stmt) is ir.For:
+        check, count = _common(ir.maximum(test, ir.const(0, ir.dtype_of(test))), kernel, group, span)
+        return ir.seq(check, walk.rebuild(stmt, exprs=[count]))
+    check, holds = _common(ir.cast(test, "int32"), kernel, group, span)
+    if type(stmt) is ir.IfThenElse:
+        return ir.seq(check, walk.rebuild(stmt, exprs=[ir.negate(ir.equals(holds, 0))]))
+    leave = ir.when(ir.equals(holds, 0), ir.Break(span), span=span)
+    return ir.While(ir.as_expr(True), ir.seq(check, leave, stmt.body), span)
+
+
+def with_agreed(operation: Stmt, bounds: list[Expr], kernel: Kernel, group: Group) -> Stmt:
+    """A tile operation, after a check that all threads of the group give its windows these bounds."""
+    checks: list[Stmt] = []
+    common: dict[Expr, Expr] = {}
+    for bound in bounds:
+        if not any(ir.same(bound, other) for other in common):
+            check, common[bound] = _common(bound, kernel, group, operation.span)
+            checks.append(check)
+
+    def replace(expr: Expr) -> Expr:
+        found = (value for bound, value in common.items() if ir.same(bound, expr))
+        return next(found, expr)
+
+    def in_windows(operand: Expr) -> Expr:
+        return walk.map_operands(operand, replace) if type(operand) is ir.TensorRegion else operand
+
+    return ir.seq(checks, ir.Evaluate(walk.map_operands(operation.value, in_windows), operation.span))
+
+
+def _common(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[Stmt, Expr]:
+    """The check, and a variable that then holds the value and is known to be the same in all threads."""
     if not (group == kernel.all_threads or can_synchronise(group)):
         message = f"Threads {group.start} to {group.start + group.count - 1} cannot check that they agree on this"
-        raise UnsupportedError(message, ir.location_of(stmt), "Select whole warps, or the whole block.")
-    is_count = type(stmt) is ir.For
-    value = ir.maximum(test, ir.const(0, ir.dtype_of(test))) if is_count else ir.cast(test, "int32")
-    own, dtype = ir.variable("own", ir.dtype_of(value)), ir.dtype_of(value)
+        raise UnsupportedError(message, ir.location_of(span), "Select whole warps, or the whole block.")
+    dtype = ir.dtype_of(value)
+    own, common = ir.variable("own", dtype), ir.variable("common", dtype)
     result = Region.whole(kernel.allocate("agreed", (1,), dtype, ir.LOCAL))
     is_one_warp = group.start // WARP == (group.start + group.count - 1) // WARP
     scratch = None if is_one_warp else Region.whole(kernel.allocate("agreement", (1,), dtype, ir.SHARED))
-    check = [ir.Bind(own, value, span), Agree(result, own, scratch, span=span).to_stmt()]
-    test = result.load(()) if is_count else ir.NE(result.load(()), ir.const(0, dtype))
-    if type(stmt) is ir.While:
-        leave = ir.when(ir.negate(test), ir.Break(span), span=span)
-        return ir.While(ir.as_expr(True), ir.seq(check, leave, stmt.body), span)
-    kept = ir.variable("agreed", ir.dtype_of(test))
-    return ir.seq(check, ir.Bind(kept, test, span), walk.rebuild(stmt, exprs=[kept]))
+    check = Agree(result, own, scratch, span=span).to_stmt()
+    return ir.seq(ir.Bind(own, value, span), check, ir.Bind(common, result.load(()), span)), common
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +145,7 @@ class Agree(ops.TileOp):
             offer = ir.when(ir.equals(at.thread, 0), ir.store(self.scratch.buffer, [0], self.value, span), span=span)
             before, first = [group_barrier(span), offer, group_barrier(span)], self.scratch.load(())
         location = ir.location_of(span)
-        message = "The threads disagree on a condition or a trip count that a tile operation depends on"
+        message = "The threads disagree on a condition, a trip count or a window of a tile operation"
         message += f" ({location.file}:{location.line})" if location else ""
         check = ir.call("check", [ir.EQ(self.result.load(()), self.value), message])
         return [*before, ir.store(self.result.buffer, [0], first, span), ir.Evaluate(check, span)]

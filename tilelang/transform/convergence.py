@@ -15,8 +15,8 @@ from tilelang.ir.effects import own_effects
 from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_collective, is_parallel
-from tilelang.ir.nodes import Buffer, Span, Stmt
-from tilelang.transform.agreement import agreed, exchange_test
+from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.transform.agreement import agreed, exchange_test, with_agreed
 from tilelang.transform.own_shares import flags_tested
 from tilelang.transform.uniformity import Uniformity
 
@@ -33,19 +33,20 @@ def require_convergence(kernel: Kernel) -> list[Span]:
     checked: list[Span] = []
     # One check can settle other doubts, as the threads then also agree on what is assigned under it.
     while (survey := _Survey(kernel)).doubts:
-        is_exchanged = exchange_test(kernel.body)
-        test = next((test for test, _ in survey.doubts if is_exchanged(test) or test in survey.exits_on_data), None)
+        is_exchanged, tests = exchange_test(kernel.body), [test for test, _ in survey.doubts]
+        checkable = survey.checkable | {test for test in tests if type(test) in _CONTROL and is_exchanged(test)}
+        test = next((test for test in tests if test in checkable), None)
         if test is None:
             raise _refusal(*survey.doubts[0])
-        _check_at_run_time(test, kernel)
+        _check_at_run_time(test, survey.bounds, kernel)
         checked.append(test.span)
     return checked
 
 
-def _check_at_run_time(test: Stmt, kernel: Kernel) -> None:
+def _check_at_run_time(test: Stmt, bounds: list[Expr], kernel: Kernel) -> None:
     def within(root: Stmt, group: Group) -> Stmt:
         if root.same_as(test):
-            return agreed(root, kernel, group)
+            return agreed(root, kernel, group) if type(root) in _CONTROL else with_agreed(root, bounds, kernel, group)
         return walk.map_children(root, lambda child: within(child, Group.match(root) or group))
 
     kernel.body = within(kernel.body, kernel.all_threads)
@@ -54,6 +55,9 @@ def _check_at_run_time(test: Stmt, kernel: Kernel) -> None:
 def _refusal(test: Stmt, missed: Stmt) -> LanguageError:
     if is_parallel(test):
         return LanguageError("The extent of T.Parallel differs between threads", ir.location_of(test), "Use T.serial.")
+    if test is missed:
+        hint = "All threads share one tile operation. Select a warp with `if`, or loop over the elements."
+        return LanguageError("This window differs between threads", ir.location_of(test), hint)
     return LanguageError(
         "Only some threads would reach this tile operation",
         ir.location_of(missed),
@@ -65,7 +69,10 @@ class _Survey:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.uniformity = kernel, Uniformity(kernel)
         self.doubts: list[_Doubt] = []
-        self.exits_on_data: set[Stmt] = set()
+        self.checkable: set[Stmt] = set()
+        """Exits and windows that depend on data, which the threads may well have in common."""
+        self.bounds: list[Expr] = []
+        """The values that they may differ on, of the first such window."""
         self.gone: list[tuple[Stmt, Group, np.ndarray]] = []
         """For each exit so far that some threads take: the test, its group, and the threads that may have taken it."""
         self.visit(kernel.body, kernel.all_threads)
@@ -73,6 +80,7 @@ class _Survey:
     def visit(self, stmt: Stmt, group: Group) -> None:
         if is_collective(stmt):
             self.doubts += [(stmt, stmt)] if is_parallel(stmt) and self.uniformity.varies(stmt.extent) else []
+            self.note_windows(stmt, group)
             self.after_exits(stmt, group)
             return
         if type(stmt) in _CONTROL and holds_collective(stmt) and self.uniformity.diverges(stmt):
@@ -82,17 +90,34 @@ class _Survey:
             missed = next(filter(is_collective, walk.substatements(stmt)))
             tests = [stmt, *(() if type(stmt) is ir.IfThenElse else _jump_tests(stmt.body))]
             self.doubts += [(test, missed) for test in tests if self.uniformity.varies(*walk.own_expressions(test))]
-        elif type(stmt) in _CONTROL and _exits(stmt) and self.uniformity.diverges(stmt):
+        elif type(stmt) in _CONTROL and walk.holds_exit(stmt) and self.uniformity.diverges(stmt):
             self.note_exit(stmt, group)
             return
         before = len(self.gone)
         for child in walk.children(stmt):
             self.visit(child, Group.match(stmt) or group)
-        if Group.match(stmt) and _exits(stmt):
+        if Group.match(stmt) and walk.holds_exit(stmt):
             inner = Group.match(stmt) or group
             self.gone += [(stmt, inner, np.arange(inner.start, inner.start + inner.count))] * (inner != group)
         if type(stmt) in (ir.For, ir.While) and len(self.gone) > before:
             self.visit(stmt.body, group)
+
+    def note_windows(self, stmt: Stmt, group: Group) -> None:
+        regions = [access.region for access in own_effects(stmt).accesses if access.region and group.count > 1]
+        bounds = (bound for region in regions for bound in (*region.starts, *region.extents))
+        thread, threads = self.kernel.thread_var, np.arange(group.start, group.start + group.count)
+        unknown = []
+        for bound in filter(self.uniformity.varies, bounds):
+            simplest = ir.as_expr(self.kernel.facts().simplify(bound))
+            found = evaluate(simplest, dict.fromkeys(walk.variables(simplest), 0) | {thread: threads})
+            if found is not None and np.ptp(found):
+                self.doubts.append((stmt, stmt))
+                return
+            if self.uniformity.varies(simplest) and evaluate(simplest, {thread: threads}) is None:
+                unknown.append(bound)
+        if unknown and not self.doubts:
+            self.doubts, self.bounds = [(stmt, stmt)], unknown
+            self.checkable.add(stmt)
 
     def note_exit(self, stmt: Stmt, group: Group) -> None:
         threads = np.arange(group.start, group.start + group.count)
@@ -101,7 +126,7 @@ class _Survey:
         tests = [evaluate(term, {self.kernel.thread_var: threads}) for term in terms]
         known = [test != 0 for test in tests if test is not None]
         if not known and not self.doubts and self.uniformity.varies(*walk.own_expressions(stmt)):
-            self.exits_on_data.add(stmt)
+            self.checkable.add(stmt)
         self.gone.append((stmt, group, threads[np.all(np.broadcast_arrays(threads >= 0, *known), axis=0)]))
 
     def after_exits(self, operation: Stmt, group: Group) -> None:
@@ -110,10 +135,6 @@ class _Survey:
             # A group that leaves as one misses its own operations as one.
             if is_missed and not (Group.match(test) and exiting.contains(group)):
                 self.doubts.append((test, operation))
-
-
-def _exits(stmt: Stmt) -> bool:
-    return any(ir.call_name(inner) == "thread_return" for inner in walk.substatements(stmt))
 
 
 def _jump_tests(stmt: Stmt) -> Iterator[Stmt]:

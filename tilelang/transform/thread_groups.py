@@ -22,7 +22,7 @@ from tilelang.transform.thread_order import renumbered_thread
 
 def form_thread_groups(kernel: Kernel, context: Any) -> None:
     if kernel.thread_var not in walk.variables(kernel.body) and not any(
-        map(_has_impure_condition, walk.substatements(kernel.body))
+        map(_may_set_threads_apart, walk.substatements(kernel.body))
     ):
         return
     written = with_known_broadcasts(kernel)
@@ -43,8 +43,16 @@ def _split(kernel: Kernel, body: Stmt) -> list[Span]:
     return require_convergence(kernel)
 
 
-def _has_impure_condition(stmt: Stmt) -> bool:
-    return type(stmt) in (ir.IfThenElse, ir.While, ir.For) and ir.static(walk.own_expressions(stmt)[0]) is None
+def _may_set_threads_apart(stmt: Stmt) -> bool:
+    if type(stmt) in (ir.IfThenElse, ir.While, ir.For):
+        return ir.static(walk.own_expressions(stmt)[0]) is None
+    return type(stmt) is ir.Bind and any(map(_is_own, walk.subexpressions(stmt.value)))
+
+
+def _is_own(node: Expr) -> bool:
+    if type(node) is ir.TensorLoad:
+        return ir.space_of(node.source) == ir.LOCAL
+    return type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE
 
 
 def _as_group(threads: np.ndarray) -> Group | None:
