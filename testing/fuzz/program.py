@@ -153,6 +153,7 @@ class Program:
             parameters.append(f"    {array.name}: T.Tensor(({', '.join(shape)},), {array.dtype!r}),")
         lines = [
             "import tilelang.language as T",
+            "from tilelang.layout import make_swizzled_layout",
             *(f"n{name} = T.dynamic('n{name}')" for name in self.dynamic),
             "@T.prim_func",
             "def main(",
@@ -175,4 +176,4 @@ class Program:
 
 
 def item_size(dtype: str) -> int:
-    return 1 if "8" in dtype else int(dtype[-2:]) // 8
+    return 1 if "8" in dtype or dtype in ("bool", "int4") else int(dtype[-2:]) // 8

@@ -14,6 +14,7 @@ import numpy as np
 EXACT_UP_TO = {
     "float8_e4m3fn": 16, "float8_e5m2": 8, "int8": 127, "bfloat16": 256, "float16": 2048, "int16": 2**15 - 1,
     "float32": 2**24, "int32": 2**24, "int64": 2**24, "float64": 2**24,
+    "bool": 1, "int4": 8, "uint8": 255, "uint16": 2**16 - 1, "uint32": 2**24,
 }  # fmt: skip
 
 
@@ -93,6 +94,12 @@ def product(a: np.ndarray, b: np.ndarray, old: Any, limit: str) -> np.ndarray:
 
 
 T = SimpleNamespace(
-    cast=exact, max=np.maximum, min=np.minimum, abs=np.abs, if_then_else=np.where, ceildiv=lambda a, b: -(-a // b)
+    cast=exact,
+    max=np.maximum,
+    min=np.minimum,
+    abs=np.abs,
+    if_then_else=np.where,
+    Select=np.where,
+    ceildiv=lambda a, b: -(-a // b),
 )
 """Scalar expressions have one text for the kernel and for NumPy."""

@@ -6,13 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from .program import Array, Program, Window
+from .program import Array, Program, Window, item_size
 
 EXTENTS = (1, 2, 3, 4, 5, 7, 8, 8, 12, 13, 16, 16, 24, 31, 32, 32, 33, 48, 64, 64, 96, 100, 128, 200, 256, 1000)
 WIDE = ("float32", "float32", "float32", "int32", "int32", "int64", "float64")
 TYPES = (*WIDE, "float16", "float16", "bfloat16", "int8", "int16")
 MAX_SHARED_BYTES = 48 << 10
 SHARED_BYTES_OF_A_BLOCK = 227 << 10
+_INTEGER_FORMS = (
+    "({} // N + {})", "({} % N - {})", "(T.ceildiv({}, N) + {})", "(({} + {}) // N * N)", "({} // (T.abs({}) + 1))",
+    "({} % (T.abs({}) + 1))", "(({} + 5) // N % 3 + {})", "(T.min({}, N) // 2 + T.max({}, N) % 4)",
+)  # fmt: skip
 _Step = TypeVar("_Step", bound=Callable[..., object])
 _STEPS: dict[Callable[[Program], object], tuple[float, bool]] = {}
 
@@ -36,7 +40,23 @@ def some_shape(p: Program, rank: int = 0) -> tuple[int, ...]:
 
 
 def new_tile(p: Program, shape: Sequence[int], types: Sequence[str] = TYPES) -> Array:
-    return p.allocate(shape, p.pick(*types), "fragment" if p.shared_bytes > MAX_SHARED_BYTES else None)
+    tile = p.allocate(shape, p.pick(*types), "fragment" if p.shared_bytes > MAX_SHARED_BYTES else None)
+    if len(shape) == 2 and tile.dtype in TYPES and p.chance(0.12):
+        p.allocations.append(f"T.annotate_layout({{{tile.name}: {_some_layout(p, tile)}}})")
+    return tile
+
+
+def _some_layout(p: Program, tile: Array) -> str:
+    rows, columns = tile.shape
+    if tile.scope == "shared":
+        p.shared_bytes += rows * 8 * item_size(tile.dtype)
+        return p.pick(
+            f"make_swizzled_layout({tile.name})",
+            f"T.Layout({tile.shape}, lambda i, j: i * {columns + p.pick(1, 8)} + j)",
+            f"T.Layout({tile.shape}, lambda i, j: (j, i))",
+        )
+    number = p.pick(f"(i * {columns} + j)", f"(j * {rows} + i)")
+    return f"T.Fragment({tile.shape}, forward_fn=lambda i, j: ({number} % {p.threads}, {number} // {p.threads}))"
 
 
 def some_tile(p: Program, **wanted: object) -> Array:
@@ -160,6 +180,10 @@ def expression(p: Program, ranges: dict[str, int], target: Array | None, dtype: 
     if depth and p.chance(0.7):
         form = p.pick("({} + {})", "({} - {})", "({} * {})", "T.max({}, {})", "T.min({}, {})", None)
         form = form or f"T.if_then_else({_condition(p, ranges)}, {{}}, {{}})"
+        if dtype == "int32" and p.chance(0.3):
+            form = p.pick(*_INTEGER_FORMS).replace("N", str(p.pick(2, 3, 4, 7, 8, -2, -5)))
+        elif p.chance(0.1):
+            form = p.pick("T.if_then_else({0} < {1}, {1}, -{0})", "T.abs({0} - {1})", "T.Select({0} == 0, {1}, {0})")
         sides = [expression(p, ranges, target, dtype, depth - 1) for _ in range(2)]
         return form.format(*(side[0] for side in sides)), form.format(*(side[1] for side in sides))
     tiles = [tile for tile in p.tiles if tile != target]
@@ -184,7 +208,11 @@ def expression(p: Program, ranges: dict[str, int], target: Array | None, dtype: 
 
 def _condition(p: Program, ranges: dict[str, int]) -> str:
     a, b = p.pick(*ranges), p.pick(*ranges)
+    if p.chance(0.2):
+        return f"({_condition(p, ranges)}) {p.pick('&', '|', '!=')} ({_condition(p, ranges)})"
     return p.pick(
+        f"({a} - {p.rng.randrange(ranges[a])}) // {p.pick(2, 3, 8)} {p.pick('<', '==', '>=')} {b} % {p.pick(2, 5)} - 1",
+        f"{a} + {p.below(40)} {p.pick('<', '<=', '>')} {b} * {p.pick(1, 2)} + {p.pick(*p.counters)} * 16",
         f"{a} < {p.below(ranges[a] + 1)}",
         f"{a} + {p.pick(*p.counters)} * 8 >= {b}",
         f"({a} + {b} * 2) % 3 != 1",
@@ -236,8 +264,20 @@ def elementwise(p: Program) -> None:
         first = next(iter(ranges))
         lines.append(f"T.atomic_add({counts.name}[{first}], 1)")
         twins.append(f"put({counts.name}, ({first},), 1, 'int32', 'add')")
-    p.emit([loop, *(f"    {line}" for line in lines)], twins)
+    p.emit(_written_out(p, loop, lines), twins)
     p.tiles += [target] * is_new
+
+
+def _written_out(p: Program, loop: str, body: list[str]) -> list[str]:
+    """A parallel loop's lines, at times as one loop for each dim, or with a hint."""
+    names, extents = (part.split(", ") for part in loop[4:-2].split(" in T.Parallel("))
+    heads = [loop]
+    if len(names) == len(extents) > 1 and p.chance(0.2):
+        kinds = ["Parallel", *(p.pick("Parallel", "serial", "vectorized") for _ in names[1:])]
+        heads = [f"for {name} in T.{kind}({extent}):" for name, kind, extent in zip(names, kinds, extents, strict=True)]
+    elif p.chance(0.1):
+        heads = [f"{loop[:-2].rstrip(',')}, coalesced_width={p.pick(1, 2, 4, 8)}):"]
+    return ["    " * min(place, len(heads)) + line for place, line in enumerate([*heads, *body])]
 
 
 @step(4)
@@ -344,6 +384,54 @@ def atomic(p: Program) -> None:
         [loop, f"    T.atomic_{operator}({bins.name}[{at}], {kernel})"],
         [indices, f"put({bins.name}, ({at},), {twin}, {dtype!r}, {operator!r})"],
     )
+
+
+@step(2)
+def in_tensors(p: Program) -> None:
+    """An operation straight on windows of a tensor, which may overlap or be long."""
+    shape = p.pick(some_shape(p), (p.pick(1, 3), p.pick(3000, 4096, 5001)))
+    shape = shape if p.threads >= 20 else some_shape(p)
+    tensor = p.tensor([p.blocks, *shape], p.pick(*WIDE), dynamic=0)
+    whole, extents = Array("", shape, "", ""), [p.rng.randint(max(1, size // 2), size) for size in shape]
+    src, dst = (Window(tensor, (("b", 1, 1), *some_window(p, whole, extents).axes)) for _ in range(2))
+    is_shift = [step for *_, step in src.axes] == [step for *_, step in dst.axes]
+    if p.chance(0.5) and (is_shift or math.prod(shape) <= 2048):
+        move(p, src, dst)
+    elif p.chance(0.7):
+        kind, dim, reverse = p.pick("cumsum", "cummax"), p.rng.randint(1, len(shape)), p.chance(0.5)
+        p.emit(
+            f"T.{kind}({src.text}, dim={dim}, reverse={reverse})",
+            src.assigned(f"scan({kind!r}, {src.values}, {dim}, {reverse})"),
+        )
+    else:
+        p.emit(f"T.fill({dst.text}, 2)", dst.assigned("2"))
+    if math.prod(extents) <= min(2048, 48 * p.threads):
+        tile = new_tile(p, extents, WIDE)
+        move(p, src, Window.whole(tile))
+        p.tiles.append(tile)
+
+
+@step(1)
+def narrow_types(p: Program) -> None:
+    """A tile passes through one of flags, of unsigned integers or of 4-bit ones."""
+    source = some_tile(p)
+    dtype, form = p.pick(
+        ("bool", "{} % 2"), ("uint8", "{} % 200"), ("uint16", "{} % 9"), ("uint32", "{} % 9"), ("int4", "{} % 16 - 8")
+    )
+    if dtype == "int4" and source.shape[-1] % 2:
+        return
+    first, second = (new_tile(p, source.shape, [dtype]) for _ in range(2))
+    target, at = new_tile(p, source.shape, WIDE), ", ".join(p.name("i") for _ in source.shape)
+    value = form.format(f"T.cast({source.name}[{at}], 'int32')")
+    p.emit(
+        [f"for {at} in T.Parallel({str(source.shape)[1:-1]}):", f"    {first.name}[{at}] = {value}"],
+        f"{first.name} = {form.format(source.name)}",
+    )
+    move(p, Window.whole(first), Window.whole(second))
+    window, filler = some_window(p, second), p.pick(0, 1)
+    p.emit(f"T.fill({window.text}, {filler})", window.assigned(f"{filler}"))
+    move(p, Window.whole(second), Window.whole(target))
+    p.tiles.append(target)
 
 
 @step(1)
