@@ -198,9 +198,71 @@ def test_all_threads_must_name_the_same_window(on):
     computed = on.compile(copy_of_row(lambda _, tx: tx // 64))
     computed(rows, x, y)
     assert torch.equal(y, x[0]) and AT_RUN_TIME not in computed.explain()
-    with pytest.raises(LanguageError, match="window differs between threads"):
+    with pytest.raises(LanguageError, match="operand of this tile operation differs"):
         on.compile(copy_of_row(lambda _, tx: tx // 32))
     if on.target == "sim":
         rows[40] = 3
         with pytest.raises(SimulationError, match="threads disagree"):
             loaded(rows, x, y)
+
+
+@pytest.mark.parametrize("share", [1, 32])
+def test_a_window_that_follows_the_thread_is_its_own(on, share):
+    @T.prim_func
+    def main(X: T.Tensor((64, 4), "int32"), Y: T.Tensor((2, 64, 4), "int32")):
+        with T.Kernel(1, threads=64):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((64, 4), "int32")
+            rows = slice(tx // share * share, tx // share * share + share)
+            T.copy(X[rows, :], tile[rows, :])
+            T.fill(tile[rows, 1], 7)
+            T.copy(tile[::-1, :], Y[0, :, :])
+            for row in T.serial(tx, 50, 32):
+                T.atomic_add(Y[1, row, :], tile[row, :])
+
+    x, y = on.randint(1, 99, 64, 4), on.zeros(2, 64, 4, dtype=torch.int32)
+    on.compile(main)(x, y)
+    x[:, 1], times = 7, on.tensor([1] * 32 + [2] * 18 + [0] * 14)
+    assert torch.equal(y[0], x.flip(0)) and y[1].tolist() == (x * times[:, None]).tolist()
+
+
+def test_a_gemm_clears_in_all_threads_or_in_none(on):
+    def gemm(clears):
+        @T.prim_func
+        def main(Flags: T.Tensor((32,), "int32"), Y: T.Tensor((16, 16), "float32")):
+            with T.Kernel(1, threads=32):
+                a, c = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+                T.fill(a, 1)
+                T.fill(c, 1)
+                T.gemm(a, a, c, clear_accum=clears(Flags, T.get_thread_binding()))
+                T.copy(c, Y)
+
+        return on.compile(main, -1)
+
+    kernel, flags = gemm(lambda Flags, tx: Flags[tx] > 0), on.zeros(32, dtype=torch.int32)
+    assert kernel(flags).eq(17).all() and kernel(flags + 1).eq(16).all()
+    with pytest.raises(LanguageError, match="differs between threads"):
+        gemm(lambda _, tx: tx < 16)
+
+
+def test_a_group_that_leaves_a_loop_takes_no_part_in_its_other_tile_operations(on):
+    def looping(users):
+        @T.prim_func
+        def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "int32")):
+            with T.Kernel(1, threads=128):
+                tx = T.get_thread_binding()
+                for k in T.serial(5):
+                    if tx < users:
+                        T.atomic_add(Y, X)
+                    if tx < 64:
+                        T.atomic_add(Y, X)
+                        if k == 1:
+                            break
+                T.atomic_add(Y, X)
+
+        return on.compile(main)
+
+    x, y = on.randint(1, 99, 256), on.zeros(256, dtype=torch.int32)
+    looping(32)(x, y)
+    assert torch.equal(y, 5 * x)
+    with pytest.raises(LanguageError, match="Only some threads"):
+        looping(128)

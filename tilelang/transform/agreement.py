@@ -89,23 +89,23 @@ def agreed(stmt: Stmt, kernel: Kernel, group: Group) -> Stmt:
     return ir.While(ir.as_expr(True), ir.seq(check, leave, stmt.body), span)
 
 
-def with_agreed(operation: Stmt, bounds: list[Expr], kernel: Kernel, group: Group) -> Stmt:
-    """A tile operation, after a check that all threads of the group give its windows these bounds."""
+def with_agreed(operation: Stmt, values: list[Expr], kernel: Kernel, group: Group) -> Stmt:
+    """A tile operation, after a check that all threads of the group give it the same `values`."""
     checks: list[Stmt] = []
     common: dict[Expr, Expr] = {}
-    for bound in bounds:
-        if not any(ir.same(bound, other) for other in common):
-            check, common[bound] = _common(bound, kernel, group, operation.span)
+    for value in values:
+        if not any(ir.same(value, other) for other in common):
+            dtype = ir.dtype_of(value)
+            check, found = _common(ir.cast(value, "int32" if dtype == "bool" else dtype), kernel, group, operation.span)
             checks.append(check)
+            common[value] = ir.cast(found, dtype)
 
-    def replace(expr: Expr) -> Expr:
-        found = (value for bound, value in common.items() if ir.same(bound, expr))
-        return next(found, expr)
+    def replace(operand: Expr) -> Expr:
+        if type(operand) is ir.TensorRegion:
+            return walk.map_operands(operand, replace)
+        return next((found for value, found in common.items() if ir.same(value, operand)), operand)
 
-    def in_windows(operand: Expr) -> Expr:
-        return walk.map_operands(operand, replace) if type(operand) is ir.TensorRegion else operand
-
-    return ir.seq(checks, ir.Evaluate(walk.map_operands(operation.value, in_windows), operation.span))
+    return ir.seq(checks, ir.Evaluate(walk.map_operands(operation.value, replace), operation.span))
 
 
 def _common(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[Stmt, Expr]:
@@ -145,7 +145,7 @@ class Agree(ops.TileOp):
             offer = ir.when(ir.equals(at.thread, 0), ir.store(self.scratch.buffer, [0], self.value, span), span=span)
             before, first = [group_barrier(span), offer, group_barrier(span)], self.scratch.load(())
         location = ir.location_of(span)
-        message = "The threads disagree on a condition, a trip count or a window of a tile operation"
+        message = "The threads disagree on a condition, a trip count or an operand of a tile operation"
         message += f" ({location.file}:{location.line})" if location else ""
         check = ir.call("check", [ir.EQ(self.result.load(()), self.value), message])
         return [*before, ir.store(self.result.buffer, [0], first, span), ir.Evaluate(check, span)]

@@ -1,140 +1,179 @@
-"""All threads of a group must reach its tile operations together: prove it, check it at run time, or refuse."""
+"""All threads of a group must reach a tile operation together, and agree on its operands.
+
+That is proved, or else checked at run time. A copy or a fill whose target follows the thread index becomes each
+thread's own. What is left is refused.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tilelang.errors import LanguageError
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import own_effects
 from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import holds_collective, is_collective, is_parallel
-from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.nest import holds_collective, is_collective
+from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.transform.agreement import agreed, exchange_test, with_agreed
+from tilelang.transform.expander import serial_loops
+from tilelang.transform.group_locals import separate_locals
 from tilelang.transform.own_shares import flags_tested
 from tilelang.transform.uniformity import Uniformity
 
 _CONTROL = (ir.IfThenElse, ir.For, ir.While)
-_Doubt = tuple[Stmt, Stmt]
-"""A branch or a loop on which threads may differ, and a tile operation that some of them would then miss."""
+_MISSED = (
+    "Only some threads would reach this tile operation",
+    "Its conditions and loop bounds must be the same in all threads, or select warps or a range of threads.",
+)
+_EXTENT = "The extent of T.Parallel differs between threads", "Use T.serial."
+_OPERAND = "An operand of this tile operation differs between threads", "Select a warp with `if`, or use a loop."
+_CHECKED = "the threads check at run time that they agree on this"
 
 
-def require_convergence(kernel: Kernel) -> list[Span]:
-    """Returns where the threads compare their values at run time."""
+@dataclass(frozen=True, eq=False)
+class _Doubt:
+    stmt: Stmt
+    """On which threads may differ."""
+    operation: Stmt
+    complaint: tuple[str, str]
+    remedy: Callable[[Group], Stmt] | None = None
+    """What can take the statement's place."""
+    decision: str = _CHECKED
+
+
+def require_convergence(kernel: Kernel) -> list[tuple[Span, str]]:
+    """Returns what was decided, and where."""
     if not _Survey(kernel).doubts:
         return []
-    _separate_locals(kernel)
-    checked: list[Span] = []
-    # One check can settle other doubts, as the threads then also agree on what is assigned under it.
-    while (survey := _Survey(kernel)).doubts:
-        is_exchanged, tests = exchange_test(kernel.body), [test for test, _ in survey.doubts]
-        checkable = survey.checkable | {test for test in tests if type(test) in _CONTROL and is_exchanged(test)}
-        test = next((test for test in tests if test in checkable), None)
-        if test is None:
-            raise _refusal(*survey.doubts[0])
-        _check_at_run_time(test, survey.bounds, kernel)
-        checked.append(test.span)
-    return checked
+    separate_locals(kernel)
+    decisions = []
+    # One remedy can settle other doubts, as the threads then also agree on what is assigned under it.
+    while doubts := _Survey(kernel).doubts:
+        doubt = next((doubt for doubt in doubts if doubt.remedy), None)
+        if doubt is None:
+            message, hint = doubts[0].complaint
+            raise LanguageError(message, ir.location_of(doubts[0].operation), hint)
+        kernel.body = _remedied(kernel.body, kernel.all_threads, doubt)
+        decisions.append((doubt.stmt.span, doubt.decision))
+    return decisions
 
 
-def _check_at_run_time(test: Stmt, bounds: list[Expr], kernel: Kernel) -> None:
-    def within(root: Stmt, group: Group) -> Stmt:
-        if root.same_as(test):
-            return agreed(root, kernel, group) if type(root) in _CONTROL else with_agreed(root, bounds, kernel, group)
-        return walk.map_children(root, lambda child: within(child, Group.match(root) or group))
-
-    kernel.body = within(kernel.body, kernel.all_threads)
-
-
-def _refusal(test: Stmt, missed: Stmt) -> LanguageError:
-    if is_parallel(test):
-        return LanguageError("The extent of T.Parallel differs between threads", ir.location_of(test), "Use T.serial.")
-    if test is missed:
-        hint = "All threads share one tile operation. Select a warp with `if`, or loop over the elements."
-        return LanguageError("This window differs between threads", ir.location_of(test), hint)
-    return LanguageError(
-        "Only some threads would reach this tile operation",
-        ir.location_of(missed),
-        "Its conditions and loop bounds must be the same in all threads, or select warps or a range of threads.",
-    )
+def _remedied(root: Stmt, group: Group, doubt: _Doubt) -> Stmt:
+    if doubt.remedy is not None and root.same_as(doubt.stmt):
+        return doubt.remedy(group)
+    return walk.map_children(root, lambda child: _remedied(child, Group.match(root) or group, doubt))
 
 
 class _Survey:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.uniformity = kernel, Uniformity(kernel)
         self.doubts: list[_Doubt] = []
-        self.checkable: set[Stmt] = set()
-        """Exits and windows that depend on data, which the threads may well have in common."""
-        self.bounds: list[Expr] = []
-        """The values that they may differ on, of the first such window."""
-        self.gone: list[tuple[Stmt, Group, np.ndarray]] = []
-        """For each exit so far that some threads take: the test, its group, and the threads that may have taken it."""
+        self.departures: list[tuple[Stmt, np.ndarray, bool]] = []
+        """For each exit or jump so far that only some threads take: its statement, who may take it, and whether the
+        threads might yet agree on it."""
         self.visit(kernel.body, kernel.all_threads)
+
+    @cached_property
+    def is_exchanged(self) -> Callable[[Stmt], bool]:
+        return exchange_test(self.kernel.body)
+
+    def doubt(self, test: Stmt, operation: Stmt, complaint: tuple[str, str], is_checkable: bool) -> None:
+        remedy = (lambda group: agreed(test, self.kernel, group)) if is_checkable else None
+        self.doubts.append(_Doubt(test, operation, complaint, remedy))
 
     def visit(self, stmt: Stmt, group: Group) -> None:
         if is_collective(stmt):
-            self.doubts += [(stmt, stmt)] if is_parallel(stmt) and self.uniformity.varies(stmt.extent) else []
-            self.note_windows(stmt, group)
-            self.after_exits(stmt, group)
+            self.operation(stmt, group)
             return
         if type(stmt) in _CONTROL and holds_collective(stmt) and self.uniformity.diverges(stmt):
             if flags := flags_tested(stmt, self.kernel):
                 self.kernel.notes["flags"] = self.kernel.notes.get("flags", frozenset()) | flags
                 return
             missed = next(filter(is_collective, walk.substatements(stmt)))
-            tests = [stmt, *(() if type(stmt) is ir.IfThenElse else _jump_tests(stmt.body))]
-            self.doubts += [(test, missed) for test in tests if self.uniformity.varies(*walk.own_expressions(test))]
+            for test in (stmt, *(() if type(stmt) is ir.IfThenElse else _jump_tests(stmt.body))):
+                if self.uniformity.varies(*walk.own_expressions(test)):
+                    self.doubt(test, missed, _MISSED, self.is_exchanged(test))
         elif type(stmt) in _CONTROL and walk.holds_exit(stmt) and self.uniformity.diverges(stmt):
-            self.note_exit(stmt, group)
+            self.exit(stmt, group)
             return
-        before = len(self.gone)
+        before, inner = len(self.departures), Group.match(stmt)
         for child in walk.children(stmt):
-            self.visit(child, Group.match(stmt) or group)
-        if Group.match(stmt) and walk.holds_exit(stmt):
-            inner = Group.match(stmt) or group
-            self.gone += [(stmt, inner, np.arange(inner.start, inner.start + inner.count))] * (inner != group)
-        if type(stmt) in (ir.For, ir.While) and len(self.gone) > before:
+            self.visit(child, inner or group)
+        if inner is not None and inner != group and walk.leaves_early(stmt):
+            self.departures.append((stmt, _members(inner), False))
+        if type(stmt) in (ir.For, ir.While) and len(self.departures) > before:
             self.visit(stmt.body, group)
+            # Those who only left the loop are back after it.
+            self.departures[before:] = [item for item in self.departures[before:] if walk.holds_exit(item[0])]
 
-    def note_windows(self, stmt: Stmt, group: Group) -> None:
-        regions = [access.region for access in own_effects(stmt).accesses if access.region and group.count > 1]
-        bounds = (bound for region in regions for bound in (*region.starts, *region.extents))
-        thread, threads = self.kernel.thread_var, np.arange(group.start, group.start + group.count)
-        unknown = []
-        for bound in filter(self.uniformity.varies, bounds):
-            simplest = ir.as_expr(self.kernel.facts().simplify(bound))
-            found = evaluate(simplest, dict.fromkeys(walk.variables(simplest), 0) | {thread: threads})
-            if found is not None and np.ptp(found):
-                self.doubts.append((stmt, stmt))
-                return
-            if self.uniformity.varies(simplest) and evaluate(simplest, {thread: threads}) is None:
-                unknown.append(bound)
-        if unknown and not self.doubts:
-            self.doubts, self.bounds = [(stmt, stmt)], unknown
-            self.checkable.add(stmt)
-
-    def note_exit(self, stmt: Stmt, group: Group) -> None:
-        threads = np.arange(group.start, group.start + group.count)
-        is_one_sided = type(stmt) is ir.IfThenElse and stmt.else_case is None
-        terms = conjuncts(stmt.condition) if is_one_sided else []
+    def exit(self, stmt: Stmt, group: Group) -> None:
+        threads = _members(group)
+        terms = conjuncts(stmt.condition) if type(stmt) is ir.IfThenElse and stmt.else_case is None else []
         tests = [evaluate(term, {self.kernel.thread_var: threads}) for term in terms]
         known = [test != 0 for test in tests if test is not None]
-        if not known and not self.doubts and self.uniformity.varies(*walk.own_expressions(stmt)):
-            self.checkable.add(stmt)
-        self.gone.append((stmt, group, threads[np.all(np.broadcast_arrays(threads >= 0, *known), axis=0)]))
+        is_on_data = not known and not self.doubts and self.uniformity.varies(*walk.own_expressions(stmt))
+        self.departures.append((stmt, threads[np.all(np.broadcast_arrays(threads >= 0, *known), axis=0)], is_on_data))
 
-    def after_exits(self, operation: Stmt, group: Group) -> None:
-        for test, exiting, threads in self.gone:
-            is_missed = ((threads >= group.start) & (threads < group.start + group.count)).any()
-            # A group that leaves as one misses its own operations as one.
-            if is_missed and not (Group.match(test) and exiting.contains(group)):
-                self.doubts.append((test, operation))
+    def operation(self, stmt: Stmt, group: Group) -> None:
+        op = ops.tile_op(stmt)
+        if op is None and self.uniformity.varies(stmt.extent):
+            self.doubt(stmt, stmt, _EXTENT, self.is_exchanged(stmt))
+        elif op is not None and group.count > 1:
+            self.operands(stmt, op, group)
+        for test, threads, is_on_data in self.departures:
+            leaves_as_one = (leaving := Group.match(test)) is not None and leaving.contains(group)
+            if np.isin(threads, _members(group)).any() and not leaves_as_one:
+                self.doubt(test, stmt, _MISSED, is_on_data)
+
+    def operands(self, stmt: Stmt, op: ops.TileOp, group: Group) -> None:
+        regions = [access.region for access in own_effects(stmt).accesses if access.region is not None]
+        values = [bound for region in regions for bound in (*region.starts, *region.extents)]
+        values += [op.clear] if isinstance(op, ops.Gemm) else []
+        unknown = []
+        for value in filter(self.uniformity.varies, values):
+            simplest = ir.as_expr(self.kernel.facts().simplify(value))
+            if np.ptp(self.sample(simplest, group)):
+                self.differing(stmt, self.in_each_thread(op, group))
+                return
+            is_constant = evaluate(simplest, {self.kernel.thread_var: _members(group)}) is not None
+            unknown += [value] if self.uniformity.varies(simplest) and not is_constant else []
+        if unknown and not self.doubts:
+            self.doubts.append(_Doubt(stmt, stmt, _OPERAND, lambda at: with_agreed(stmt, unknown, self.kernel, at)))
+
+    def differing(self, stmt: Stmt, own: Stmt | None) -> None:
+        remedy = None if own is None else lambda _: own
+        self.doubts.append(_Doubt(stmt, stmt, _OPERAND, remedy, "each thread does all of this, on its own window"))
+
+    def sample(self, value: Expr, group: Group) -> np.ndarray:
+        """Its value in each thread when all other variables are 0, or zeros if that cannot be told."""
+        values = dict.fromkeys(walk.variables(ir.as_expr(value)), 0) | {self.kernel.thread_var: _members(group)}
+        found = evaluate(value, values)
+        return np.broadcast_to(0 if found is None else found, group.count).astype(np.int64)
+
+    def in_each_thread(self, op: ops.TileOp, group: Group) -> Stmt | None:
+        if not isinstance(op, ops.Copy | ops.Fill) or any(ir.is_tile_fragment(item.buffer) for item in op.accesses()):
+            return None
+        targets = len(set(zip(*(self.sample(start, group).tolist() for start in op.dst.starts), strict=True)))
+        # Threads that share a target repeat each other's work, which only a plain store can bear.
+        repeats_badly = isinstance(op, ops.Copy) and (
+            op.atomic or len(self.kernel.storages([op.src.buffer, op.dst.buffer])) == 1
+        )
+        if targets == 1 or (repeats_badly and targets < group.count):
+            return None
+        if isinstance(op, ops.Copy):
+            return op.replace(per_thread=True).to_stmt()
+        dst, value, span = op.dst, op.value, op.span
+        return serial_loops(dst.shape, lambda *at: ir.store(dst.buffer, dst.indices(at), value, span), span)
+
+
+def _members(group: Group) -> np.ndarray:
+    return np.arange(group.start, group.start + group.count)
 
 
 def _jump_tests(stmt: Stmt) -> Iterator[Stmt]:
@@ -143,37 +182,3 @@ def _jump_tests(stmt: Stmt) -> Iterator[Stmt]:
         yield from [stmt] if type(stmt) is ir.IfThenElse else []
         for child in walk.children(stmt):
             yield from _jump_tests(child)
-
-
-def _separate_locals(kernel: Kernel) -> None:
-    """Disjoint groups that use one local array get one each, so that what one stores says nothing of the other's."""
-    users: dict[Buffer, set[Group]] = defaultdict(set)
-
-    def note(stmt: Stmt, group: Group) -> None:
-        # A plain store, such as that of an initial value, can be repeated for each copy.
-        is_plain = type(stmt) is ir.BufferStore and all(map(walk.is_pure, walk.own_expressions(stmt)))
-        for buffer in () if is_plain else (access.buffer for access in own_effects(stmt).accesses):
-            if ir.space_of(buffer) == ir.LOCAL and not kernel.has_views(buffer):
-                users[buffer].add(group)
-        for child in walk.children(stmt):
-            note(child, Group.match(stmt) or group)
-
-    note(kernel.body, kernel.all_threads)
-    copies: dict[Buffer, dict[Group, Buffer]] = {}
-    for buffer, groups in users.items():
-        homes = [group for group in groups if not any(other != group and other.contains(group) for other in groups)]
-        if len(homes) > 1 and not any(a != b and a.meets(b) for a in homes for b in homes):
-            shape, dtype, scope = ir.shape_of(buffer), ir.dtype_of(buffer), ir.scope_of(buffer)
-            homes.sort(key=lambda home: home.start)
-            copies[buffer] = {home: kernel.allocate(buffer.name, shape, dtype, scope) for home in homes}
-
-    def rename(stmt: Stmt, group: Group) -> Any:
-        stmt = walk.map_children(stmt, lambda child: rename(child, Group.match(stmt) or group))
-        used = [buffer for buffer in own_effects(stmt).touched if buffer in copies]
-        own = {buffer: copy for buffer in used for home, copy in copies[buffer].items() if home.contains(group)}
-        if len(own) < len(used):  # A plain store, by threads of several homes or of none.
-            met = (copy for home, copy in copies[used[0]].items() if home.meets(group))
-            return ir.seq(walk.replace_buffers(stmt, {used[0]: copy}) for copy in met)
-        return walk.replace_buffers(stmt, own) if own else stmt
-
-    kernel.body = rename(kernel.body, kernel.all_threads) if copies else kernel.body

@@ -27,18 +27,18 @@ def form_thread_groups(kernel: Kernel, context: Any) -> None:
         return
     written = with_known_broadcasts(kernel)
     try:
-        checked = _split(kernel, written)
+        decisions = _split(kernel, written)
     except LanguageError:
         thread = renumbered_thread(kernel, written)
         if thread is None:
             raise
-        checked = _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
-    for span in checked:
-        context.decide(span, "the threads check at run time that they agree on this")
+        decisions = _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
+    for span, text in decisions:
+        context.decide(span, text)
     _house_fragments(kernel)
 
 
-def _split(kernel: Kernel, body: Stmt) -> list[Span]:
+def _split(kernel: Kernel, body: Stmt) -> list[tuple[Span, str]]:
     kernel.body = _Splitter(kernel).within(body, np.arange(kernel.threads))
     return require_convergence(kernel)
 
