@@ -62,7 +62,11 @@ def _configs(names: str, *rows: tuple[int, ...]) -> list[dict[str, Any]]:
 def glu_case(N: int, D: int) -> Case:
     x = randn(N, 2 * D, dtype=torch.float32)
     case = Case((x,), glu.reference, 1e-4, x.nbytes * 3 // 2)
-    case.add(OURS, glu.glu, _configs("elements threads", (512, 128), (1024, 128), (1024, 256), (2048, 256)))
+    case.add(
+        OURS,
+        glu.glu,
+        _configs("elements threads", (256, 128), (512, 128), (512, 256), (1024, 256), (1024, 512), (2048, 512)),
+    )
     return case.add("Triton", plain.glu, plain.GLU_CONFIGS).add_compiled(glu.reference)
 
 
@@ -107,7 +111,7 @@ def conv1d_varlen_case(dim: int, batch: int, total: int) -> Case:
     x, states = randn(dim, total), randn(batch, dim, 3)
     inputs = x, randn(dim, 4), randn(dim), states, starts, slots, has_history
     case = Case(inputs, causal_conv1d.varlen_reference, 1e-2, 2 * (x.nbytes + states.nbytes))
-    configs = _configs("elements threads", (4096, 128), (8192, 256), (16384, 256), (16384, 512), (32768, 512))
+    configs = _configs("elements threads", (2048, 128), (4096, 128), (4096, 256), (8192, 256), (8192, 512))
     case.add(OURS, _with_states(causal_conv1d.causal_conv1d_fn, 3), configs)
     case.add("Triton", _with_states(plain.conv1d_varlen, 3), plain.CONV1D_VARLEN_CONFIGS)
     return case.add("torch.compile", _with_states(torch.compile(_varlen_in_torch, dynamic=False, fullgraph=True), 3))

@@ -1,5 +1,7 @@
 """C = A @ B in three steps, from one thread for each element to the tensor cores. docs/tutorial.md follows them."""
 
+import sys
+
 import torch
 
 import tilelang
@@ -58,12 +60,12 @@ def pipelined(M, N, K, block_M=128, block_N=256, block_K=64, stages=4, threads=2
 
 
 def main() -> None:
-    has_gpu = torch.cuda.is_available()
-    M, N, K = (4096, 4096, 4096) if has_gpu else (100, 136, 200)
+    is_timed = "--benchmark" in sys.argv and torch.cuda.is_available()
+    M, N, K = (4096, 4096, 4096) if is_timed else (100, 136, 200)
     for step in (naive, tiled, pipelined):
         profiler = step(M, N, K).get_profiler()
         profiler.assert_allclose(lambda a, b: a.float() @ b.float(), max_mismatched_ratio=0)
-        speed = f" and takes {profiler.do_bench():.3f} ms on {torch.cuda.get_device_name()}" if has_gpu else ""
+        speed = f" and takes {profiler.do_bench():.3f} ms on {torch.cuda.get_device_name()}" if is_timed else ""
         print(f"{step.__name__} matches torch{speed}.")
 
 

@@ -55,7 +55,8 @@ def test_memory_that_a_kernel_leaves_unwritten_never_passes(on):
 
 
 def test_a_kernel_for_a_missing_gpu_says_so(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for question in ("is_available", "is_initialized"):
+        monkeypatch.setattr(torch.cuda, question, lambda: False)
     with pytest.raises(ToolchainError, match="there is none"):
         tilelang.compile(double(), -1, target="cuda").get_profiler().do_bench()
 

@@ -216,3 +216,20 @@ def test_a_forwarded_tile_keeps_its_value_for_the_edge(on, scans):
     a = on.randint(-9, 10, 50, dtype=torch.float32)
     padded = torch.nn.functional.pad(a, (0, 14), value=7)
     assert torch.equal(on.compile(main, -1)(a), padded.cumsum(0) if scans else padded)
+
+
+def test_a_lone_row_that_ends_inside_a_chunk_is_not_stored_by_tma(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((1, 50), "float16")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C[0, 0])
+
+    kernel, a = on.compile(main), on.randint(-2, 3, 64, 64, dtype=torch.float16)
+    memory = on.zeros(64, dtype=torch.float16)
+    kernel(a, memory[None, :50])
+    assert torch.equal(memory.float(), torch.nn.functional.pad((a.float() @ a.float())[0, :50], (0, 14)))
+    assert "store: TMA" not in kernel.explain()

@@ -102,7 +102,8 @@ def test_torch_compile_does_not_trace_the_compiler(on, recwarn):
     compiled = torch.compile(lambda x: function()(x.sin(), 2.0)[0] + 1, backend="eager")
     x = on.randn(2, 32)
     torch.testing.assert_close(compiled(x), x.sin() ** 2 * 2 + 1)
-    assert not [item for item in recwarn if "Dynamo" in str(item.message) and "call_key" not in str(item.message)]
+    messages = [str(item.message) for item in recwarn]
+    assert "\n".join(text for text in messages if "Dynamo" in text and "call_key" not in text) == ""
 
 
 def test_a_module_that_holds_kernels_can_be_copied(on):

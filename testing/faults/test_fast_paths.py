@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilelang
 import tilelang.language as T
 
 # Preconditions
@@ -261,3 +262,22 @@ def test_four_lanes_at_an_offset_that_may_be_negative(on):
     for offset in (-4, -2, -1, 0, 3, 14):
         want = [[(at + 1) * (0 <= at < 16) for at in range(start, start + 4)] for start in (offset, offset, offset * 4)]
         assert kernel(x, offset).tolist() == want
+
+
+@pytest.mark.parametrize("first", [0, 3, 512])
+def test_a_guarded_store_after_other_statements_stays_wide(on, first):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((2, n), "float32"), first: T.int32, Y: T.Tensor((2, n), "float32")):
+        with T.Kernel(2) as row:
+            for step in T.serial(T.ceildiv(n, 512)):
+                for i in T.Parallel(512):
+                    doubled = X[row, step * 512 + i] * 2
+                    if step * 512 + i >= first:
+                        Y[row, step * 512 + i] = doubled
+
+    x, y = on.randn(2, 1000), on.zeros(2, 1000)
+    on.compile(main)(x, first, y)
+    assert torch.equal(y[:, first:], x[:, first:] * 2) and not y[:, :first].any()
+    assert "st.global.v4" in tilelang.compile(main, target={"kind": "cuda", "arch": "sm_90a"}).get_ptx()

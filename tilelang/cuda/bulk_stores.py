@@ -28,6 +28,7 @@ from tilelang.transform.barriers import group_barrier
 from tilelang.transform.context import Context
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.forward_tiles import forward_copies
+from tilelang.transform.guards import ends_on_vector
 from tilelang.transform.shared_memory import place_buffers, stage_bytes
 from tilelang.transform.uniformity import Uniformity
 from tilelang.transform.vectorize import move
@@ -156,10 +157,9 @@ class _Targets:
         size, storage, facts = dtypes.size(window.dtype), self.kernel.storage(window.buffer), self.facts
         # The engine's additions land at any time, so only other additions may meet them.
         is_alone = self.touches[storage] == (self.additions[storage] if is_summed else 1)
-        row_bytes = ir.shape_of(window.buffer)[-1] * size
         return (
             is_alone
-            and (not len(window.buffer.ty.strides) or facts.is_multiple(row_bytes, 16))
+            and ends_on_vector(window.buffer, 16 // size, facts)
             and (window.dtype in _SUMMABLE if is_summed else size <= 4)
             and len(window.axes) == 2
             and not window.steps

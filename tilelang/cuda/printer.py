@@ -203,7 +203,7 @@ class _KernelPrinter:
         notes = ir.notes_of(stmt)
         if stmt.kind != ir.ForKind.SERIAL:
             self.line(f"#pragma unroll {notes.get('unroll_factor', '')}".rstrip())
-        elif notes.get("num_stages") or notes.get("separate_blocks"):
+        elif notes.get("num_stages") or notes.get("separate_blocks") or notes.get("keep_rolled"):
             self.line("#pragma unroll 1")
         with self.names.scope():
             extent, name = self.expr(stmt.extent, 8), self.names.define(stmt.loop_var)
@@ -299,11 +299,13 @@ class _KernelPrinter:
         if name in ("atomic", "ordered_atomic"):
             name, template = f"atomic_{attrs['operator']}", [_ORDERS[attrs["order"]]]
         elif name == "move":
-            name, template = (
-                "move_async" if attrs.get("unawaited") else name,
-                [attrs["count"] * dtypes.size(ir.dtype_of(args[0].args[0]))],
-            )
+            to, source = (pointer.args[0].source for pointer in args[:2])
+            template = [attrs["count"] * dtypes.size(ir.dtype_of(to))]
             args = args[:2] if ir.static(args[2]) == 1 else args
+            if (ir.space_of(to), ir.space_of(source), len(args)) == (ir.GLOBAL, ir.LOCAL, 2) and template[0] >= 8:
+                name = "store_words"
+            elif attrs.get("unawaited"):
+                name = "move_async"
         elif name == "reinterpret":
             template = [dtype]
         name = _OTHER_SPELLINGS.get(name, name)

@@ -15,12 +15,13 @@ _Result = TypeVar("_Result")
 
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Like `torch.compiler.disable`, but without importing Dynamo, which takes a second."""
-    disabled: list[Callable[_Arguments, _Result]] = []
+    disabled: Callable[_Arguments, _Result] | None = None
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if not disabled and "torch._dynamo" in sys.modules:
-            disabled.append(torch.compiler.disable(function))
-        return (disabled[0] if disabled else function)(*args, **kwargs)
+        nonlocal disabled
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = torch.compiler.disable(function)
+        return (function if disabled is None else disabled)(*args, **kwargs)
 
     return call

@@ -52,7 +52,9 @@ def _flattened(nest: Nest, threads: int, facts: Facts, fast: int, width: int) ->
     if is_long:
         counts = [count if isinstance(count, int) else ir.cast(count, "int64") for count in counts]
     total: Expr = math.prod(counts)
-    per_round = threads * _VECTORS_PER_ROUND
+    # Several vectors in a round overlap their loads, but not across branches, where they only lengthen the code.
+    is_branchy = sum(type(stmt) in (ir.IfThenElse, ir.While) for stmt in walk.substatements(nest.body)) > 1
+    per_round = threads * (1 if is_branchy else _VECTORS_PER_ROUND)
     if isinstance(total, int) and total * width <= threads * _MAX_UNROLLED:
         per_round = total
     turn, vector, lane = (
@@ -71,4 +73,7 @@ def _flattened(nest: Nest, threads: int, facts: Facts, fast: int, width: int) ->
     dims = [[thread_mode(threads, 1), register_mode(-(-per_round // threads), 2)], [register_mode(width, 1)]]
     layout = FragmentLayout.of((per_round, width), dims, threads)
     stmt = Nest((vector, lane), layout.shape, body, nest.span, nest.notes | {"layout": layout}).to_stmt()
-    return stmt if is_single else ir.loop(turn, ir.ceildiv(total, per_round), stmt, span=nest.span, independent=True)
+    if is_single:
+        return stmt
+    rounds = ir.ceildiv(total, per_round)
+    return ir.loop(turn, rounds, stmt, span=nest.span, independent=True, keep_rolled=is_branchy or None)

@@ -58,9 +58,14 @@ class _Flattener(FactsRewriter):
             return self.quotient_of_sum(self.cheaper_divisions(expr.a.a), expr.a, expr.b)
         is_cheap = type(expr) in (ir.FloorDiv, ir.FloorMod) and ir.dtype_of(expr) in INDEX_TYPES
         is_cheap = is_cheap and self.facts.bounds(expr.a)[0] >= 0 and self.facts.bounds(expr.b)[0] >= 0
-        expr = walk.map_operands(expr, self.cheaper_divisions)
         divisor = (ir.static(expr.b) or 3) if is_cheap else 1
-        return (ir.Div if type(expr) is ir.FloorDiv else ir.Mod)(expr.a, expr.b) if divisor & (divisor - 1) else expr
+        if not divisor & (divisor - 1):
+            return walk.map_operands(expr, self.cheaper_divisions)
+        # A 64-bit division takes several times the instructions.
+        is_small = all(self.facts.bounds(side)[1] < 2**31 for side in (expr.a, expr.b))
+        dtype = ir.dtype_of(expr)
+        a, b = (ir.cast(self.cheaper_divisions(side), "int32" if is_small else dtype) for side in (expr.a, expr.b))
+        return ir.cast((ir.Div if type(expr) is ir.FloorDiv else ir.Mod)(a, b), dtype)
 
     def rounds_up_past_int32(self, expr: Expr) -> bool:
         """Whether this is `ceildiv` in the form that the analyser knows, `(n + 127) // 128`, and may overflow."""

@@ -8,7 +8,7 @@ from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import FactsRewriter
+from tilelang.ir.facts import Facts, FactsRewriter
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
@@ -70,7 +70,7 @@ class _Guard(FactsRewriter):
         straddling = [
             test
             for side, test in ((source, readable), (to, writable))
-            if ir.static(test) != 1 and not _ends_on_vector(side.source, count, self)
+            if ir.static(test) != 1 and not ends_on_vector(side.source, count, self.facts)
         ]
         wide = ir.when(
             writable, move(to, source, count, ir.all_of([condition, readable]), stmt.span, is_async), span=stmt.span
@@ -88,9 +88,9 @@ class _Guard(FactsRewriter):
         return ir.when(ir.all_of([readable, writable]), whole, self.rewrite(one_by_one), stmt.span)
 
 
-def _ends_on_vector(tensor: Buffer, count: int, guard: _Guard) -> bool:
+def ends_on_vector(tensor: Buffer, count: int, facts: Facts) -> bool:
     """Whether a row is whole vectors, so that no vector is partly inside it."""
     shape = ir.shape_of(tensor)
     # The launcher checks a row's stride, which in a contiguous tensor is its length.
     is_checked = len(shape) > 1 and ir.static(shape[-2]) != 1 and not len(tensor.ty.strides)
-    return is_checked or guard.facts.is_multiple(shape[-1], count)
+    return is_checked or facts.is_multiple(shape[-1], count)

@@ -99,6 +99,7 @@ class _Vectorizer(FactsRewriter):
         return ir.all_of(map(term, conjuncts(condition)))
 
     def vector_loop(self, lanes: dict[Expr, int], body: Stmt, span: Span, unawaited: bool) -> Stmt:
+        body = _with_bindings_sunk(body)
         if type(body) is ir.IfThenElse and not expression_effects(body.condition).reads & effects_of(body).writes:
             condition = self.settled(body.condition, lanes)
             if not walk.variables(condition) & lanes.keys():
@@ -316,6 +317,20 @@ def _is_vector_loop(loop: Stmt) -> bool:
         return True
     is_marked = loop.kind == ir.ForKind.UNROLLED and ir.notes_of(loop).get("independent")
     return bool(is_marked) and 1 < (ir.static(loop.extent) or 0) <= 2 * _MAX_LANES
+
+
+def _with_bindings_sunk(body: Stmt) -> Stmt:
+    """Values that are computed only for a final `if` move into it, so that its test can be made for a whole vector."""
+    *bindings, last = ir.statements(body) or [body]
+    if not bindings or type(last) is not ir.IfThenElse or last.else_case is not None:
+        return body
+    tested = walk.variables(last.condition)
+    if any(type(item) is not ir.Bind or item.var in tested for item in bindings):
+        return body
+    calls = (node for node in walk.expressions(ir.seq(*bindings, ir.Evaluate(last.condition))) if type(node) is ir.Call)
+    if any(ir.call_effect(call) is not ir.Effect.PURE for call in calls):
+        return body
+    return ir.when(last.condition, [bindings, last.then_case], span=last.span)
 
 
 def _loops(extents: dict[Expr, int], body: Any, span: Span) -> Stmt:

@@ -49,6 +49,12 @@ template <int Bytes> TL_DEVICE void move(void* to, const void* from, bool exists
   if (exists) word = *(const W*)from;
   *(W*)to = word;
 }
+// To global memory. The CUDA compiler splits a plain store if a narrower one nearby shares its address arithmetic.
+template <int Bytes> TL_DEVICE void store_words(void* to, const void* from) {
+  const uint32_t* const words = (const uint32_t*)from;
+  if constexpr (Bytes == 16) asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), TL_OPERANDS_4("r", words, 0) : "memory");
+  else asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(words[0]), "r"(words[1]) : "memory");
+}
 template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool exists = true) {
   if constexpr (Bytes == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");

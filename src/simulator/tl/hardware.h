@@ -89,6 +89,7 @@ template <int Bytes, class To, class From> void move(To to, From from, bool exis
   if (exists) read_bytes(word, from, Bytes);
   write_bytes(to, word, Bytes);
 }
+template <int Bytes, class To, class From> void store_words(To to, From from) { move<Bytes>(to, from); }
 template <int Bytes> void move_async(sim::Address to, sim::Address from, bool exists = true) { sim::copy_async(to, from, Bytes, exists); }
 using sim::commit_copies;
 template <int Pending> void await_copies() { sim::await_copies(Pending); }
