@@ -77,7 +77,8 @@ def test_a_pipeline_gives_way_to_the_programs_own_buffers(on, stages, spare):
     assert spare or "to fit shared memory" in kernel.explain()
 
 
-def test_padding_gives_way_to_the_programs_own_buffers(on):
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_padding_gives_way_to_the_programs_own_buffers(on, is_asked_for):
     words = (232448 - 9 * 64 * 2 - 4 * 144) // 4
 
     @T.prim_func
@@ -85,6 +86,8 @@ def test_padding_gives_way_to_the_programs_own_buffers(on):
         with T.Kernel(1, threads=128):
             tables = [T.alloc_shared((size,), "float32") for size in (words, 36, 36, 36, 36)]
             a, c = T.alloc_shared((9, 64), "float16"), T.alloc_fragment((9, 9), "float32")
+            if is_asked_for:
+                T.annotate_layout({a: tilelang.layout.make_swizzled_layout(a)})
             for table in tables:
                 T.fill(table, 1)
             T.copy(A, a)
