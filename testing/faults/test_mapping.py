@@ -385,3 +385,22 @@ def test_views_of_another_type_see_each_others_stores(on):
     want = x.view(torch.int32) ^ 7
     on.compile(main)(x, y, 0)
     assert torch.equal(y.view(torch.int32), want)
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_a_loop_goes_on_past_the_end_of_a_fragment_that_it_only_writes(on, is_static):
+    @T.prim_func
+    def main(n: T.int32, Marks: T.Tensor((128,), "int32"), Held: T.Tensor((96,), "int32")):
+        with T.Kernel(1):
+            short, long = T.alloc_fragment((32,), "int32"), T.alloc_fragment((64,), "int32")
+            for i in T.Parallel(100 if is_static else n):
+                short[i] = i
+                long[i] = -i
+                Marks[i] = 1
+            T.copy(short, Held[0])
+            T.copy(long, Held[32])
+
+    marks, held = on.zeros(128, dtype=torch.int32), on.zeros(96, dtype=torch.int32)
+    on.compile(main)(100, marks, held)
+    assert marks.tolist() == [1] * 100 + [0] * 28
+    assert held.tolist() == [*range(32), *range(0, -64, -1)]

@@ -189,3 +189,16 @@ def test_ceildiv_at_the_ends_of_int32(on, divisor):
         got = kernel(on.zeros(rows, 0, dtype=torch.int8), on.tensor([n], torch.int32), n).tolist()
         wanted = [-(-rows // divisor), -(-rows // (4 * divisor)), *[-(-n // divisor)] * 3, len(range(0, n, 2**30))]
         assert got == wanted
+
+
+@pytest.mark.parametrize("hashed", [lambda i: (i * 1103515245 + 12345) % 7, lambda i: i * 9999999 // 1000 % 1000])
+def test_a_hash_of_an_index_wraps(on, hashed):
+    @T.prim_func
+    def main(Table: T.Tensor((1000,), "int32"), Out: T.Tensor((2, 1024), "int32")):
+        with T.Kernel(4) as b:
+            for i in T.Parallel(256):
+                Out[0, b * 256 + i] = hashed(b * 256 + i)
+                Out[1, b * 256 + i] = Table[hashed(b * 256 + i)]
+
+    table, expected = on.randint(0, 99, 1000), hashed(on.tensor(range(1024), torch.int32))
+    assert torch.equal(on.compile(main, -1)(table), torch.stack([expected, table[expected]]))

@@ -24,11 +24,11 @@ from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import SharedLayout
 from tilelang.layout.matrix import TILE_ROWS
-from tilelang.transform.barriers import group_barrier
 from tilelang.transform.context import Context
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.forward_tiles import forward_copies
 from tilelang.transform.guards import ends_on_vector
+from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.shared_memory import place_buffers, stage_bytes
 from tilelang.transform.uniformity import Uniformity
 from tilelang.transform.vectorize import move

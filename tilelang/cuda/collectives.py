@@ -15,8 +15,9 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.ir.region import Region
 from tilelang.layout import FragmentLayout, Mode, SharedLayout
-from tilelang.transform.barriers import can_synchronise, group_barrier
+from tilelang.transform.barriers import can_synchronise
 from tilelang.transform.context import Context
+from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.partition import is_inside, over_modes, register_modes
 
 

@@ -22,11 +22,12 @@ from tilelang.ir.nest import Nest, parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import SharedLayout
-from tilelang.transform.barriers import can_synchronise, group_barrier
+from tilelang.transform.barriers import can_synchronise
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity, window_of
 from tilelang.transform.empty_work import is_empty
 from tilelang.transform.flatten import panel_address
+from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.shared_memory import BULK_ALIGNMENT, alignment_of
 from tilelang.transform.uniformity import Uniformity
 

@@ -19,11 +19,13 @@ from tilelang.ir.facts import ASSUME
 from tilelang.ir.kernel import SLOT, Group, Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
-from tilelang.transform.barriers import BARRIER, can_synchronise
+from tilelang.transform.barriers import can_synchronise
 from tilelang.transform.context import Context
+from tilelang.transform.lock_step import BARRIER
 from tilelang.transform.partition import Registers, lower_loose_fragments, partition
 
 _BARRIER_IDS = 16
+_COLLECTIVES: dict[type, Any] = {ops.Reduce: lower_reduce, ops.Scan: lower_scan}
 
 
 def lower_ops(kernel: Kernel, context: Context) -> None:
@@ -105,7 +107,7 @@ class _Lowerer:
         chain: list[tuple[Group, Stmt]] = []
         for stmt in [*ir.statements(body), None]:
             inner = None if stmt is None else Group.match(stmt)
-            if chain and (inner is None or any(_intersect(inner, other) for other, _ in chain)):
+            if chain and (inner is None or any(inner.meets(other) for other, _ in chain)):
                 result.append(self.branches(chain, group))
                 chain = []
             if inner is not None:
@@ -143,13 +145,7 @@ class _Lowerer:
                 else device("await_copies", template=(op.pending,), span=op.span)
             )
         if op is not None:
-            lowered = (
-                lower_reduce(op, at)
-                if isinstance(op, ops.Reduce)
-                else lower_scan(op, at)
-                if isinstance(op, ops.Scan)
-                else op.lower(at)
-            )
+            lowered = _COLLECTIVES.get(type(op), type(op).lower)(op, at)
             return [self.barrier(group, item) if ir.call_name(item) == BARRIER else item for item in lowered]
         if name in (BARRIER, "sync_threads"):
             return self.barrier(group, stmt)
@@ -171,7 +167,3 @@ class _Lowerer:
                 )
             self.barrier_ids[group] = self.free_ids.pop()
         return device("named_barrier_sync", self.barrier_ids[group], group.count, span=stmt.span)
-
-
-def _intersect(a: Group, b: Group) -> bool:
-    return a.start < b.start + b.count and b.start < a.start + a.count

@@ -35,10 +35,12 @@ from tilelang.transform.subtile_exchange import exchange_subtiles
 from tilelang.transform.thread_groups import form_thread_groups
 from tilelang.transform.vectorize import vectorize
 from tilelang.transform.verify import verify
+from tilelang.transform.wrapping import wrap_hashes
 
 PASSES: tuple[KernelPass, ...] = (
     # Check, and reduce the program to loops, gemms, reductions and scans.
     record_arguments,
+    wrap_hashes,
     defer_updates,
     verify,
     form_thread_groups,

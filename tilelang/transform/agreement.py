@@ -21,7 +21,8 @@ from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
-from tilelang.transform.barriers import can_synchronise, group_barrier
+from tilelang.transform.barriers import can_synchronise
+from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.uniformity import AGREE
 
 _EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")

@@ -17,8 +17,6 @@ from tilelang.transform.hazards import Hazards, Touch, may_signal, summarised
 from tilelang.transform.lock_step import BARRIER, LockStep, group_barrier, holds
 from tilelang.transform.shared_memory import require_room
 
-__all__ = ["BARRIER", "can_synchronise", "group_barrier", "insert_barriers"]
-
 _FULL_SYNCS = ("sync_threads", "cluster_sync", "sync_grid", BARRIER)
 _SIGNALS = (
     "named_barrier_sync", "named_barrier_arrive", "mbarrier_arrive", "mbarrier_arrive_expecting",

@@ -30,7 +30,7 @@ def shape_loops(kernel: Kernel, context: Any) -> None:
         nest = _without_unit_dims(_merged(stmt))
         if not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
             return nest.to_stmt()
-        return _in_rounds(_clipped(nest) if nest.is_static else _bounded(nest, facts), kernel.threads)
+        return _in_rounds(_clipped(nest, nest.ranges) if nest.is_static else _bounded(nest, facts), kernel.threads)
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
     kernel.drop_unused_buffers()
@@ -92,14 +92,14 @@ def _without_unit_dims(nest: Nest) -> Nest:
     )
 
 
-def _clipped(nest: Nest) -> Nest:
+def _clipped(nest: Nest, bounds: dict[Expr, float]) -> Nest:
     """Programs rely on a store doing nothing in the iterations that count past the end of its fragment."""
 
     def clip(stmt: Stmt) -> Stmt:
         if type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) != ir.FRAGMENT:
             return stmt
         dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True)
-        tests = [index < extent for index, extent in dims if nest.ranges.get(index, 0) > extent]
+        tests = [index < extent for index, extent in dims if bounds.get(index, 0) > extent]
         return ir.when(ir.all_of(tests), stmt, span=stmt.span)
 
     return nest.with_body(map(clip, ir.statements(nest.body)))
@@ -107,7 +107,7 @@ def _clipped(nest: Nest) -> Nest:
 
 def _bounded(nest: Nest, facts: Facts) -> Nest:
     """A nest over the most iterations that the fragments allow, which skips those past the run-time extents."""
-    bounds = {var: min(facts.bounds(extent)[1], _reach(nest.body, var, facts)) for var, extent in nest.ranges.items()}
+    bounds = {var: min(facts.bounds(extent)[1], _body_reach(nest, var, facts)) for var, extent in nest.ranges.items()}
     bounded = {
         var: max(bounds[var], 1)
         for var, extent in nest.ranges.items()
@@ -115,7 +115,20 @@ def _bounded(nest: Nest, facts: Facts) -> Nest:
     }
     guard = ir.all_of(var < nest.ranges[var] for var in bounded)
     extents = tuple(bounded.get(var, extent) for var, extent in nest.ranges.items())
-    return dataclasses.replace(nest, extents=extents, body=ir.when(guard, nest.body, span=nest.span))
+    body = _clipped(nest, {var: ir.static(extent) or bounds[var] for var, extent in nest.ranges.items()}).body
+    return dataclasses.replace(nest, extents=extents, body=ir.when(guard, body, span=nest.span))
+
+
+def _body_reach(nest: Nest, var: Expr, facts: Facts) -> float:
+    """A clipped store ends at its fragment's end, but the rest of the body may go on."""
+    ends, others = [], []
+    for stmt in ir.statements(nest.body):
+        is_clipped = type(stmt) is ir.BufferStore and ir.space_of(stmt.buffer) == ir.FRAGMENT
+        dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True) if is_clipped else ()
+        own = [extent for index, extent in dims if index.same_as(var)]
+        ends += [min(own)] if own else []
+        others += [] if own else [stmt]
+    return max([*ends, _reach(ir.seq(others), var, facts)])
 
 
 def _reach(body: Stmt, var: Expr, facts: Facts) -> float:
