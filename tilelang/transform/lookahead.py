@@ -93,6 +93,19 @@ class Lookahead:
             self._visit(root, not walk.leaves_early(root))
             if before == (len(self._unknown), len(self._scalars)):
                 break
+        self._enclosing: dict[Stmt, list[Stmt]] = defaultdict(list)
+        self._provided: dict[Stmt, set[Expr]] = {}
+        self._index(root, [])
+
+    def _index(self, stmt: Stmt, enclosing: list[Stmt]) -> set[Expr]:
+        """Note the statements around this one, and the variables and scalars that it sets."""
+        self._enclosing[stmt] += enclosing
+        provided = {stmt.var} if type(stmt) is ir.Bind else set()
+        provided |= {stmt.buffer} & self._scalars if type(stmt) is ir.BufferStore else set()
+        for child in walk.children(stmt):
+            provided |= self._index(child, [*enclosing, stmt])
+        self._provided[stmt] = provided
+        return provided
 
     def can_run(self, stmt: Stmt) -> bool:
         effects = effects_of(stmt)
@@ -131,21 +144,25 @@ class Lookahead:
     def extract(self, wanted: Mapping[Stmt, Any]) -> Stmt:
         """The control flow and scalar code that lead to the wanted statements, each replaced by its value."""
         needed: set[Expr] = set()
+        nothing = ir.seq()
+        leading = {outer for stmt in wanted for outer in self._enclosing[stmt]}
+
+        def matters(stmt: Stmt) -> bool:
+            return stmt in wanted or stmt in leading or not needed.isdisjoint(self._provided[stmt])
 
         def keep(stmt: Stmt) -> Stmt:
+            if not matters(stmt):
+                return nothing
             if stmt in wanted:
                 kept = ir.seq(wanted[stmt])
                 needed.update(walk.variables(kept), effects_of(kept).reads)
                 return kept
             kind = type(stmt)
             if kind is ir.Bind or kind is ir.BufferStore:
-                is_needed = (
-                    stmt.var in needed if kind is ir.Bind else stmt.buffer in needed and stmt.buffer in self._scalars
-                )
-                kept = stmt if is_needed else ir.seq()
+                kept = stmt
             else:
                 bodies = [keep(child) for child in reversed(walk.children(stmt))][::-1]
-                kept = walk.rebuild(stmt, bodies=bodies) if ir.statements(bodies) else ir.seq()
+                kept = walk.rebuild(stmt, bodies=bodies) if ir.statements(bodies) else nothing
             if ir.statements(kept):
                 needed.update(walk.variables(*walk.own_expressions(stmt)), own_effects(stmt).reads)
             return kept
