@@ -169,6 +169,8 @@ class Census:
                 continue
             for call in calls_of(manifest, name, entry):
                 self.attempt(call_op, op_class, call)
+                while self.current:  # Another class may accept the same call.
+                    self.attempt(call_op, op_class, call)
                 if not any(map(self.wants, op_class.kernel_types.values())):
                     break
 
