@@ -1,4 +1,4 @@
-"""Atomics of successive parallel loops land in program order wherever that shows."""
+"""The atomics of a parallel loop land in program order wherever that shows."""
 
 import pytest
 import torch
@@ -34,3 +34,38 @@ def test_an_old_value_includes_every_earlier_loop(on):
                 Tickets[i] = T.atomic_add(count[0], 1, return_prev=True)
 
     assert on.compile(main, -1)().sort().values.tolist() == list(range(128, 256))
+
+
+@pytest.mark.parametrize("space", ["global", "shared"])
+def test_one_thread_sees_all_of_an_earlier_loop_and_none_of_a_later_one(on, space):
+    @T.prim_func
+    def main(Count: T.Tensor((1,), "int32"), Seen: T.Tensor((2,), "int32")):
+        with T.Kernel(1):
+            count = Count if space == "global" else T.alloc_shared((1,), "int32")
+            T.clear(count)
+            if T.get_thread_binding() == 127:
+                Seen[0] = T.atomic_max(count[0], 0, return_prev=True)
+            for _ in T.Parallel(128):
+                T.atomic_add(count[0], 1)
+            if T.get_thread_binding() == 0:
+                Seen[1] = T.atomic_max(count[0], 0, return_prev=True)
+
+    assert on.compile(main, -1)(on.zeros(1, dtype=torch.int32)).tolist() == [0, 128]
+
+
+def test_a_warp_may_poll_for_a_later_loop_of_other_warps(on):
+    @T.prim_func
+    def main(Count: T.Tensor((1,), "int32"), Seen: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=256):
+            if T.get_thread_binding() < 32:
+                seen = T.alloc_var("int32")
+                while seen < 128:
+                    seen = T.atomic_add(Count[0], 0, return_prev=True)
+                T.atomic_max(Seen[0], seen)
+            if T.get_thread_binding() >= 128:
+                for _ in T.Parallel(128):
+                    T.atomic_add(Count[0], 1)
+
+    count, seen = on.zeros(2, 1, dtype=torch.int32)
+    on.compile(main)(count, seen)
+    assert seen.item() == 128

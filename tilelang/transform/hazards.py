@@ -58,7 +58,9 @@ class Touch:
     self_managed: bool = False
     """In a group that the program synchronises with other groups itself."""
     update: str = ""
-    """For a parallel loop's atomics on the buffer, their one operator, or "ordered" if their order shows."""
+    """For the statement's atomics on the buffer, their one operator, or "ordered" if their order shows."""
+    polls: bool = False
+    """Whether it is an atomic of per-thread code in a `while`, which may be waiting for a later statement."""
     stale: frozenset[Expr] = frozenset()
     """Variables that may have changed since."""
     stepped: Expr = None
@@ -71,19 +73,22 @@ class Touch:
         )
 
 
-def _update(nest: Nest, buffer: ir.Buffer) -> str:
-    unused = {stmt.value for stmt in walk.substatements(nest.body) if type(stmt) is ir.Evaluate}
+def _update(root: Stmt, buffer: ir.Buffer) -> str:
+    unused = {stmt.value for stmt in walk.substatements(root) if type(stmt) is ir.Evaluate}
     operators = {
         ir.call_attrs(call)["operator"] if call in unused else _ORDERED
-        for call in walk.expressions(nest.body)
+        for call in walk.expressions(root)
         if ir.call_name(call) in ("atomic", "ordered_atomic") and call.args[0].args[0].source.same_as(buffer)
     }
     return operators.pop() if len(operators) == 1 and operators <= _COMMUTING else _ORDERED
 
 
-def _commute(a: Touch, b: Touch) -> bool:
-    """Whether both are atomics that may land in either order. Those of per-thread code have none across threads."""
-    return a.access.atomic and b.access.atomic and (not a.update or not b.update or a.update == b.update != _ORDERED)
+def _commute(earlier: Touch, later: Touch) -> bool:
+    """Whether both are atomics that may land in either order. Two in per-thread code have none across threads."""
+    if not (earlier.access.atomic and later.access.atomic):
+        return False
+    is_free = earlier.polls or (earlier.nest is None and later.nest is None) or "" in (earlier.update, later.update)
+    return is_free or earlier.update == later.update != _ORDERED
 
 
 def summarised(touches: list[Touch]) -> list[Touch]:
@@ -102,6 +107,8 @@ def summarised(touches: list[Touch]) -> list[Touch]:
             touch.ends,
             touch.self_managed,
             touch.update,
+            touch.polls,
+            access.atomic and touch.nest is None,
         )
         if kind not in kinds:
             is_wide = access.indices is None
@@ -133,19 +140,23 @@ class Hazards:
         self._footprints: dict[Access, _Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
 
-    def touches(self, stmt: Stmt, group: Group, nested: bool = True, self_managed: bool = False) -> Iterator[Touch]:
+    def touches(
+        self, stmt: Stmt, group: Group, nested: bool = True, self_managed: bool = False, in_while: bool = False
+    ) -> Iterator[Touch]:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
+        in_while = in_while or (nested and type(stmt) is ir.While)
         for access in (own_effects(stmt) if nest is None else effects_of(stmt)).accesses:
             space = ir.space_of(access.buffer)
             if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
                 in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
-                update = _update(nest, access.buffer) if nest is not None and access.atomic else ""
-                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed, update)
+                update = _update(stmt, access.buffer) if op is None and access.atomic else ""
+                polls = in_while and nest is None and bool(access.atomic)
+                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed, update, polls)
         if nest is None and nested:
             self_managed = self_managed or (inner is not None and may_signal(stmt))
             for child in walk.children(stmt):
-                yield from self.touches(child, inner or group, True, self_managed)
+                yield from self.touches(child, inner or group, True, self_managed, in_while)
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
         a, b = earlier.access, later.access
