@@ -387,16 +387,18 @@ def test_views_of_another_type_see_each_others_stores(on):
     assert torch.equal(y.view(torch.int32), want)
 
 
+@pytest.mark.parametrize("in_branch", [False, True])
 @pytest.mark.parametrize("is_static", [True, False])
-def test_a_loop_goes_on_past_the_end_of_a_fragment_that_it_only_writes(on, is_static):
+def test_a_loop_goes_on_past_the_end_of_a_fragment_that_it_only_writes(on, is_static, in_branch):
     @T.prim_func
     def main(n: T.int32, Marks: T.Tensor((128,), "int32"), Held: T.Tensor((96,), "int32")):
         with T.Kernel(1):
             short, long = T.alloc_fragment((32,), "int32"), T.alloc_fragment((64,), "int32")
             for i in T.Parallel(100 if is_static else n):
-                short[i] = i
-                long[i] = -i
-                Marks[i] = 1
+                if Marks[i] == 0 if in_branch else True:
+                    short[i] = i
+                    long[i] = -i
+                    Marks[i] = 1
             T.copy(short, Held[0])
             T.copy(long, Held[32])
 

@@ -95,19 +95,19 @@ def _without_unit_dims(nest: Nest) -> Nest:
 def _clipped(nest: Nest, bounds: dict[Expr, float]) -> Nest:
     """Programs rely on a store doing nothing in the iterations that count past the end of its fragment."""
 
-    def clip(stmt: Stmt) -> Stmt:
+    def clip(stmt: Stmt) -> Stmt | None:
         if type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) != ir.FRAGMENT:
-            return stmt
+            return None
         dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True)
         tests = [index < extent for index, extent in dims if bounds.get(index, 0) > extent]
         return ir.when(ir.all_of(tests), stmt, span=stmt.span)
 
-    return nest.with_body(map(clip, ir.statements(nest.body)))
+    return nest.with_body(walk.rewrite_statements(nest.body, clip))
 
 
 def _bounded(nest: Nest, facts: Facts) -> Nest:
     """A nest over the most iterations that the fragments allow, which skips those past the run-time extents."""
-    bounds = {var: min(facts.bounds(extent)[1], _body_reach(nest, var, facts)) for var, extent in nest.ranges.items()}
+    bounds = {var: min(facts.bounds(extent)[1], _reach(nest.body, var, facts)) for var, extent in nest.ranges.items()}
     bounded = {
         var: max(bounds[var], 1)
         for var, extent in nest.ranges.items()
@@ -119,30 +119,29 @@ def _bounded(nest: Nest, facts: Facts) -> Nest:
     return dataclasses.replace(nest, extents=extents, body=ir.when(guard, body, span=nest.span))
 
 
-def _body_reach(nest: Nest, var: Expr, facts: Facts) -> float:
-    """A clipped store ends at its fragment's end, but the rest of the body may go on."""
-    ends, others = [], []
-    for stmt in ir.statements(nest.body):
-        is_clipped = type(stmt) is ir.BufferStore and ir.space_of(stmt.buffer) == ir.FRAGMENT
-        dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True) if is_clipped else ()
-        own = [extent for index, extent in dims if index.same_as(var)]
-        ends += [min(own)] if own else []
-        others += [] if own else [stmt]
-    return max([*ends, _reach(ir.seq(others), var, facts)])
-
-
 def _reach(body: Stmt, var: Expr, facts: Facts) -> float:
     """A value of `var` from which on an iteration would do nothing, or would index past the end of a fragment."""
-    items = ir.statements(body)
-    certain = [extent for stmt in items for extent in _indexed_extents(stmt, var, facts)]
-    if certain or walk.leaves_early(body):
-        return min(certain) if certain and not walk.leaves_early(body) else math.inf
-    reaches: list[float] = [0]
-    for stmt in items:
+    if walk.leaves_early(body):
+        return math.inf
+    # A clipped store ends at its fragment's end, but the rest of the body may go on.
+    ends = {stmt: _clipped_end(stmt, var) for stmt in ir.statements(body)}
+    others = [stmt for stmt, end in ends.items() if end is None]
+    reaches: list[float] = [end for end in ends.values() if end is not None]
+    certain = [extent for stmt in others for extent in _indexed_extents(stmt, var, facts)]
+    if certain:
+        return max([*reaches, min(certain)])
+    for stmt in others:
         own = own_effects(stmt)
         reaches += [math.inf] if own.writes or own.opaque or type(stmt) is ir.Evaluate else []
         reaches += [_reach(child, var, facts) for child in walk.children(stmt)]
-    return max(reaches)
+    return max(reaches, default=0)
+
+
+def _clipped_end(stmt: Stmt, var: Expr) -> int | None:
+    if type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) != ir.FRAGMENT:
+        return None
+    dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True)
+    return min((extent for index, extent in dims if index.same_as(var)), default=None)
 
 
 def _indexed_extents(stmt: Stmt, var: Expr, facts: Facts) -> Iterator[int]:
