@@ -191,6 +191,22 @@ def test_ceildiv_at_the_ends_of_int32(on, divisor):
         assert got == wanted
 
 
+@pytest.mark.parametrize("divisor", [100, 128])
+def test_ceildiv_of_a_difference_and_under_a_remainder(on, divisor):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def main(Shaped: T.Tensor((size, 0), "int8"), Y: T.Tensor((3,), "int32"), done: T.int32):
+        with T.Kernel(1, threads=1):
+            Y[0] = T.ceildiv(size - done, divisor)
+            Y[1], Y[2] = T.ceildiv(size, divisor) % 7, T.ceildiv(size - done, divisor) % 7
+
+    kernel = on.compile(main, 1)
+    for rows, done in ((2**31 - 1, 5), (1000, 2345)):
+        tiles, left = -(-rows // divisor), -((done - rows) // divisor)
+        assert kernel(on.zeros(rows, 0, dtype=torch.int8), done).tolist() == [left, tiles % 7, left % 7]
+
+
 @pytest.mark.parametrize("hashed", [lambda i: (i * 1103515245 + 12345) % 7, lambda i: i * 9999999 // 1000 % 1000])
 def test_a_hash_of_an_index_wraps(on, hashed):
     @T.prim_func

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import expression_effects
@@ -49,13 +51,13 @@ class _Flattener(FactsRewriter):
         if type(expr) in walk.BINARY and is_index(expr):
             return self.cheaper_divisions(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr)))
         if self.rounds_up_past_int32(expr) and not (effects := expression_effects(expr)).writes and not effects.opaque:
-            return self.quotient_of_sum(self.expression(expr.a.a), expr.a, expr.b)
+            return self.division_of_sum(expr, self.expression)
         return walk.map_operands(expr, self.expression)
 
     def cheaper_divisions(self, expr: Expr) -> Expr:
         """C's division truncates, which is the same when nothing is negative."""
         if self.rounds_up_past_int32(expr):
-            return self.quotient_of_sum(self.cheaper_divisions(expr.a.a), expr.a, expr.b)
+            return self.division_of_sum(expr, self.cheaper_divisions)
         is_cheap = type(expr) in (ir.FloorDiv, ir.FloorMod) and ir.dtype_of(expr) in INDEX_TYPES
         is_cheap = is_cheap and self.facts.bounds(expr.a)[0] >= 0 and self.facts.bounds(expr.b)[0] >= 0
         divisor = (ir.static(expr.b) or 3) if is_cheap else 1
@@ -68,17 +70,20 @@ class _Flattener(FactsRewriter):
         return ir.cast((ir.Div if type(expr) is ir.FloorDiv else ir.Mod)(a, b), dtype)
 
     def rounds_up_past_int32(self, expr: Expr) -> bool:
-        """Whether this is `ceildiv` in the form that the analyser knows, `(n + 127) // 128`, and may overflow."""
-        if type(expr) is not ir.FloorDiv or type(expr.a) is not ir.Add or ir.dtype_of(expr) != "int32":
+        """Whether this is `ceildiv` as `(n + 127) // 128`, or what the analyser makes of that, and may overflow."""
+        if type(expr) not in (ir.FloorDiv, ir.FloorMod) or ir.dtype_of(expr) != "int32":
             return False
-        addend, divisor = ir.static(expr.a.b) or 0, ir.static(expr.b) or 0
-        return addend > 0 and divisor > 1 and self.facts.bounds(expr.a.a)[1] + addend >= 2**31
+        size, addend = _without_addend(expr.a)
+        return addend > 0 and (ir.static(expr.b) or 0) > 1 and self.facts.bounds(size)[1] + addend >= 2**31
 
-    def quotient_of_sum(self, size: Expr, total: Expr, divisor: Expr) -> Expr:
-        if self.facts.bounds(total)[0] >= 0:
-            unsigned = ir.Add(ir.cast(size, "uint32"), ir.cast(total.b, "uint32"))
-            return ir.Cast("int32", ir.Div(unsigned, ir.cast(divisor, "uint32")))
-        return ir.Add(ir.FloorDiv(size, divisor), ir.FloorDiv(ir.Add(ir.FloorMod(size, divisor), total.b), divisor))
+    def division_of_sum(self, expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
+        (size, addend), divisor, is_quotient = _without_addend(expr.a), expr.b, type(expr) is ir.FloorDiv
+        size = rewrite(size)
+        if self.facts.bounds(expr.a)[0] >= 0:
+            unsigned = ir.Add(ir.cast(size, "uint32"), ir.const(addend, "uint32"))
+            return ir.Cast("int32", (ir.Div if is_quotient else ir.Mod)(unsigned, ir.cast(divisor, "uint32")))
+        rest = type(expr)(ir.Add(ir.FloorMod(size, divisor), ir.const(addend, "int32")), divisor)
+        return ir.Add(ir.FloorDiv(size, divisor), rest) if is_quotient else rest
 
     def element(self, buffer: Buffer, indices: list[Expr], swizzled: bool = True) -> Expr:
         layout, shape, strides = self.kernel.layouts.get(buffer), ir.shape_of(buffer), ir.strides_of(buffer)
@@ -107,3 +112,12 @@ class _Flattener(FactsRewriter):
             self.flat[buffer] = ir.new_buffer(buffer.name, [1], ir.dtype_of(buffer), ir.scope_of(buffer))
             self.kernel.views[self.flat[buffer]] = self.kernel.views.get(buffer, buffer)
         return ir.load(self.flat.get(buffer, buffer), [self.expression(ir.as_expr(offset))])
+
+
+def _without_addend(total: Expr) -> tuple[Expr, int]:
+    """A sum without its constant, and that constant. The analyser puts it before the terms that are subtracted."""
+    if type(total) is ir.Sub:
+        size, addend = _without_addend(total.a)
+        return ir.Sub(size, total.b), addend
+    addend = (ir.static(total.b) or 0) if type(total) is ir.Add else 0
+    return total.a if addend else total, addend
