@@ -29,15 +29,12 @@ class Turn(ops.TileOp):
     """Warp groups issue their gemms in turn, so that one's gemms run during the others' arithmetic."""
 
     names = ("turn",)
+    is_collective = False
     ends_accesses = False
     action: str
     """"take" or "pass"; "open" and "close" put the first turn in play and take the last out."""
     guarded: tuple[Access, ...] = ()
     """What the gemms of this turn read. Any barrier for it must come before the turn is taken."""
-
-    @property
-    def is_collective(self) -> bool:
-        return False
 
     def accesses(self) -> list[Access]:
         return list(self.guarded)

@@ -82,13 +82,10 @@ def _pointer(barrier: Buffer) -> Expr:
 class RingOp(TileOp):
     """Its declared writes keep other statements in order; the mbarriers do the synchronising."""
 
+    is_collective = False
     starts_accesses = False
     ends_accesses = False
     ring: Ring
-
-    @property
-    def is_collective(self) -> bool:
-        return False
 
     def accesses(self) -> list[Access]:
         return [Region.whole(buffer).write() for buffer in self.ring.buffers]

@@ -234,15 +234,12 @@ class Scan(TileOp):
 class Wait(TileOp):
     """Wait until at most `pending` groups of asynchronous "copy", "gemm" or "store" work are unfinished."""
 
+    is_collective = False
     starts_accesses = False
     work: str
     pending: int
     finished: tuple[Access, ...] = ()
     """The accesses that this may bring to an end."""
-
-    @property
-    def is_collective(self) -> bool:
-        return False
 
     def accesses(self) -> list[Access]:
         return list(self.finished)

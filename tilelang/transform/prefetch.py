@@ -62,12 +62,9 @@ class Commit(ops.TileOp):
     """Close a group of asynchronous copies. It declares their writes, so that it stays between them and their wait."""
 
     names = ("commit",)
+    is_collective = False
     starts_accesses = ends_accesses = False
     issued: tuple[Access, ...]
-
-    @property
-    def is_collective(self) -> bool:
-        return False
 
     def accesses(self) -> list[Access]:
         return list(self.issued)
