@@ -111,7 +111,11 @@ def conv1d_varlen_case(dim: int, batch: int, total: int) -> Case:
     x, states = randn(dim, total), randn(batch, dim, 3)
     inputs = x, randn(dim, 4), randn(dim), states, starts, slots, has_history
     case = Case(inputs, causal_conv1d.varlen_reference, 1e-2, 2 * (x.nbytes + states.nbytes))
-    configs = _configs("elements threads", (2048, 128), (4096, 128), (4096, 256), (8192, 256), (8192, 512))
+    rows = [
+        (4096, 128, 8, 1152), (4096, 128, 8, 1280), (4096, 128, 8, 1536), (2048, 128, 8, 1536),
+        (4096, 128, 4, 1152), (8192, 256, 8, 1280), (8192, 128, 16, 1152), (4096, 256, 16, 1536),
+    ]  # fmt: skip
+    configs = _configs("elements threads channels resident_threads", *rows)
     case.add(OURS, _with_states(causal_conv1d.causal_conv1d_fn, 3), configs)
     case.add("Triton", _with_states(plain.conv1d_varlen, 3), plain.CONV1D_VARLEN_CONFIGS)
     return case.add("torch.compile", _with_states(torch.compile(_varlen_in_torch, dynamic=False, fullgraph=True), 3))

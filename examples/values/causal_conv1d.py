@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
+import tilelang
 import tilelang.language as T
-from tilelang import PassConfigKey, next_power_of_2, tile
+from tilelang import PassConfigKey, tile
 
 FAST_MATH = {PassConfigKey.TL_ENABLE_FAST_MATH: True}
-TOKENS, BATCH, BOUNDS = T.dynamic("tokens, batch, bounds")
 GROUP = 8  # Tokens in one 16-byte access.
 
 
@@ -43,48 +43,92 @@ def load_bias(Bias, first, channels):
     return tile.zeros(channels) if Bias is None else Bias[(first,), (channels,)]
 
 
-@tile.kernel(pass_configs=FAST_MATH)
-def varlen_kernel(
-    X: T.Tensor((None, TOKENS), None),
-    Weight,
-    Bias,
-    States,
-    Starts: T.Tensor((BOUNDS,), None),
-    Slots: T.Tensor((BATCH,), None),
-    HasHistory: T.Tensor((BATCH,), None),
-    silu,
-    pad_slot,
-    channels,
-    tokens,
-    sequences,
-    threads,
-):
-    dim, width = Weight.shape
-    Y = tile.empty(X.shape, X.dtype)
-    for block in tile.parallel(tile.cdiv(dim, channels), threads=threads):
-        first = block * channels
-        # Convolve whole rows as one sequence, so that every access is wide and aligned.
-        for t in tile.serial(0, TOKENS, tokens):
-            weight, bias = Weight[(first, 0), (channels, width)], load_bias(Bias, first, channels)
-            before, own = (X[(first, at), (channels, tokens)].reshape(channels, -1, GROUP) for at in (t - GROUP, t))
-            y = convolved(joined(before, own), weight[:, None], bias[:, None, None], GROUP, silu)
-            Y((first, t), (channels, tokens)).store(y.reshape(channels, tokens))
+def activated(half, silu):
+    """From half the sum: SiLU through tanh takes one special function, where a sigmoid takes two."""
+    return half + half * T.tanh(half) if silu else half * 2
 
-        # Then, while the rows are in cache, redo the outputs that reach back into a state, and renew the states.
-        for s in tile.serial(0, BATCH, sequences):
-            start, end = (Starts[(at,), (sequences,)][:, None, None] for at in (s, s + 1))
-            slot, has_history = (Table[(s,), (sequences,)][:, None, None] for Table in (Slots, HasHistory))
-            channel, place = first + tile.iota(channels)[:, None], tile.iota(width - 1)
-            source = tile.where(has_history != 0, slot, -1)  # A load from row -1 gives zero.
-            weight, bias = Weight[(first, 0), (channels, width)], load_bias(Bias, first, channels)
-            z = joined(States[source, channel, place], X[channel, start + place])
-            tail = end - (width - 1) + place
-            old, new = States[source, channel, end - start + place], X[channel, tail]
-            is_live = (slot != pad_slot) & (end > start)
-            y = convolved(z, weight, bias[:, None], width - 1, silu)
-            Y.at(channel, start + place).store(y, where=is_live & (start + place < end))
-            States.at(slot, channel, place).store(tile.where(tail >= start, new, old), where=is_live)
-    return Y
+
+@tilelang.jit(out_idx=[-1], pass_configs=FAST_MATH)
+def varlen_conv1d(
+    state_shape, state_strides, biases, dtypes, silu, pad_slot, channels, tokens, threads, resident_threads
+):
+    """A block convolves its tile as if it were one sequence, so that every access is wide and aligned.
+
+    Then it redoes the heads: the outputs that reach back into a state. It owns the heads and states of the sequences
+    that start in its tile, so no other block reads a state that it renews. Tile values cannot scatter the heads into
+    shared memory, so this is written with `T`.
+    """
+    (_, dim, history), (dtype, weight_dtype, bias_dtype) = state_shape, dtypes
+    total, batch = T.dynamic("total, batch")
+    width, lanes = history + 1, threads // channels
+
+    @T.prim_func
+    def varlen_conv1d(
+        X: T.Tensor((dim, total), dtype),
+        Weight: T.Tensor((dim, width), weight_dtype),
+        Bias: T.Tensor((biases,), bias_dtype),
+        States: T.StridedTensor(tuple(state_shape), state_strides, dtype),
+        Starts: T.Tensor((batch + 1,), T.int32),
+        Slots: T.Tensor((batch,), T.int32),
+        HasHistory: T.Tensor((batch,), T.bool),
+        Y: T.Tensor((dim, total), dtype),
+    ):
+        with T.Kernel(T.ceildiv(total, tokens), T.ceildiv(dim, channels), threads=threads) as (bx, by):
+            t, first = bx * tokens, by * channels
+            y = T.alloc_shared((channels, tokens + GROUP), dtype)
+            owned = T.alloc_shared((3,), T.int32)
+            halves = T.alloc_fragment((channels, width + 1), T.float32)  # Of the weights, and last of the bias.
+            window = T.alloc_fragment((channels, lanes, 2 * GROUP), dtype)
+            T.annotate_min_blocks_per_sm(resident_threads // threads)
+
+            def half(c, j):
+                return T.float32(Weight[first + c, j] if j < width else Bias[first + c]) * 0.5
+
+            for c in T.Parallel(channels):
+                for j in list(range(width + 1)):
+                    halves[c, j] = half(c, j)
+            for b in T.Parallel(batch + 1, coalesced_width=1):
+                previous, own = T.if_then_else(b == 0, -1, Starts[b - 1]), Starts[b]
+                if previous < t and (b == batch or t <= own):
+                    owned[0], owned[2] = b, T.min(previous + history, own)
+                if previous < t + tokens and (b == batch or t + tokens <= own):
+                    owned[1] = b
+
+            for step in T.unroll(tokens // (lanes * GROUP)):
+                for c, lane, v in T.Parallel(channels, lanes, 2 * GROUP):
+                    window[c, lane, v] = X[first + c, t + (step * lanes + lane - 1) * GROUP + v]
+                origins = [(0, 0, GROUP - history + j) for j in range(width)]
+                taps = [T.extract_tile(window, origin, (channels, lanes, GROUP), (1, 1, 1)) for origin in origins]
+                for c, lane, v in T.Parallel(channels, lanes, GROUP):
+                    terms = [tap[c, lane, v] * halves[c, j] for j, tap in enumerate(taps)]
+                    y[c, (step * lanes + lane) * GROUP + v] = activated(sum(terms, halves[c, width]), silu)
+
+            # Sequences `low` to `high` - 1 start in this tile, and the heads of earlier ones end at `foreign`.
+            low, high, foreign = owned[0], owned[1], owned[2]
+            for item in T.Parallel((high - low) * channels):
+                b, c = low + item // channels, item % channels
+                start, end, slot = Starts[b], Starts[b + 1], Slots[b]
+                source = T.if_then_else(HasHistory[b], slot, -1)  # A load from row -1 gives zero.
+                if slot != pad_slot and end > start:
+                    z = [T.alloc_var(dtype, States[source, first + c, p]) for p in range(history)]
+                    z += [T.alloc_var(dtype, X[first + c, start + p]) for p in range(history)]
+                    state = [T.alloc_var(dtype, X[first + c, end - history + p]) for p in range(history)]
+                    for p in list(range(history)):
+                        terms = [z[p + j] * half(c, j) for j in range(width)]
+                        head = T.cast(activated(sum(terms, half(c, width)), silu), dtype)
+                        if start + p < end:
+                            y[c, start - t + p] = head
+                            if start + p >= t + tokens:
+                                Y[first + c, start + p] = head
+                        for length in list(range(1, history - p)):
+                            state[p] = T.if_then_else(end - start == length, z[p + length], state[p])
+                        States[slot, first + c, p] = state[p]
+
+            for c, j in T.Parallel(channels, tokens):
+                if t + j >= foreign:
+                    Y[first + c, t + j] = y[c, j]
+
+    return varlen_conv1d
 
 
 def window(Tensor, row, first, channels, length):
@@ -116,20 +160,24 @@ def is_silu(activation):
 
 def causal_conv1d_fn(
     x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation="silu", pad_slot_id=-1,
-    elements=8192, threads=256,
+    elements=4096, threads=128, channels=8, resident_threads=1152,
 ):  # fmt: skip
     """x is [dim, total]; sequence b spans query_start_loc[b : b + 2] and has the state conv_states[cache_indices[b]].
 
-    Gives a new y, which is unspecified for sequences whose slot is `pad_slot_id`.
+    Gives a new y, which is unspecified for sequences whose slot is `pad_slot_id`. A block takes `elements` of
+    `channels` rows, and has few enough registers for `resident_threads` to share a multiprocessor.
     """
     if not 2 <= weight.shape[1] <= GROUP + 1:
         raise ValueError(f"The width must be 2 to {GROUP + 1}")
-    tokens = min(elements, max(256, next_power_of_2(x.shape[1])))
-    channels = elements // tokens
-    y = varlen_kernel(
-        x.to(conv_states.dtype).contiguous(), weight, bias, conv_states, query_start_loc, cache_indices,
-        has_initial_state, is_silu(activation), pad_slot_id, channels, tokens, max(1, threads // channels), threads,
+    tokens = tilelang.cdiv(elements, threads * GROUP) * (threads // channels) * GROUP
+    bias = weight.new_empty(0) if bias is None else bias.contiguous()  # A load outside a tensor gives zero.
+    kernel = varlen_conv1d(
+        conv_states.shape, conv_states.stride(), len(bias), (conv_states.dtype, weight.dtype, bias.dtype),
+        is_silu(activation), pad_slot_id, channels, tokens, threads, resident_threads,
     )  # fmt: skip
+    tables = query_start_loc.int(), cache_indices.int(), has_initial_state.bool()
+    x_rows, weight, *tables = (item.contiguous() for item in (x.to(conv_states.dtype), weight, *tables))
+    y = kernel(x_rows, weight, bias, conv_states, *tables)
     return y.to(x.dtype)
 
 
@@ -182,11 +230,13 @@ def main() -> None:
     def ints(*items):
         return torch.tensor(items, dtype=torch.int32, device=device)
 
-    for width, total, bias, activation in ((4, 304, randn(10), "silu"), (2, 77, None, None)):
-        x, weight, states = randn(total, 10).T, randn(10, width), randn(8, 10, width - 1)
-        batch = ints(0, 1, 3, 3, 20, 22, 45, total), ints(5, 0, 7, -1, 2, 1, 3), ints(1, 1, 1, 1, 0, 1, 0).bool()
+    for width, total, bias, activation in ((4, 600, randn(10), "silu"), (2, 517, None, None)):
+        x, weight, states = randn(total, 10).T, randn(10, width), randn(10, width - 1, 10).mT
+        # Short, empty and padding sequences, and some that start at the edges of tiles of 256 tokens.
+        starts = ints(0, 1, 3, 3, 20, 22, 254, 255, 256, 511, total)
+        batch = starts, ints(5, 0, 7, -1, 2, 1, 3, 9, 8, 4), ints(1, 1, 1, 1, 0, 1, 0, 1, 1, 1).bool()
         expected, expected_states = varlen_reference(x, weight, bias, states, *batch, activation)
-        y = causal_conv1d_fn(x, weight, bias, states, *batch, activation, elements=1024, threads=64)
+        y = causal_conv1d_fn(x, weight, bias, states, *batch, activation, elements=1024, threads=64, channels=4)
         torch.testing.assert_close(y[~expected.isnan()], expected[~expected.isnan()], rtol=1e-2, atol=1e-2)
         assert torch.equal(states, expected_states)
 

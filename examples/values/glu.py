@@ -22,7 +22,7 @@ def glu_kernel(X, elements, threads):
     return Y
 
 
-def glu(x, elements=1024, threads=None):
+def glu(x, elements=512, threads=None):
     """x is [N, 2D]. Gives x[:, :D] * sigmoid(x[:, D:])."""
     return glu_kernel(x.unflatten(1, (2, -1)), elements, threads)
 
