@@ -65,7 +65,7 @@ def glu_case(N: int, D: int) -> Case:
     case.add(
         OURS,
         glu.glu,
-        _configs("elements threads", (256, 128), (512, 128), (512, 256), (1024, 256), (1024, 512), (2048, 512)),
+        _configs("elements threads", (256, 128), (512, 128), (1024, 128), (1024, 256), (2048, 256), (2048, 512)),
     )
     return case.add("Triton", plain.glu, plain.GLU_CONFIGS).add_compiled(glu.reference)
 
@@ -112,8 +112,8 @@ def conv1d_varlen_case(dim: int, batch: int, total: int) -> Case:
     inputs = x, randn(dim, 4), randn(dim), states, starts, slots, has_history
     case = Case(inputs, causal_conv1d.varlen_reference, 1e-2, 2 * (x.nbytes + states.nbytes))
     rows = [
-        (4096, 128, 8, 1152), (4096, 128, 8, 1280), (4096, 128, 8, 1536), (2048, 128, 8, 1536),
-        (4096, 128, 4, 1152), (8192, 256, 8, 1280), (8192, 128, 16, 1152), (4096, 256, 16, 1536),
+        (4096, 128, 8, 1152), (4096, 128, 8, 1024), (2048, 128, 8, 1536), (2048, 128, 8, 1280),
+        (8192, 256, 8, 1024), (8192, 128, 8, 896), (4096, 128, 16, 1152), (4096, 256, 16, 1280),
     ]  # fmt: skip
     configs = _configs("elements threads channels resident_threads", *rows)
     case.add(OURS, _with_states(causal_conv1d.causal_conv1d_fn, 3), configs)
@@ -149,7 +149,7 @@ def rope_case(B: int, S: int, Hq: int, Hk: int, D: int, pairs: str, result: str)
     q, k, (cos, sin) = randn(B, S, Hq, D), randn(B, S, Hk, D), rope.tables(S, D, DEVICE)
     case = Case((q, k, cos, sin), in_torch, 1e-2, 2 * (q.nbytes + k.nbytes + cos.nbytes))
     ours = partial(rope.rope, rotary_interleaved=interleaved, in_place=in_place)
-    case.add(OURS, ours, _configs("tokens threads", (1, 64), (1, 128), (1, 256), (1, 512)))
+    case.add(OURS, ours, _configs("tokens threads", (1, 64), (1, 128), (1, 256), (1, 512), (1, 1024)))
     case.add("Triton", partial(plain.rope, interleaved=interleaved, in_place=in_place), plain.ROPE_CONFIGS)
     return case.add_compiled(in_torch)
 

@@ -184,7 +184,7 @@ def _rope(
     _rotate(K, KOut, token, cos, sin, HK, D, INTERLEAVED)
 
 
-ROPE_CONFIGS = [{"warps": 2}, {"warps": 4}, {"warps": 8}, {"warps": 16}]
+ROPE_CONFIGS = [{"warps": warps} for warps in (2, 4, 8, 16, 32)]
 
 
 def rope(q, k, cos, sin, interleaved, in_place, warps):

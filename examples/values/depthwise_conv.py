@@ -10,7 +10,7 @@ from tilelang import tile
 
 
 @tile.kernel
-def depthwise_conv(X, Weight, bh=8, bw=8, bc=64, steps=1, stages=1, threads=None):
+def depthwise_conv(X, Weight, bh=8, bw=8, bc=64, steps=1, stages=2, threads=None):
     """X is [H, W, C] and Weight [KH, KW, C]. No padding, and a stride of 1.
 
     A block computes `steps` tiles, one below the other, with up to `stages` halos in flight.
@@ -44,7 +44,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for shape, window, dtype, tolerance, config in (
         ((21, 14, 64), (5, 5), torch.float32, 1e-3, {"steps": 2, "stages": 2}),
-        ((9, 12, 20), (3, 2), torch.float16, 1e-2, {"bh": 4, "bc": 16}),
+        ((9, 12, 20), (3, 2), torch.float16, 1e-2, {"bh": 4, "bc": 16, "stages": 1}),
     ):
         x, weight = (torch.randn(size, device=device, dtype=dtype) for size in (shape, (*window, shape[2])))
         torch.testing.assert_close(
