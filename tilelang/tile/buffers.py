@@ -176,7 +176,7 @@ def copy(src: Any, dst: Any, shape: Any = None, offsets: Any = None) -> None:
         raise refuse(message, "Use tile.local_load and tile.local_store for values.", DTypeError)
     if other.shape != buffer.shape or (shape is not None and static_shape(shape) != buffer.shape):
         raise refuse(f"tile.copy of {shape or other.shape} elements does not fit {buffer!r}", error=ShapeError)
-    other.use_indices()
+    other.index_tiles()
     if is_load:
         current().emit(buffer.place.fill(other.element, user_span()))
     else:

@@ -104,7 +104,7 @@ class Reference:
     def element(self, at: Sequence[Expr]) -> Expr:
         return ir.load(self.tensor.buffer.var, self._position(at))
 
-    def use_indices(self) -> list[Tile]:
+    def index_tiles(self) -> list[Tile]:
         """Note a reader of the indices that are tiles, and return those."""
         return [item.use(item.shape != self.shape) for item in self._indices if isinstance(item, Tile)]
 
@@ -114,13 +114,13 @@ class Reference:
     def load(self, fallback: Any = None) -> Tile:
         """A snapshot, which later stores do not change. Elements outside the tensor are zero, or `fallback`."""
         known = temporaries()
-        tile = Tile.read(self.shape, self.dtype, self.element, self.use_indices())
+        tile = Tile.read(self.shape, self.dtype, self.element, self.index_tiles())
         if self._is_window:
             known.loaded.add(tile.stored().buffer)
             known.prefetch_if_room(tile.stored().buffer)
         if fallback is None:
             return tile
-        inside = Tile(self.shape, "bool", self._is_inside, self.use_indices())
+        inside = Tile(self.shape, "bool", self._is_inside, self.index_tiles())
         chosen: Tile = choose(inside, tile, full(self.shape, fallback, self.dtype))
         return chosen
 
@@ -132,7 +132,7 @@ class Reference:
         mask = self._spread(where.astype("bool")) if isinstance(where, Tile) else full(self.shape, where, "bool")
         for tile in (source, mask):
             tile.use()
-        self.use_indices()
+        self.index_tiles()
         self.write(source.element, mask.element, source.is_from_parts)
 
     def _spread(self, tile: Tile) -> Tile:
@@ -141,13 +141,13 @@ class Reference:
             tile = tile[0]
         return tile.broadcast_to(self.shape)
 
-    def write(self, elements: Any, mask: Any = lambda at: True, is_from_parts: bool = False) -> None:
+    def write(self, elements: Any, mask: Any = lambda at: True, leads: bool = False) -> None:
         span, target = user_span(), self.tensor.buffer.var
 
         def body(at: Sequence[Expr]) -> Any:
             return ir.when(mask(at), ir.store(target, self._position(at), elements(at), span), span=span)
 
-        current().emit(for_each(self.shape, body, span, leads=2 if is_from_parts else None))
+        current().emit(for_each(self.shape, body, span, leads=2 if leads else None))
 
     def __repr__(self) -> str:
         return f"a {self.shape} reference to `{self.tensor.buffer.name}`"
