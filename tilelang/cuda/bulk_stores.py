@@ -12,7 +12,7 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda import tma
 from tilelang.cuda.arch import WARP
 from tilelang.cuda.lowering import Lowering, device, unrolled
-from tilelang.cuda.matrix_stores import BLOCK_COLUMNS, lane_offsets, store_block
+from tilelang.cuda.matrix_stores import BLOCK_COLUMNS, BLOCK_REGISTERS, lane_offsets, piece_origin, store_block
 from tilelang.cuda.occupancy import pipelined_loops, shared_budget
 from tilelang.cuda.tile_stores import TileStore, added_to, has_accumulators
 from tilelang.ir import dtypes, ops, walk
@@ -92,7 +92,7 @@ class BulkStore(ops.TileOp):
 
         def matrices(block: Expr) -> Stmt:
             down, across = lane_offsets(lane)
-            return store_block(slot(down, block * BLOCK_COLUMNS + across), held(block * 8), span)
+            return store_block(slot(down, block * BLOCK_COLUMNS + across), held(block * BLOCK_REGISTERS), span)
 
         def pair(number: Expr) -> Stmt:
             target = slot(number % 2 * 8 + lane // 4, number // 2 * 8 + lane % 4 * 2)
@@ -118,13 +118,11 @@ class BulkStore(ops.TileOp):
         return unrolled(panel // 4, pair_of_words if size == 4 and panel > 8 else pair, span)
 
     def send(self, at: Lowering, chunk: Expr) -> Stmt:
-        warps_m, warps_n = self.warps
         _, slots, _, panel = ir.shape_of(self.staging)
-        columns, box = self.src.shape[1] // warps_n, [1] * len(self.dst.extents)
+        box = [1] * len(self.dst.extents)
         box[self.dst.axes[0]], box[-1] = TILE_ROWS, panel
         swizzle = at.kernel.layouts[self.staging].swizzle
-        row = (chunk // (columns // panel) * warps_m + at.warp % warps_m) * TILE_ROWS
-        column = at.warp // warps_m % warps_n * columns + chunk % (columns // panel) * panel
+        row, column = piece_origin(at, self.src, self.warps, panel, chunk)
         operands = (
             tma.TensorMap(self.dst.buffer, tuple(box), swizzle, self.is_summed).reference(),
             panel_address(self.staging, [at.warp, chunk % slots, 0, 0], "r"),

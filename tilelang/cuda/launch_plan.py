@@ -83,7 +83,8 @@ class _Planner:
         if kind in _DIVISIONS and ir.static(others[0]) is None and ir.static(is_needed) != 1:
             return [*items, *self.postfix(is_needed), *self.postfix(others[0], is_needed), 1, "?", _OPERATORS[kind]]
         for place, operand in enumerate(others):
-            is_chosen = (first, ir.negate(first))[place or kind is ir.Or] if kind in _CHOICES else True
+            is_else = kind is ir.Or or place == 1
+            is_chosen = (ir.negate(first) if is_else else first) if kind in _CHOICES else True
             items += self.postfix(operand, ir.all_of([is_needed, is_chosen]))
         return [*items, _OPERATORS[kind]]
 

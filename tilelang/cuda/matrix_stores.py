@@ -21,13 +21,21 @@ from tilelang.transform.context import Context
 from tilelang.transform.uniformity import Uniformity
 
 BLOCK_COLUMNS = 16
-_BLOCK_REGISTERS = 8
+BLOCK_REGISTERS = 8
 _ROW_ELEMENTS = 8  # A lane gives the address of one 16-byte row.
 
 
 def store_block(target: Expr, source: Expr, span: ir.Span) -> Stmt:
     """A warp stores 16x16 elements. `target` is the element that `lane_offsets` names, `source` the first register."""
     return device("store_matrices", ir.address(target, "w"), ir.address(source, "r"), span=span)
+
+
+def piece_origin(at: Lowering, tile: Region, warps: tuple[int, int], width: int, number: Expr) -> tuple[Expr, Expr]:
+    """The first row and column of one of this warp's pieces of a tile. They are 16 x `width`, in register order."""
+    warps_m, warps_n = warps
+    columns = tile.shape[1] // warps_n
+    row = (number // (columns // width) * warps_m + at.warp % warps_m) * TILE_ROWS
+    return row, at.warp // warps_m % warps_n * columns + number % (columns // width) * width
 
 
 def lane_offsets(lane: Expr) -> tuple[Expr, Expr]:
@@ -45,18 +53,14 @@ class MatrixStore(ops.TileOp):
         return [self.src.read(), self.dst.write()]
 
     def lower(self, at: Lowering) -> list[Stmt]:
-        layout, (warps_m, warps_n) = at.kernel.layouts[self.src.buffer], self.warps
-        columns, (down, across) = layout.shape[1] // warps_n, lane_offsets(at.lane)
+        layout, (down, across) = at.kernel.layouts[self.src.buffer], lane_offsets(at.lane)
 
         def block(number: Expr) -> Stmt:
-            strip, column = number // (columns // BLOCK_COLUMNS), number % (columns // BLOCK_COLUMNS) * BLOCK_COLUMNS
-            row = (strip * warps_m + at.warp % warps_m) * TILE_ROWS + down
-            target = ir.load(
-                self.dst.buffer, self.dst.indices([row, at.warp // warps_m % warps_n * columns + column + across])
-            )
-            return store_block(target, ir.load(at.registers[self.src.buffer], [number * _BLOCK_REGISTERS]), self.span)
+            row, column = piece_origin(at, self.src, self.warps, BLOCK_COLUMNS, number)
+            target = ir.load(self.dst.buffer, self.dst.indices([row + down, column + across]))
+            return store_block(target, ir.load(at.registers[self.src.buffer], [number * BLOCK_REGISTERS]), self.span)
 
-        return [unrolled(layout.registers // _BLOCK_REGISTERS, block, self.span)]
+        return [unrolled(layout.registers // BLOCK_REGISTERS, block, self.span)]
 
 
 def use_matrix_stores(kernel: Kernel, context: Context) -> None:

@@ -16,7 +16,7 @@ from tilelang.cuda.occupancy import pipelined_loops
 from tilelang.cuda.rings import Acquire, Fetch, Release, Reserve, Ring
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.effects import effects_of, may_act_unseen
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -24,7 +24,6 @@ from tilelang.transform.context import Context
 from tilelang.transform.lookahead import Lifetime, Lookahead, lifetimes
 from tilelang.transform.shared_memory import place_buffers
 
-_HARMLESS_CALLS = ("sync_threads", "sync_warp", "check", "print")
 _CLUSTER = 2  # Clusters of 4 leave multiprocessors of an H100 idle.
 _MIN_SHARED_TILE_BYTES = 8192
 _MAX_WORK_PER_BYTE = 288  # Multiplications times their operands' size, which measures the tensor cores' time.
@@ -75,7 +74,7 @@ def _obstacle(kernel: Kernel) -> str:
     for stmt in walk.substatements(kernel.body):
         if Group.match(stmt) and holds_collective(stmt):
             return "the program divides its threads itself"
-        if own_effects(stmt).opaque and ir.call_name(stmt) not in _HARMLESS_CALLS:
+        if may_act_unseen(stmt):
             return "the program synchronises by itself or calls external code"
     return ""
 
@@ -114,8 +113,8 @@ class _Splitter:
         # Starting clusters costs more than multicast saves in a grid of one wave.
         blocks = ir.static(math.prod(kernel.grid))
         is_large = blocks is None or blocks > context.machine.multiprocessors
-        is_allowed = may_pair_blocks(kernel) and not context.on(PassConfigKey.TL_DISABLE_MULTICAST)
-        self.axis = self.cluster_axis(facts) if is_allowed and is_large and self.loads_much() else None
+        is_wanted = is_large and not context.on(PassConfigKey.TL_DISABLE_MULTICAST)
+        self.axis = self.cluster_axis(facts) if is_wanted and may_pair_blocks(kernel) and self.loads_much() else None
 
     def looped_loads(self) -> list[tma.TileLoad]:
         return [self.loads[life.fill] for lives in self.lives.values() for life in lives if life.stages]

@@ -11,6 +11,8 @@ from tilelang.ir import ops, walk
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access
 
+_HARMLESS_CALLS = ("sync_threads", "sync_warp", "check", "print")
+
 
 @dataclass(frozen=True, eq=False)
 class Effects:
@@ -44,6 +46,11 @@ def own_effects(stmt: Stmt) -> Effects:
         return Effects((*found.accesses, Access(stmt.buffer, True, indices=ir.items(stmt.indices))), found.opaque)
     op = ops.tile_op(stmt)
     return found if op is None else Effects((*found.accesses, *op.accesses()), found.opaque)
+
+
+def may_act_unseen(stmt: Stmt) -> bool:
+    """Whether `stmt` itself makes an opaque call that could signal other threads, or leave an access in flight."""
+    return own_effects(stmt).opaque and ir.call_name(stmt) not in _HARMLESS_CALLS
 
 
 def expression_effects(*roots: Expr) -> Effects:

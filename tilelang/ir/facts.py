@@ -102,12 +102,13 @@ class Facts:
     def is_nonnegative(self, expr: Expr) -> bool:
         return self.bounds(expr)[0] >= 0 or self.proves(expr >= 0)
 
-    def inside(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-        """Whether the element exists. Only what is not known is tested."""
+    def inside(self, buffer: Buffer, indices: Sequence[Expr], count: int = 1) -> Expr:
+        """Whether `count` elements of a row exist, from these indices on. Only what is not known is tested."""
         tests = []
-        for index, extent in zip(indices, ir.shape_of(buffer), strict=True):
+        for dim, (index, extent) in enumerate(zip(indices, ir.shape_of(buffer), strict=True)):
+            last = index + (count - 1) if count > 1 and dim == len(indices) - 1 else index
             tests += [] if self.is_nonnegative(index) else [index >= 0]
-            tests += [] if self.is_less(index, extent) else [index < extent]
+            tests += [] if self.is_less(last, extent) else [last < extent]
         return ir.all_of(tests)
 
     def may_cross(self, a: Region, b: Region) -> bool:

@@ -129,6 +129,10 @@ def call_effect(node: Expr) -> Effect:
     return Effect.PURE if int(node.op.get_attr("TCallEffectKind")) <= 1 else Effect.OPAQUE
 
 
+def is_impure_call(node: Expr) -> bool:
+    return type(node) is Call and call_effect(node) is not Effect.PURE
+
+
 def call_attrs(node: Expr) -> dict[str, Any]:
     return {} if node.attrs is None else {str(key): plain(value) for key, value in node.attrs.items()}
 
@@ -213,6 +217,11 @@ def cast(value: Expr, dtype: str) -> Expr:
     if type(value) in (IntImm, FloatImm):
         return const(value.value, dtype)
     return Cast(dtype, value)
+
+
+def wrapping(operation: Expr) -> Expr:
+    """A binary int32 operation done unsigned. The analyser and the C++ compiler assume that signed ones never wrap."""
+    return Cast("int32", type(operation)(cast(operation.a, "uint32"), cast(operation.b, "uint32")))
 
 
 def choose(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:

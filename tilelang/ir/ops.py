@@ -201,7 +201,7 @@ class Reduce(TileOp):
 
     def accesses(self) -> list[Access]:
         old = [] if self.clear else [self.dst.read()]
-        return [self.src.read(), *old, self.dst.write(), *_scratch_accesses(self.scratch)]
+        return [self.src.read(), *old, self.dst.write(), *scratch_accesses(self.scratch)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +227,7 @@ class Scan(TileOp):
         return "nanmax" if self.kind == "max" else self.kind
 
     def accesses(self) -> list[Access]:
-        return [self.src.read(), self.dst.write(), *_scratch_accesses(self.scratch)]
+        return [self.src.read(), self.dst.write(), *scratch_accesses(self.scratch)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,7 +252,7 @@ class Await(Wait):
     names = ("await",)
 
 
-def _scratch_accesses(scratch: Region | None) -> list[Access]:
+def scratch_accesses(scratch: Region | None) -> list[Access]:
     return [] if scratch is None else [scratch.write(), scratch.read()]
 
 

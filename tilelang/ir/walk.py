@@ -178,10 +178,7 @@ def defined_variables(root: Stmt) -> set[Expr]:
 
 def is_pure(expr: Expr) -> bool:
     """Whether the value depends on variables alone: no memory and no other thread."""
-    return not any(
-        type(node) is ir.TensorLoad or (type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE)
-        for node in subexpressions(expr)
-    )
+    return not any(type(node) is ir.TensorLoad or ir.is_impure_call(node) for node in subexpressions(expr))
 
 
 def substitute(node: Any, values: Mapping[Expr, Expr]) -> Any:

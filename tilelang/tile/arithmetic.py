@@ -24,10 +24,7 @@ def operate(name: str, a: Any, b: Any, is_from_product: bool) -> Expr:
     if name == "pow":
         return math_op.pow(a, b)
     result = values.binary(name, _unsigned(a, b), _unsigned(b, a))
-    if not _may_overflow(result, is_from_product):
-        return result
-    # The analyser and the C++ compiler assume that signed integers never wrap.
-    return ir.Cast("int32", type(result)(ir.cast(result.a, "uint32"), ir.cast(result.b, "uint32")))
+    return ir.wrapping(result) if _may_overflow(result, is_from_product) else result
 
 
 def _may_overflow(result: Expr, is_from_product: bool) -> bool:

@@ -21,7 +21,7 @@ from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
-from tilelang.transform.barriers import can_synchronise
+from tilelang.transform.barriers import can_synchronise, is_in_one_warp
 from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.uniformity import AGREE
 
@@ -117,8 +117,7 @@ def _common(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[Stmt
     dtype = ir.dtype_of(value)
     own, common = ir.variable("own", dtype), ir.variable("common", dtype)
     result = Region.whole(kernel.allocate("agreed", (1,), dtype, ir.LOCAL))
-    is_one_warp = group.start // WARP == (group.start + group.count - 1) // WARP
-    scratch = None if is_one_warp else Region.whole(kernel.allocate("agreement", (1,), dtype, ir.SHARED))
+    scratch = None if is_in_one_warp(group) else Region.whole(kernel.allocate("agreement", (1,), dtype, ir.SHARED))
     check = Agree(result, own, scratch, span=span).to_stmt()
     return ir.seq(ir.Bind(own, value, span), check, ir.Bind(common, result.load(()), span)), common
 
@@ -134,7 +133,7 @@ class Agree(ops.TileOp):
     scratch: Region | None = None
 
     def accesses(self) -> list[Access]:
-        return [self.result.write(), *([] if self.scratch is None else [self.scratch.write(), self.scratch.read()])]
+        return [self.result.write(), *ops.scratch_accesses(self.scratch)]
 
     def lower(self, at: Any) -> list[Stmt]:
         span, group, dtype = self.span, at.group, self.result.dtype

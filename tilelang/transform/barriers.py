@@ -12,6 +12,7 @@ from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
+from tilelang.layout.spread import WARP
 from tilelang.transform.context import Context
 from tilelang.transform.hazards import Hazards, Touch, may_signal, summarised
 from tilelang.transform.lock_step import BARRIER, LockStep, group_barrier, holds
@@ -164,10 +165,13 @@ class _Placer:
         return self.lock_step.loop(stepping, ir.seq(body)) if holds(ir.seq(repeated), [BARRIER]) else loop
 
 
+def is_in_one_warp(group: Group) -> bool:
+    return group.start // WARP == (group.start + group.count - 1) // WARP
+
+
 def can_synchronise(group: Group) -> bool:
     """Hardware barriers count whole warps, or work within one."""
-    in_one_warp = group.start // 32 == (group.start + group.count - 1) // 32
-    return in_one_warp or (group.start % 32 == 0 and group.count % 32 == 0)
+    return is_in_one_warp(group) or (group.start % WARP == 0 and group.count % WARP == 0)
 
 
 def _before_each_repeat(body: list[Stmt], barrier: list[Stmt]) -> list[Stmt]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.effects import effects_of, may_act_unseen, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel, parallel
 from tilelang.ir.nodes import Buffer, Stmt
@@ -19,8 +19,6 @@ from tilelang.layout.spread import spread
 from tilelang.transform.context import Context
 from tilelang.transform.shared_memory import alignment_of, place_buffers, require_room, total_bytes
 from tilelang.transform.stage_fragments import copy_loop
-
-_LEAVES_NOTHING_IN_FLIGHT = ("sync_threads", "sync_warp", "check", "print")
 
 
 def borrow_shared_memory(kernel: Kernel, context: Context) -> None:
@@ -35,8 +33,7 @@ def borrow_shared_memory(kernel: Kernel, context: Context) -> None:
 
 def _is_orderly(kernel: Kernel) -> bool:
     """Whether a buffer that a statement does not name is idle while that runs."""
-    opaque = (stmt for stmt in walk.substatements(kernel.body) if own_effects(stmt).opaque)
-    return all(ir.call_name(stmt) in _LEAVES_NOTHING_IN_FLIGHT for stmt in opaque)
+    return not any(map(may_act_unseen, walk.substatements(kernel.body)))
 
 
 def _edit_uses(block: Stmt, buffer: Buffer, edit: Callable[[Stmt], Any]) -> Stmt:

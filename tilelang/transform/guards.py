@@ -26,15 +26,7 @@ def guard_bounds(kernel: Kernel, context: Context) -> None:
 
 class _Guard(FactsRewriter):
     def inside(self, buffer: Buffer, indices: Sequence[Expr], count: int = 1) -> Expr:
-        """Whether `count` elements from these indices on exist."""
-        if ir.space_of(buffer) != ir.GLOBAL:
-            return ir.as_expr(True)
-        tests = []
-        for dim, (index, extent) in enumerate(zip(indices, ir.shape_of(buffer), strict=True)):
-            last = index + (count - 1) if dim == len(indices) - 1 else index
-            tests += [] if self.facts.is_nonnegative(index) else [index >= 0]
-            tests += [] if self.facts.is_less(last, extent) else [last < extent]
-        return ir.all_of(tests)
+        return self.facts.inside(buffer, indices, count) if ir.space_of(buffer) == ir.GLOBAL else ir.as_expr(True)
 
     def expression(self, expr: Expr) -> Expr:
         name = ir.call_name(expr)

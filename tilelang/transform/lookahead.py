@@ -123,9 +123,7 @@ class Lookahead:
     def _can_compute(self, stmt: Stmt) -> bool:
         exprs = walk.own_expressions(stmt)
         effects = expression_effects(*exprs)
-        has_calls = any(
-            type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE for node in walk.subexpressions(*exprs)
-        )
+        has_calls = any(map(ir.is_impure_call, walk.subexpressions(*exprs)))
         return not has_calls and self._knows(effects.reads, walk.variables(*exprs))
 
     def _visit(self, stmt: Stmt, reachable: bool) -> None:

@@ -7,8 +7,6 @@ every thread that holds an element takes part in raising the flag.
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilelang.errors import LanguageError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
@@ -50,7 +48,7 @@ def _stays_in_registers(stmt: Stmt) -> bool:
     return only_loops and in_registers and not effects.opaque
 
 
-def verify_own_shares(kernel: Kernel, context: Any) -> None:
+def verify_own_shares(kernel: Kernel) -> None:
     """Refuse such a program if the layouts have not come out as it assumes."""
     flags = kernel.notes.get("flags", frozenset())
     votes = _votes(kernel) if flags else {}

@@ -23,7 +23,7 @@ from tilelang.transform.uniformity import Uniformity
 
 def stage_fragments(kernel: Kernel, context: Context) -> None:
     kernel.rewrite_in_groups(_Stager(kernel, context).visit)
-    verify_own_shares(kernel, context)
+    verify_own_shares(kernel)
 
 
 def copy_loop(src: Buffer, dst: Buffer, layout: FragmentLayout, span: Span) -> Stmt:

@@ -52,7 +52,7 @@ def _may_set_threads_apart(stmt: Stmt) -> bool:
 def _is_own(node: Expr) -> bool:
     if type(node) is ir.TensorLoad:
         return ir.space_of(node.source) == ir.LOCAL
-    return type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE
+    return ir.is_impure_call(node)
 
 
 def _as_group(threads: np.ndarray) -> Group | None:

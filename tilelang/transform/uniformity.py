@@ -53,7 +53,7 @@ class Uniformity:
                 return True
             if kind is ir.TensorLoad and self._kernel.storage(node.source) in self._varying:
                 return True
-            if kind is ir.Call and ir.call_effect(node) is not ir.Effect.PURE:
+            if ir.is_impure_call(node):
                 return True
         return False
 

@@ -157,9 +157,7 @@ class _Vectorizer(FactsRewriter):
         effects = expression_effects(expr)
         defined, written = self.changes(body)
         changing = any(var in lanes or var in defined for var in walk.variables(expr))
-        has_lane_calls = any(
-            type(node) is ir.Call and ir.call_effect(node) is not ir.Effect.PURE for node in walk.subexpressions(expr)
-        )
+        has_lane_calls = any(map(ir.is_impure_call, walk.subexpressions(expr)))
         return not changing and not has_lane_calls and not self.kernel.storages(effects.reads) & written
 
     def run_of(self, buffer: Buffer, indices: Sequence[Expr], lanes: dict[Expr, int], body: Stmt) -> _Run | None:
@@ -327,8 +325,7 @@ def _with_bindings_sunk(body: Stmt) -> Stmt:
     tested = walk.variables(last.condition)
     if any(type(item) is not ir.Bind or item.var in tested for item in bindings):
         return body
-    calls = (node for node in walk.expressions(ir.seq(*bindings, ir.Evaluate(last.condition))) if type(node) is ir.Call)
-    if any(ir.call_effect(call) is not ir.Effect.PURE for call in calls):
+    if any(map(ir.is_impure_call, walk.expressions(ir.seq(*bindings, ir.Evaluate(last.condition))))):
         return body
     return ir.when(last.condition, [bindings, last.then_case], span=last.span)
 

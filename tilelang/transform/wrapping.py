@@ -29,7 +29,7 @@ def wrap_hashes(kernel: Kernel, context: Context) -> None:
             return expr
         if not wrapped & {expr.a, expr.b} and not (_has_large_factor(expr) and may_overflow(expr)):
             return expr
-        expr = ir.Cast("int32", type(expr)(ir.cast(expr.a, "uint32"), ir.cast(expr.b, "uint32")))
+        expr = ir.wrapping(expr)
         wrapped.add(expr)
         return expr
 
