@@ -77,6 +77,52 @@ def test_part_of_an_accumulator_is_stored(on, case):
     assert torch.equal(c.float(), expected)
 
 
+@pytest.mark.parametrize("form", ["condition", "named", "slice", "band", "else", "sum", "repeated", "own"])
+def test_a_guarded_store_uses_tma_in_the_tiles_that_are_whole(on, form):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Spans: T.Tensor((5, 2), "int32"), C: T.Tensor((330, 64), "float32")):
+        with T.Kernel(5) as bx:
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            first, end = Spans[bx, 0], Spans[bx, 1]
+            for _ in T.serial(2) if form == "repeated" else [0]:
+                if form == "slice":
+                    T.copy(c, C[first:end, :])
+                    continue
+                for i, j in T.Parallel(64, 64):
+                    if form == "named":
+                        row = Spans[bx, 0] + i
+                        is_mine = row < Spans[bx, 1]
+                        if is_mine:
+                            C[row, j] = c[i, j]
+                    elif form == "band":
+                        if first + i < end:
+                            if j <= first + i:
+                                C[first + i, j] = c[i, j]
+                    elif form == "own":
+                        if first + i < end and c[i, j] > 0:
+                            C[first + i, j] = c[i, j]
+                    elif first + i < end:
+                        if form == "sum":
+                            T.atomic_add(C[first + i, j], c[i, j])
+                        else:
+                            C[first + i, j] = c[i, j]
+                    elif form == "else":
+                        c[i, j] = 0
+
+    # Before the tensor, a row short, whole, empty, and past the tensor.
+    spans = [[-30, 34], [34, 97], [100, 164], [200, 200], [290, 354]]
+    kernel, a, c = on.compile(main), on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(330, 64)
+    kernel(a, on.tensor(spans, torch.int32), c)
+    product, expected = a.float() @ a.float(), torch.zeros_like(c)
+    for first, end in spans:
+        expected[max(first, 0) : end] = product[max(-first, 0) : min(end, 330) - first]
+    assert torch.equal(c, expected.tril() if form == "band" else expected.relu() if form == "own" else expected)
+    assert ("in tiles that are whole" in kernel.explain()) == (form not in ("repeated", "own"))
+
+
 def test_a_staged_tile_that_says_where_it_goes(on):
     @T.prim_func
     def main(A: T.Tensor((64,), "int32"), B: T.Tensor((128,), "int32")):

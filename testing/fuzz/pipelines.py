@@ -148,6 +148,22 @@ class _Builder:
             steps.multiply(p, Window.whole(weights), values, c, (False, flip))
         steps.store(p, top)
 
+    def store_guarded(self, tile: Array) -> None:
+        """As for sequences of varying length: rows start at a run-time place, and a condition ends them."""
+        p, out = self.p, self.out
+        shift = p.pick("0", p.scalar(-9, 9), f"{p.tensor([1], 'int32', -9, 9).name}[0]")
+        end = p.pick(p.scalar(self.M - self.m, self.M), f"{p.tensor([self.rows], 'int32', 0, self.M + 9).name}[by]")
+        names = [f"row = by * {self.m} + i + {shift}", f"column = bx * {self.n} + j"]
+        guard = p.pick(f"row < {end}", f"row < {end}", f"(row < {end}) & (column < {self.N - 5})", "column <= row")
+        value, atomic = f"{tile.name}[i, j]", p.pick("", "", "add")
+        store = f"T.atomic_add({out.name}[row, column], {value})" if atomic else f"{out.name}[row, column] = {value}"
+        body = [*names, f"if {guard.replace('&', 'and')}:", f"    {store}"]
+        twin = f"put({out.name}, (row, column), {value}, {out.dtype!r}, {atomic!r}, {guard})"
+        p.emit(
+            [f"for i, j in T.Parallel{tile.shape}:", *(f"    {line}" for line in body)],
+            [f"i, j = np.indices({tile.shape})", *names, twin],
+        )
+
     def epilogue(self, c: Array) -> None:
         p, result = self.p, Window.whole(c)
         target = Window(self.out, ((f"by * {self.m}", self.m, 1), (f"bx * {self.n}", self.n, 1)), True)
@@ -157,7 +173,9 @@ class _Builder:
             staged = Window.whole(p.allocate(c.shape, self.out.dtype, "shared"))
             steps.move(p, result, staged)
             result = staged
-        if p.chance(0.2):
+        if p.chance(0.25):
+            self.store_guarded(result.array)
+        elif p.chance(0.2):
             p.emit(f"T.atomic_add({target.text}, {result.text})", target.assigned(result.values, "add"))
         else:
             steps.move(p, result, target)

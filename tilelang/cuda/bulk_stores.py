@@ -14,10 +14,10 @@ from tilelang.cuda.arch import WARP
 from tilelang.cuda.lowering import Lowering, device, unrolled
 from tilelang.cuda.matrix_stores import BLOCK_COLUMNS, BLOCK_REGISTERS, lane_offsets, piece_origin, store_block
 from tilelang.cuda.occupancy import pipelined_loops, shared_budget
-from tilelang.cuda.tile_stores import TileStore, added_to, has_accumulators
+from tilelang.cuda.tile_stores import TileStore, added_to, has_accumulators, unguarded
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of
+from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -161,9 +161,12 @@ class _Targets:
             and (window.dtype in _SUMMABLE if is_summed else size <= 4)
             and len(window.axes) == 2
             and not window.steps
-            and all(map(facts.is_nonnegative, window.starts))
             and not tma.tensor_obstacle(window, self.kernel, self.context, facts)
         )
+
+    def starts_inside(self, window: Region) -> Expr:
+        """The engine clips a store at the far ends of a tensor only."""
+        return ir.all_of(start >= 0 for start in window.starts if not self.facts.is_nonnegative(start))
 
 
 def forward_tiles(kernel: Kernel, context: Context) -> None:
@@ -178,7 +181,9 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
         if copy.src.space == ir.GLOBAL:
             return not has_gemm and not is_pipelined
         is_whole_tile = ir.same(copy.src.shape, copy.dst.shape) and not copy.disable_tma
-        return not has_gemm or (is_whole_tile and targets is not None and targets.allow(copy.dst, False))
+        if not has_gemm or not is_whole_tile or targets is None:
+            return not has_gemm
+        return targets.allow(copy.dst, False) and ir.static(targets.starts_inside(copy.dst)) == 1
 
     forward_copies(kernel, is_wanted)
 
@@ -204,6 +209,7 @@ class _Stores:
         self.kernel, self.context, self.room = kernel, context, room
         self.targets = _Targets(kernel, context)
         self.uniformity = Uniformity(kernel)
+        self.written = kernel.storages(effects_of(kernel.body).writes)
         loops = (
             stmt
             for stmt in walk.substatements(kernel.body)
@@ -220,25 +226,36 @@ class _Stores:
         nest = Nest.match(stmt)
         if nest is None:
             return None
-        store = TileStore.match(nest, ir.GLOBAL, self.targets.facts, self.uniformity)
+        if all(ir.space_of(buffer) != ir.GLOBAL for buffer in effects_of(stmt).writes):
+            return stmt
+        whole, is_whole = unguarded(nest, self.kernel, self.targets.facts)
+        store = TileStore.match(whole, ir.GLOBAL, self.targets.facts, self.uniformity)
         if store is None or nest.notes.get("disable_tma") or not self.targets.allow(store.window, store.is_summed):
             return stmt
-        window, is_summed, staging = store.window, store.is_summed, self.staging(store, group)
+        window, is_summed = store.window, store.is_summed
+        test = ir.all_of([is_whole, self.targets.starts_inside(window)])
+        # The engine does not order two stores to one place, which a loop could make.
+        may_meet, is_certain = stmt in self.repeated and not is_summed, ir.static(test) == 1
+        if not is_certain and (may_meet or not self.can_branch_on(test)):
+            return stmt
+        staging = self.staging(store, group)
         if staging is None:
             return stmt
         self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
-        self.context.decide(
-            stmt.span,
-            f"{'atomic add' if is_summed else 'store'}: TMA, from {ir.shape_of(staging)[1]} staging slots per warp",
-        )
+        what, where = "atomic add" if is_summed else "store", "" if is_certain else ", in tiles that are whole"
+        self.context.decide(stmt.span, f"{what}: TMA, from {ir.shape_of(staging)[1]} staging slots per warp{where}")
         compute, result = store.into_registers(self.kernel)
-        # The engine does not order two stores to one place, which a loop could make.
-        drain = (
-            [device("tma_store_wait", template=(0,)), group_barrier()]
-            if stmt in self.repeated and not is_summed
-            else []
+        drain = [device("tma_store_wait", template=(0,)), group_barrier()] if may_meet else []
+        bulk = [compute, *drain, BulkStore(result, window, store.warps, staging, is_summed, span=stmt.span).to_stmt()]
+        return bulk if is_certain else ir.when(test, bulk, walk.with_fresh_variables(stmt), stmt.span)
+
+    def can_branch_on(self, test: Expr) -> bool:
+        """Whether the test may hold, and all threads find the same whenever they evaluate it."""
+        read = [(ir.space_of(buffer), self.kernel.storage(buffer)) for buffer in expression_effects(test).reads]
+        may_change = any(
+            space == ir.FRAGMENT or (space == ir.GLOBAL and storage in self.written) for space, storage in read
         )
-        return [compute, *drain, BulkStore(result, window, store.warps, staging, is_summed, span=stmt.span).to_stmt()]
+        return ir.static(test) is None and not may_change and not self.uniformity.varies(test)
 
     def staging(self, store: TileStore, group: Group) -> Buffer | None:
         layout, dtype, warps = store.layout, store.window.dtype, group.count // WARP

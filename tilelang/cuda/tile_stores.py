@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
-from tilelang.ir.facts import Facts
+from tilelang.ir.facts import INDEX_TYPES, Facts, holds_throughout
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
@@ -16,6 +16,8 @@ from tilelang.layout import FragmentLayout
 from tilelang.layout.matrix import warp_grid
 from tilelang.transform.contiguity import window_of
 from tilelang.transform.uniformity import Uniformity
+
+_MAX_REPEATED_TERMS = 64  # Writing out a chain of names that are each used twice would double it at every link.
 
 
 def has_accumulators(kernel: Kernel) -> bool:
@@ -26,6 +28,33 @@ def added_to(stmt: Stmt) -> Expr | None:
     """The element, if `stmt` is an atomic addition."""
     is_addition = ir.call_name(stmt) == "atomic" and ir.call_attrs(stmt.value)["operator"] == "add"
     return stmt.value.args[0].args[0] if is_addition else None
+
+
+def unguarded(nest: Nest, kernel: Kernel, facts: Facts) -> tuple[Nest, Expr]:
+    """The loop without the conditions around its last statement, and a test under which it does the same."""
+    written, tests, kept = kernel.storages(effects_of(nest.body).writes), [], []
+
+    def is_steady(expr: Expr) -> bool:
+        """Whether it may be evaluated anywhere in the loop, or before it."""
+        terms = list(walk.subexpressions(expr))
+        read = expression_effects(expr).touched
+        is_changed = any(kernel.storage(buffer) in written or ir.space_of(buffer) == ir.FRAGMENT for buffer in read)
+        return len(terms) <= _MAX_REPEATED_TERMS and not is_changed and not any(map(ir.is_impure_call, terms))
+
+    waiting = ir.statements(nest.body)
+    while waiting:
+        stmt, *waiting = waiting
+        if type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in (*INDEX_TYPES, "bool") and is_steady(stmt.value):
+            waiting = [walk.substitute(later, {stmt.var: stmt.value}) for later in waiting]
+            continue
+        is_guard = type(stmt) is ir.IfThenElse and not waiting and is_steady(stmt.condition)
+        test = holds_throughout(stmt.condition, nest.ranges, facts) if is_guard else None
+        if test is None:
+            kept.append(stmt)
+        else:
+            tests.append(test)
+            waiting = ir.statements(stmt.then_case)
+    return nest.with_body(kept), ir.all_of(tests)
 
 
 @dataclass(frozen=True, eq=False)
