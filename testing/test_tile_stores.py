@@ -123,6 +123,29 @@ def test_a_guarded_store_uses_tma_in_the_tiles_that_are_whole(on, form):
     assert ("in tiles that are whole" in kernel.explain()) == (form not in ("repeated", "own"))
 
 
+@pytest.mark.parametrize(("offset", "trips"), [(64, 1), (32, 1), (0, 1), (64, 2)])
+def test_two_stores_to_one_tensor_use_tma_if_they_never_meet(on, offset, trips):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 192), "float32")):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.clear(c)
+            for step in T.serial(trips) if trips > 1 else [0]:
+                for first in (0, offset):
+                    T.gemm(a, a, c)
+                    T.copy(c, C[0, step * 64 + first])
+
+    kernel, a, c = on.compile(main), on.randint(-2, 3, 64, 64, dtype=torch.float16), on.zeros(64, 192)
+    kernel(a, c)
+    expected = torch.zeros_like(c)
+    for count, first in enumerate([step * 64 + first for step in range(trips) for first in (0, offset)], 1):
+        expected[:, first : first + 64] = count * a.float() @ a.float()
+    assert torch.equal(c, expected)
+    assert ("store: TMA" in kernel.explain()) == ((offset, trips) == (64, 1))
+
+
 def test_a_staged_tile_that_says_where_it_goes(on):
     @T.prim_func
     def main(A: T.Tensor((64,), "int32"), B: T.Tensor((128,), "int32")):

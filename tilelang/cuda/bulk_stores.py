@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ _MAX_SLOTS = 4
 
 @dataclass(frozen=True, eq=False)
 class BulkStore(ops.TileOp):
-    """Store or add a fragment to a global window. Nothing else in the kernel touches that tensor."""
+    """Store or add a fragment to a global window. Nothing else in the kernel touches that window, but to add."""
 
     names = ("bulk_store",)
     starts_accesses = False
@@ -150,13 +151,27 @@ class _Targets:
         self.touches = Counter(kernel.storage(access.buffer) for access in effects_of(kernel.body).accesses)
         elements = map(added_to, walk.substatements(kernel.body))
         self.additions = Counter(kernel.storage(element.source) for element in elements if element is not None)
+        self.in_pieces: set[Any] = set()
+
+    def note_pieces(self, windows: list[Region]) -> None:
+        """Find the tensors whose only accesses are these stores, which each run once and never meet."""
+        pieces = defaultdict(list)
+        for window in windows:
+            if all(map(walk.is_pure, window.starts)):
+                pieces[self.kernel.storage(window.buffer)].append(window)
+        self.in_pieces = {
+            storage
+            for storage, found in pieces.items()
+            if len(found) == self.touches[storage]
+            and all(itertools.starmap(self.facts.are_apart, itertools.combinations(found, 2)))
+        }
 
     def allow(self, window: Region, is_summed: bool) -> bool:
         size, storage, facts = dtypes.size(window.dtype), self.kernel.storage(window.buffer), self.facts
         # The engine's additions land at any time, so only other additions may meet them.
         is_alone = self.touches[storage] == (self.additions[storage] if is_summed else 1)
         return (
-            is_alone
+            (is_alone or storage in self.in_pieces)
             and ends_on_vector(window.buffer, 16 // size, facts)
             and (window.dtype in _SUMMABLE if is_summed else size <= 4)
             and len(window.axes) == 2
@@ -219,20 +234,28 @@ class _Stores:
         self.repeated = {stmt for loop in loops for stmt in walk.substatements(loop)}
         self.stagings: dict[tuple[Any, ...], Buffer] = {}
 
+        self.found = {stmt: found for stmt in walk.substatements(kernel.body) if (found := self.match(stmt))}
+
+    def match(self, stmt: Stmt) -> tuple[TileStore, Expr] | None:
+        """The store that a loop makes, and the test for the tiles in which it makes all of it."""
+        nest = Nest.match(stmt)
+        if nest is None or all(ir.space_of(buffer) != ir.GLOBAL for buffer in effects_of(stmt).writes):
+            return None
+        whole, is_whole = unguarded(nest, self.kernel, self.targets.facts)
+        store = TileStore.match(whole, ir.GLOBAL, self.targets.facts, self.uniformity)
+        return None if store is None or nest.notes.get("disable_tma") else (store, is_whole)
+
     def run(self) -> None:
+        self.targets.note_pieces([store.window for stmt, (store, _) in self.found.items() if stmt not in self.repeated])
         self.kernel.rewrite_in_groups(self.visit)
 
     def visit(self, stmt: Stmt, group: Group) -> Any:
-        nest = Nest.match(stmt)
-        if nest is None:
-            return None
-        if all(ir.space_of(buffer) != ir.GLOBAL for buffer in effects_of(stmt).writes):
-            return stmt
-        whole, is_whole = unguarded(nest, self.kernel, self.targets.facts)
-        store = TileStore.match(whole, ir.GLOBAL, self.targets.facts, self.uniformity)
-        if store is None or nest.notes.get("disable_tma") or not self.targets.allow(store.window, store.is_summed):
-            return stmt
+        if stmt not in self.found:
+            return stmt if is_parallel(stmt) else None
+        store, is_whole = self.found[stmt]
         window, is_summed = store.window, store.is_summed
+        if not self.targets.allow(window, is_summed):
+            return stmt
         test = ir.all_of([is_whole, self.targets.starts_inside(window)])
         # The engine does not order two stores to one place, which a loop could make.
         may_meet, is_certain = stmt in self.repeated and not is_summed, ir.static(test) == 1

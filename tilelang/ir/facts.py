@@ -117,9 +117,14 @@ class Facts:
             return True
         if ir.same(a.starts, b.starts) and a.axes == b.axes and a.steps == b.steps:
             return False
+        return not self.are_apart(a, b)
+
+    def are_apart(self, a: Region, b: Region) -> bool:
+        """Whether two regions of one storage provably share no element."""
+        if not a.buffer.same_as(b.buffer) or a.steps or b.steps:
+            return False
         bounds = zip(a.starts, a.extents, b.starts, b.extents, strict=True)
-        apart = (self.proves(x + n <= y) or self.proves(y + m <= x) for x, n, y, m in bounds)
-        return bool(a.steps or b.steps) or not any(apart)
+        return any(self.proves(x + n <= y) or self.proves(y + m <= x) for x, n, y, m in bounds)
 
     def divisor(self, expr: Expr) -> int:
         """The greatest known divisor; 0 when the value is 0."""
