@@ -18,7 +18,9 @@ import tilelang.language as T
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from flash_attention import attention
 from flash_attention_backward import attention_backward
+from fp8_block_gemm import BLOCK, fp8_block_gemm
 from gemm import matmul
+from grouped_gemm import grouped_gemm
 from rms_norm import rms_norm
 from scan import column_cumsum, row_scan
 from softmax import softmax
@@ -99,6 +101,35 @@ def _gemms() -> Iterator[Workload]:
     yield workload("GEMM, ragged or dynamic", (4000, 4104, 4040), (128, 208, 64, 5, 256), True)
     yield workload("GEMM, ragged or dynamic", (4000, 4104, 4040), (192, 192, 64, 4, 384), False)
     yield workload("GEMM, ragged or dynamic", (4000, 4096, 4096), large, True, is_dynamic=True)
+
+
+def _block_scaled(M: int, N: int, K: int) -> Problem:
+    a, b = (_random(rows, K, dtype=torch.float8_e4m3fn) for rows in (M, N))
+    scale_a, scale_b = (torch.rand(rows, K // BLOCK, device="cuda") for rows in (M, N // BLOCK))
+    wide_a = a.float() * scale_a.repeat_interleave(BLOCK, 1)
+    wide_b = b.float() * scale_b.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    baseline = partial(torch._scaled_mm, a, b.T, scale_a.T.contiguous().T, scale_b.T, out_dtype=torch.bfloat16)
+    return Problem((a, b, scale_a, scale_b), baseline, [wide_a @ wide_b.T], BFLOAT16_TOLERANCE)
+
+
+def _grouped(G: int, M: int, N: int, K: int) -> Problem:
+    shares = torch.linspace(0.5, 1.5, G, device="cuda").cumsum(0)
+    offsets = F.pad((shares / shares[-1] * M).round(), (1, 0)).int()
+    a, w = _random(M, K), _random(G, N, K)
+    groups = zip(a.split(offsets.diff().tolist()), w, strict=True)
+    expected = torch.cat([rows.float() @ matrix.float().T for rows, matrix in groups])
+    baseline = partial(torch._grouped_mm, a, w.transpose(1, 2), offsets[1:].clone())
+    return Problem((a, w, offsets), baseline, [expected], BFLOAT16_TOLERANCE)
+
+
+def _gemm_variants() -> Iterator[Workload]:
+    for M, N, K in ((4096, 7168, 7168), (4096, 7168, 2048)):
+        build, prepare = partial(fp8_block_gemm.compile, N=N, K=K), partial(_block_scaled, M, N, K)
+        yield Workload("GEMM fp8, block scales", f"{M}x{N}x{K} NT", "torch._scaled_mm", build, prepare, 2.0 * M * N * K)
+    for G, M, N, K in ((8, 16384, 4096, 4096), (32, 16384, 4096, 1024)):
+        build, prepare = partial(grouped_gemm.compile, G=G, N=N, K=K), partial(_grouped, G, M, N, K)
+        name = f"{M}x{N}x{K} NT in {G} uneven groups"
+        yield Workload("Grouped GEMM bf16", name, "torch._grouped_mm", build, prepare, 2.0 * M * N * K)
 
 
 def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -192,4 +223,4 @@ def _memory_bound() -> Iterator[Workload]:
     yield long_scan("cumsum fp32 of 2^28 elements", partial(vector_cumsum, 2**28), (2**28,), torch.float32, down)
 
 
-WORKLOADS = [*_gemms(), *_attentions(), *_memory_bound()]
+WORKLOADS = [*_gemms(), *_gemm_variants(), *_attentions(), *_memory_bound()]

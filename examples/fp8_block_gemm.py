@@ -9,8 +9,8 @@ BLOCK = 128
 
 
 @tilelang.jit
-def fp8_block_gemm(A, B, scale_A, scale_B, block_M=128):
-    """`A @ B.T`."""
+def fp8_block_gemm(A, B, scale_A, scale_B, block_M=128, blocks_N=2):
+    """`A @ B.T`. A tile spans `blocks_N` blocks of B, which take turns at one accumulator to save registers."""
     M = T.dynamic("M")
     N, K = T.const("N, K")
     A: T.Tensor((M, K), T.float8_e4m3fn)
@@ -19,30 +19,34 @@ def fp8_block_gemm(A, B, scale_A, scale_B, block_M=128):
     scale_B: T.Tensor((T.ceildiv(N, BLOCK), T.ceildiv(K, BLOCK)), T.float32)
     C = T.empty((M, N), T.bfloat16)
 
-    with T.Kernel(T.ceildiv(N, BLOCK), T.ceildiv(M, block_M), threads=2 * block_M) as (bx, by):
+    with T.Kernel(T.ceildiv(N, blocks_N * BLOCK), T.ceildiv(M, block_M), threads=2 * block_M) as (bx, by):
         a = T.alloc_shared((block_M, BLOCK), T.float8_e4m3fn)
-        b = T.alloc_shared((BLOCK, BLOCK), T.float8_e4m3fn)
-        scale = T.alloc_fragment((block_M,), T.float32)
+        b = T.alloc_shared((blocks_N * BLOCK, BLOCK), T.float8_e4m3fn)
         product = T.alloc_fragment((block_M, BLOCK), T.float32)
-        sums = T.alloc_fragment((block_M, BLOCK), T.float32)
+        scales = [T.alloc_fragment((block_M,), T.float32) for _ in range(blocks_N)]
+        totals = [T.alloc_fragment((block_M, BLOCK), T.float32) for _ in range(blocks_N)]
 
-        T.clear(sums)
+        for sums in totals:
+            T.clear(sums)
         for k in T.Pipelined(T.ceildiv(K, BLOCK), num_stages=4):
             T.copy(A[by * block_M, k * BLOCK], a)
-            T.copy(B[bx * BLOCK, k * BLOCK], b)
-            for i in T.Parallel(block_M):
-                scale[i] = scale_A[by * block_M + i, k] * scale_B[bx, k]
-            # The tensor cores sum fp8 products with fewer bits than float32, so each block starts afresh.
-            T.gemm(a, b, product, transpose_B=True, clear_accum=True)
-            for i, j in T.Parallel(block_M, BLOCK):
-                sums[i, j] += product[i, j] * scale[i]
-        T.copy(sums, C[by * block_M, bx * BLOCK])
+            T.copy(B[bx * blocks_N * BLOCK, k * BLOCK], b)
+            for n, scale in enumerate(scales):
+                for i in T.Parallel(block_M):
+                    scale[i] = scale_A[by * block_M + i, k] * scale_B[bx * blocks_N + n, k]
+            for n, sums in enumerate(totals):
+                # The tensor cores sum fp8 products with fewer bits than float32, so each block starts afresh.
+                T.gemm(a, b[n * BLOCK : (n + 1) * BLOCK, :], product, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(block_M, BLOCK):
+                    sums[i, j] += product[i, j] * scales[n][i]
+        for n, sums in enumerate(totals):
+            T.copy(sums, C[by * block_M, (bx * blocks_N + n) * BLOCK])
     return C
 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    M, N, K = 150, 200, 400
+    M, N, K = 150, 328, 400
     a, b = (torch.randn(rows, K, device=device).to(torch.float8_e4m3fn) for rows in (M, N))
     steps = tilelang.cdiv(K, BLOCK)
     scale_a, scale_b = (torch.rand(rows, steps, device=device) / 2 for rows in (M, tilelang.cdiv(N, BLOCK)))

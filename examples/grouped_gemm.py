@@ -7,7 +7,7 @@ import tilelang.language as T
 
 
 @tilelang.jit
-def grouped_gemm(A, W, offsets, block_M=128, block_N=128, block_K=64):
+def grouped_gemm(A, W, offsets, block_M=128, block_N=256, block_K=64):
     """Rows `offsets[g]` to `offsets[g + 1]` of A are multiplied by the transpose of `W[g]`."""
     M = T.dynamic("M")
     G, N, K = T.const("G, N, K")
@@ -43,7 +43,7 @@ def grouped_gemm(A, W, offsets, block_M=128, block_N=128, block_K=64):
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    sizes, N, K = [130, 0, 5, 128], 136, 200
+    sizes, N, K = [130, 0, 5, 128], 264, 200
     a, w = (torch.randn(shape, device=device).bfloat16() for shape in ((sum(sizes), K), (len(sizes), N, K)))
     offsets = torch.tensor([0, *sizes], device=device).cumsum(0).int()
     expected = torch.cat([rows.float() @ matrix.float().T for rows, matrix in zip(a.split(sizes), w, strict=True)])
