@@ -6,14 +6,14 @@ import builtins
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tilelang.errors import warn
 from tilelang.ir import nodes as ir
 from tilelang.language import control, debug, extern, math_op, values, vectors
+from tilelang.language.bindings import Binding, is_run_time, same_value
 from tilelang.language.buffers import Buffer, Slice, Variable, store
-from tilelang.language.builder import Builder, Frame, out_of_scope, refuse, user_location
+from tilelang.language.builder import Builder, refuse, user_location
 from tilelang.language.loop import LoopSpec, serial
 
 
@@ -22,28 +22,13 @@ class _Keys:
         return key
 
 
-@dataclass(eq=False)
-class _Binding:
-    value: Any
-    frame: Frame
-    shadowed: _Binding | None
-    """The binding in an enclosing frame that this one hides."""
-    read_in_loop: Frame | None = None
-
-
-def _is_run_time(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(_is_run_time, value))
-    return ir.is_expr(value) and type(value) not in (ir.IntImm, ir.FloatImm)
-
-
 class Activation:
     keys = _Keys()
 
     def __init__(self, builder: Builder, arguments: dict[str, Any]) -> None:
         self.builder = builder
         self.depth = len(builder.frames)
-        self.bindings = {name: _Binding(value, builder.frames[-1], None) for name, value in arguments.items()}
+        self.bindings = {name: Binding(value, builder.frames[-1]) for name, value in arguments.items()}
 
     # Names
 
@@ -54,32 +39,16 @@ class Activation:
         binding = self.bindings.get(name)
         if binding is None or binding.value is not value:
             return value
-        # The `else` side does not see what the `then` side bound.
-        while not binding.frame.is_open and binding.shadowed and self._is_on_other_side(binding):
-            binding = binding.shadowed
-        if not binding.frame.is_open and binding.frame.is_control:
-            hides_other = binding.shadowed is not None and not _same_value(binding.shadowed.value, binding.value)
-            if hides_other or (_is_run_time(binding.value) and not isinstance(binding.value, Variable)):
-                raise out_of_scope(name)
-        loops = [frame for frame in self.builder.frames if frame.kind == "loop"]
-        if loops and binding.frame is not loops[-1]:
-            binding.read_in_loop = loops[-1]
+        binding = binding.reaching(name)
+        frames = self.builder.frames
+        since = frames[frames.index(binding.frame) + 1 :] if binding.frame.is_open else []
+        binding.read_in_loop = next((frame for frame in since if frame.kind == "loop"), None)
         return binding.value
-
-    def _is_on_other_side(self, binding: _Binding) -> bool:
-        frame: Frame | None = binding.frame
-        while frame is not None and not frame.is_open:
-            if frame.sibling is not None and frame.sibling.is_open:
-                return True
-            frame = frame.parent
-        return False
 
     def bind(self, name: str, value: Any) -> Any:
         """Make a new binding, even if the name was a mutable scalar."""
         frame, old = self.builder.frames[-1], self.bindings.get(name)
-        while old is not None and (old.frame is frame or (old.frame.is_control and not old.frame.is_open)):
-            old = old.shadowed
-        self.bindings[name] = _Binding(value, frame, old)
+        self.bindings[name] = Binding(value, frame) if old is None else old.replaced(value, frame)
         return value
 
     def name_buffers(self, name: str, value: Any) -> None:
@@ -101,7 +70,7 @@ class Activation:
             return self.bind(name, value)
         old = self.bindings.get(name)
         while old is not None and not old.frame.is_open:
-            old = old.shadowed
+            old = old.earlier
         value = values.unwrap(value)
         if (
             old is not None
@@ -111,23 +80,16 @@ class Activation:
             store(old.value, value)
             self.bindings[name] = old
             return old.value
-        if (
-            old is not None
-            and old.read_in_loop is not None
-            and old.read_in_loop.is_open
-            and old.frame is not self.builder.frames[-1]
-        ):
-            if not _same_value(old.value, value):
-                warn(
-                    f"The next iteration will not see this value of `{name}`; use T.alloc_var to carry one",
-                    user_location(),
-                )
+        if old is not None and old.read_in_loop and old.read_in_loop.is_open and not same_value(old.value, value):
+            warn(
+                f"The next iteration will not see this value of `{name}`; use T.alloc_var to carry one", user_location()
+            )
         return self.bind(name, self.hold(value, name))
 
     def hold(self, value: Any, name: str = "value") -> Any:
         """`value` with every run-time scalar in it fixed at what it is now."""
         value = values.unwrap(value)
-        if type(value) in (tuple, list) and _is_run_time(value):
+        if type(value) in (tuple, list) and is_run_time(value):
             held = [self.hold(item, name) for item in value]
             return value if all(map(operator.is_, held, value)) else type(value)(held)
         if isinstance(value, Variable) and not value.is_named:
@@ -173,7 +135,7 @@ class Activation:
     def binary(self, name: str, a: Any, b: Any) -> Any:
         a, b = values.unwrap(a), values.unwrap(b)
         if name in ("in", "not in"):
-            if not _is_run_time(a):
+            if not is_run_time(a):
                 return (ir.folded(a) in b) == (name == "in")
             found: Any = False
             for item in b:
@@ -278,9 +240,3 @@ class Activation:
                 "Guard the rest with `if`, or use T.thread_return().",
             )
         return self.hold(value, "result") if self.builder.open_kernel is not None else value
-
-
-def _same_value(a: Any, b: Any) -> bool:
-    if a is b or (isinstance(a, int | float | str) and isinstance(b, int | float | str)):
-        return a is b or a == b
-    return ir.is_expr(a) and ir.is_expr(b) and ir.same(a, b)

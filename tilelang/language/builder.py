@@ -61,6 +61,15 @@ class Frame:
     is_open: bool = True
     sibling: Frame | None = None
     """For a `then` body, its `else` body."""
+    always_runs: bool = False
+    """Whether this is the body of a loop that is known to get this far at least once."""
+
+    def path(self) -> Iterator[Frame]:
+        """This frame and those around it, from the inside out."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
 
     @property
     def is_control(self) -> bool:

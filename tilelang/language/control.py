@@ -67,6 +67,7 @@ class Loop:
         elif keyword == "break" and self.builder.frames[self.depth - 1].kind == "parallel":
             raise refuse("`break` cannot leave T.Parallel, whose iterations have no order", "Guard the body with `if`.")
         else:
+            self.builder.frames[self.depth - 1].always_runs = False
             self.builder.emit((ir.Break if keyword == "break" else ir.Continue)(user_span()))
         return is_unconditional
 

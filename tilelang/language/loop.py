@@ -31,6 +31,7 @@ class LoopSpec:
             builder.kernel("T.Parallel")
         extents = [builder.snapshot(values.simplified(extent), "extent") for extent in self.extents]
         with builder.frame("parallel" if is_parallel else "loop") as frame:
+            frame.always_runs = all(isinstance(extent, int) and extent > 0 for extent in extents)
             counters = [builder.define(builder.take_name("i"), ir.dtype_of(extent)) for extent in extents]
             for counter, extent in zip(counters, extents, strict=True):
                 builder.facts.bind_range(counter, max(extent, 1) if isinstance(extent, int) else extent)

@@ -1,0 +1,72 @@
+"""Which assignment a name refers to, given that Python runs both sides of a run-time `if` and each loop once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.ir import nodes as ir
+from tilelang.language.buffers import Variable
+from tilelang.language.builder import Frame, out_of_scope
+
+
+@dataclass(eq=False)
+class Binding:
+    value: Any
+    frame: Frame
+    earlier: Binding | None = None
+    """What the name holds on the paths that miss this binding."""
+    read_in_loop: Frame | None = None
+    """The outermost loop that began after the binding and has read it."""
+
+    def history(self) -> Iterator[Binding]:
+        binding: Binding | None = self
+        while binding is not None:
+            yield binding
+            binding = binding.earlier
+
+    def replaced(self, value: Any, frame: Frame) -> Binding:
+        """The binding that an assignment in `frame` makes."""
+        certain = frame
+        while certain.always_runs and certain.parent is not None:
+            certain = certain.parent
+        survivors = (
+            old
+            for old in self.history()
+            if old.frame is not frame and not (old.has_ended and certain in old.frame.path())
+        )
+        return Binding(value, frame, next(survivors, None))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.frame.is_control and not self.frame.is_open
+
+    def reaching(self, name: str) -> Binding:
+        """The binding that a read sees now. It is refused if that depends on the path taken at run time."""
+        found = []
+        for binding in self.history():
+            # The `else` side does not see what the `then` side bound.
+            if not any(frame.sibling is not None and frame.sibling.is_open for frame in binding.frame.path()):
+                found.append(binding)
+                if not binding.has_ended:
+                    break
+        latest, *others = found or [self]
+        is_local = latest.has_ended and is_run_time(latest.value) and not isinstance(latest.value, Variable)
+        if is_local or not all(same_value(latest.value, other.value) for other in others):
+            raise out_of_scope(name)
+        return latest
+
+
+def is_run_time(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(is_run_time, value))
+    return ir.is_expr(value) and type(value) not in (ir.IntImm, ir.FloatImm)
+
+
+def same_value(a: Any, b: Any) -> bool:
+    if a is b or (isinstance(a, int | float | str) and isinstance(b, int | float | str)):
+        return a is b or a == b
+    if isinstance(a, tuple | list) and type(a) is type(b):
+        return len(a) == len(b) and all(map(same_value, a, b))
+    return ir.is_expr(a) and ir.is_expr(b) and ir.same(a, b)
