@@ -122,3 +122,71 @@ def test_a_lost_carry_is_diagnosed_when_an_inner_loop_read_it():
 
     with pytest.warns(TileLangWarning, match="next iteration will not see"):
         kernel_of(body)
+
+
+@T.macro
+def bump(counter: T.Ref):
+    counter += 1
+    return counter
+
+
+def test_operands_are_evaluated_from_left_to_right(on):
+    @T.macro
+    def add_to(total: T.Ref, amount):
+        total += amount
+
+    def body(X, Y):
+        v = T.alloc_var(T.int32, 4)
+        Y[0] = X[0] + bump(X[0])
+        Y[1] = v * 10 + bump(v)
+        Y[2] = v - bump(v)
+        Y[3] = T.min(v, bump(v))
+        Y[4] = v < bump(v)
+        Y[5], Y[6] = v, bump(v)
+        v += bump(v)
+        Y[7] = v
+        Y[8] = 0
+        Y[8] += bump(Y[8])
+        Y[9] = X[3] + T.atomic_add(X[3], 100, return_prev=True)
+        v = 9
+        Y[bump(v)] = v
+        Y[11] = X[1] - bump(X[1]) if X[2] == 0 else 0
+        add_to(v, bump(v))
+        Y[12] = v
+        Y[13] = 0
+        if X[2] < bump(X[2]):
+            Y[13] = 1
+
+    assert run(on, body, 14) == [7, 45, -1, 6, 1, 8, 9, 19, 1, 24, 9, -1, 22, 1]
+
+
+def test_loads_in_containers_keep_their_value(on):
+    @T.macro
+    def push(items, value):
+        items.append(value)
+
+    def body(X, Y):
+        v, shared = T.alloc_var(T.int32, 1), T.alloc_shared(2, T.int32)
+        shared[0] = 8
+        items, table = [], {"first": X[0], "guarded": T.Select(X[3] < 2, shared[X[3]], shared[0])}
+        items.append(X[0] * 2)
+        items.append(-v)
+        push(items, 5)
+        live = T.meta_var(X[0] + v)
+        X[0], v, shared[0] = 0, 2, 0
+        Y[0], Y[1], Y[2], Y[3], Y[4], Y[5] = table["first"], table["guarded"], *items, live
+        for old in (X[1], X[3]):
+            X[3] = 1
+            Y[6] = old
+        last = {"value": X[1]}
+        for _ in range(2):
+            Y[7] = last["value"]
+            X[1] = 0
+        last = {"value": X[3]}
+        if X[2] != 0:
+            Y[8] = 0
+        else:
+            X[3] = 9
+            Y[8] = last["value"]
+
+    assert run(on, body, 9) == [3, 8, 6, -1, 5, 2, 12, -7, 1]

@@ -6,10 +6,12 @@ import builtins
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tilelang.errors import warn
 from tilelang.ir import nodes as ir
+from tilelang.ir.nodes import Expr
 from tilelang.language import control, debug, extern, math_op, values, vectors
 from tilelang.language.bindings import Binding, is_run_time, same_value
 from tilelang.language.buffers import Buffer, Slice, Variable, store
@@ -20,6 +22,14 @@ from tilelang.language.loop import LoopSpec, serial
 class _Keys:
     def __getitem__(self, key: Any) -> Any:
         return key
+
+
+@dataclass(frozen=True)
+class _Marked:
+    """A mutable scalar that is an operand, and its value before the next operand was evaluated."""
+
+    variable: Variable
+    value: Expr
 
 
 class Activation:
@@ -89,9 +99,11 @@ class Activation:
     def hold(self, value: Any, name: str = "value") -> Any:
         """`value` with every run-time scalar in it fixed at what it is now."""
         value = values.unwrap(value)
-        if type(value) in (tuple, list) and is_run_time(value):
-            held = [self.hold(item, name) for item in value]
-            return value if all(map(operator.is_, held, value)) else type(value)(held)
+        if type(value) in (tuple, list) and id(value) not in self.builder.lists:
+            held = [self.hold(item, name) for item in value] if is_run_time(value) else value
+            value = value if all(map(operator.is_, held, value)) else type(value)(held)
+            if type(value) is list:  # A second name must not get a copy.
+                self.builder.lists[id(value)] = value
         if isinstance(value, Variable) and not value.is_named:
             return value
         if isinstance(value, Slice):
@@ -122,8 +134,33 @@ class Activation:
             held.is_named = True
         setattr(owner, name, held)
 
-    def update_item(self, name: str, container: Any, key: Any, value: Any) -> None:
-        self.set_item(self.update(name, container[key], value), container, key)
+    def item(self, container: Any, key: Any) -> tuple[Any, Any, Any]:
+        """The target of `container[key] += ...`, with its old value."""
+        if isinstance(container, Buffer):
+            parts = key if isinstance(key, tuple) else (key,)
+            key = tuple(values.once(values.scalar(part)) if ir.is_expr(part) else part for part in parts)
+        return container, key, self.mark(container[key])
+
+    def update_item(self, name: str, target: tuple[Any, Any, Any], value: Any) -> None:
+        container, key, old = target
+        self.set_item(self.update(name, *self.in_order(old, value)), container, key)
+
+    # Order of evaluation
+
+    def mark(self, operand: Any) -> Any:
+        """An operand that is followed by a call, which might store to it."""
+        return _Marked(operand, operand[0]) if isinstance(operand, Variable) else operand
+
+    def in_order(self, *operands: Any) -> list[Any]:
+        """The operands as they were when each was evaluated."""
+        return [self._unmarked(operand) if type(operand) is _Marked else operand for operand in operands]
+
+    def _unmarked(self, marked: _Marked) -> Any:
+        value = values.as_read(marked.value)
+        if value is marked.value:
+            return marked.variable
+        self.builder.origins[value] = marked.value  # A T.Ref parameter still gets the variable.
+        return value
 
     # Operators
 
@@ -162,7 +199,8 @@ class Activation:
         if name == "not_":
             condition = values.truth(value)
             return not condition if isinstance(condition, bool) else ir.negate(condition)
-        return {"neg": values.negative, "invert": values.inverted, "pos": values.scalar}[name](value)
+        value = values.scalar(value)
+        return value if name == "pos" else {"neg": values.negative, "invert": values.inverted}[name](value)
 
     def logical(self, is_and: bool, a: Any, rest: Callable[[], Any]) -> Any:
         condition = values.truth(a)
@@ -176,10 +214,11 @@ class Activation:
         result = control.conditional_value(condition, *sides)
         if ir.call_name(result) != "if_then_else":
             return result
-        return ir.And(condition, result.args[1]) if is_and else ir.Or(condition, result.args[2])
+        return values.evaluated(ir.And(condition, result.args[1]) if is_and else ir.Or(condition, result.args[2]))
 
     def compare(self, names: tuple[str, ...], left: Any, *rights: Callable[[], Any]) -> Any:
-        right = rights[0]()
+        left, right = self.in_order(self.mark(left), rights[0]())
+        right = right if len(names) == 1 else values.once(right)
         result = self.binary(names[0], left, right)
         return (
             result

@@ -29,7 +29,7 @@ class Binding:
     def replaced(self, value: Any, frame: Frame) -> Binding:
         """The binding that an assignment in `frame` makes."""
         certain = frame
-        while certain.always_runs and certain.parent is not None:
+        while (certain.always_runs or not certain.is_control) and certain.parent is not None:
             certain = certain.parent
         survivors = (
             old

@@ -62,7 +62,7 @@ class Buffer(tvm.runtime.ObjectConvertible):
         if key and vectors.lane_count(key[-1]) > 1:
             return vectors.pack([self[(*key[:-1], index)] for index in _lanes_of(key[-1])])
         if not any(isinstance(item, slice) for item in key):
-            return ir.load(self.var, [self._position(item, dim) for dim, item in enumerate(key)])
+            return values.evaluated(ir.load(self.var, [self._position(item, dim) for dim, item in enumerate(key)]))
         starts, extents, steps = zip(*(self._window(item, dim) for dim, item in enumerate(key)), strict=True)
         return Slice(Region(self.var, starts, extents, steps if set(steps) != {1} else ()), self.dtype)
 
@@ -163,7 +163,7 @@ class Variable(ir.TensorLoad):
         return variable
 
     def __getitem__(self, key: Any) -> Expr:
-        return ir.load(self.source, self.indices)
+        return values.evaluated(ir.load(self.source, self.indices))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store(self, value)

@@ -22,6 +22,7 @@ from tilelang.ir.facts import Facts, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.language.old_tvm import adopted
+from tilelang.language.readings import Readings
 
 _LIBRARY_FILES = (str(Path(__file__).parent.parent) + "/", contextlib.__file__)
 _INLINE_LIMIT = 32  # Nodes. Larger index expressions get a name, so that chains cannot grow exponentially.
@@ -102,7 +103,10 @@ class Builder:
         self.random_state: Any = None
         self.explicit_branches: list[Any] = []
         self.open_kernel: Kernel | None = None
-        self._emitted = 0
+        self.emitted: list[Stmt] = []
+        self.readings = Readings(self)
+        self.lists: dict[int, list[Any]] = {}
+        """The Python lists that have a name already, by their identity."""
         self._homes: dict[Expr, Frame] = {}
 
     @contextlib.contextmanager
@@ -139,21 +143,31 @@ class Builder:
         """The name that the user is about to give to the next thing made."""
         return self.name_hints.pop(0) if self.name_hints else default
 
-    def define(self, name: str, dtype: str) -> Expr:
-        """A variable that lives as long as the innermost frame."""
+    def define(self, name: str, dtype: str, frame: Frame | None = None) -> Expr:
+        """A variable that lives as long as the frame, by default the innermost."""
         var = ir.variable(name, dtype)
-        self._homes[var] = self.frames[-1]
+        self._homes[var] = frame or self.frames[-1]
         return var
 
     def emit(self, stmt: Stmt) -> None:
-        self._emitted += 1
-        limits.require_few_statements(self._emitted, user_location)
+        limits.require_few_statements(len(self.emitted) + 1, user_location)
+        stmt = self._checked(stmt)
+        if not walk.children(stmt):  # A condition or an extent was read before the body.
+            stmt = walk.map_own_expressions(stmt, self.readings.as_read)
+        self.emitted.append(stmt)
+        self.frames[-1].statements.append(stmt)
+
+    def binding(self, var: Expr, value: Expr) -> Stmt:
+        """The statement that names a value, for a place before the end of a frame."""
+        return self._checked(ir.Bind(var, value, user_span()))
+
+    def _checked(self, stmt: Stmt) -> Stmt:
         limits.require_small_expressions(walk.own_expressions(stmt), user_location)
         stmt = walk.map_own_expressions(stmt, adopted)
         for var in walk.variables(*walk.own_expressions(stmt)):
             if var in self._homes and not self._homes[var].is_open:
                 raise out_of_scope(var.name)
-        self.frames[-1].statements.append(stmt)
+        return stmt
 
     def evaluate(self, call: Expr, what: str) -> None:
         """Emit a call for its effect."""
@@ -183,7 +197,7 @@ class Builder:
         if not ir.is_expr(value) or type(value) in (ir.IntImm, ir.FloatImm, ir.Var):
             return value
         limits.require_small_expressions([value], user_location)
-        value = adopted(value)
+        value = self.readings.as_read(adopted(value))
         if ir.call_name(value) == "address":
             return walk.with_operands(value, [walk.map_operands(value.args[0], self.snapshot)])
         if ir.call_name(value) == "pack":

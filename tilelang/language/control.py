@@ -9,7 +9,7 @@ from typing import Any
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import values
-from tilelang.language.builder import Builder, Frame, current, refuse, user_span
+from tilelang.language.builder import Builder, Frame, active, current, refuse, user_span
 
 
 class Branch:
@@ -30,14 +30,14 @@ class Branch:
         if isinstance(self.condition, bool):
             yield
             return
+        if self.emitted:
+            self.builder.frames[-1].statements.pop()
         with self.builder.frame("branch") as frame:
             if side:
                 self.then = frame
             elif self.then is not None:
                 self.then.sibling = frame
             yield
-        if self.emitted:
-            self.builder.frames[-1].statements.pop()
         then = self.then.statements if self.then else []
         self.builder.emit(ir.when(self.condition, then, None if side else frame.statements, self.span))
         self.emitted = True
@@ -98,11 +98,11 @@ def conditional_value(condition: Expr, if_true: Callable[[], Any], if_false: Cal
     sides = []
     for make in (if_true, if_false):
         with builder.frame("branch") as frame:
-            sides.append((frame.statements, make()))
+            sides.append((frame.statements, values.as_read(values.unwrap(make()))))
     (first, a), (second, b) = sides
     a, b = values.unify(a, b)
     if not first and not second:
-        return ir.choose(condition, a, b)
+        return values.evaluated(ir.choose(condition, a, b))
     result = builder.kernel("This expression").allocate("chosen", (1,), ir.dtype_of(a), ir.LOCAL)
     builder.emit(
         ir.when(condition, [*first, ir.store(result, [0], a, span)], [*second, ir.store(result, [0], b, span)], span)
@@ -144,6 +144,9 @@ class meta_var:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        for item in value if isinstance(value, tuple | list) else [value]:
+            if ir.is_expr(item) and (builder := active()) is not None:
+                builder.readings.forget(item)
 
     def __iter__(self) -> Iterator[meta_var]:
         return map(meta_var, self.value)

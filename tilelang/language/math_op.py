@@ -161,7 +161,7 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
     """`t` if `cond` holds, else `f`. Only the chosen side is evaluated."""
     if lane_count(cond) > 1:
         return lanewise(if_then_else)(cond, t, f)
-    return ir.choose(ir.as_expr(values.truth(cond)), *values.unify(t, f))
+    return values.evaluated(ir.choose(ir.as_expr(values.truth(cond)), *values.unify(t, f)))
 
 
 def Select(condition: Any, true_value: Any, false_value: Any) -> Expr:

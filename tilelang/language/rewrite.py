@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -111,6 +111,18 @@ def _names_in(target: ast.AST) -> tuple[str, ...]:
     return (target.id,) if isinstance(target, ast.Name) else ()
 
 
+def _spread(values: ast.expr) -> ast.Starred:
+    return ast.Starred(values, ast.Load())
+
+
+def _pair_up(targets: ast.Tuple, values: ast.Tuple) -> bool:
+    return len(targets.elts) == len(values.elts) and not any(isinstance(item, ast.Starred) for item in values.elts)
+
+
+def _has_call(*nodes: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Call) for node in nodes for inner in ast.walk(node))
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, file: str, local_names: set[str], parameters: set[str]) -> None:
         self.file = file
@@ -146,13 +158,16 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.Expr(_hook("discard", self.visit(node.value)))]
 
     def statement_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        first, value = node.targets[0], self.visit(node.value)
+        first = node.targets[0]
         hint = [ast.Expr(_hook("hint", _names_in(first)))] if isinstance(node.value, ast.Call) else []
-        if isinstance(first, ast.Tuple) and isinstance(value, ast.Tuple) and len(first.elts) == len(value.elts):
-            value.elts = [
-                item if isinstance(item, ast.Starred) else ast.BoolOp(ast.Or(), [_hook("hint", _names_in(name)), item])
-                for name, item in zip(first.elts, value.elts, strict=True)
-            ]
+        if isinstance(first, ast.Tuple) and isinstance(node.value, ast.Tuple) and _pair_up(first, node.value):
+            hints = [_hook("hint", _names_in(name)) for name in first.elts]
+            value: ast.expr = ast.Tuple(self.in_order(node.value.elts, hints), ast.Load())
+        else:
+            value = self.visit(node.value)
+        if isinstance(first, ast.Subscript) and len(node.targets) == 1 and _has_call(first):
+            operands = [_hook("mark", value), self.visit(first.value), self.key(first.slice)]
+            return [*hint, ast.Expr(_hook("set_item", _spread(_hook("in_order", *operands))))]
         if len(node.targets) == 1 and isinstance(first, ast.Name | ast.Subscript):
             return [*hint, *self.assign(first, value)]
         held = next(self.temporaries)
@@ -192,19 +207,10 @@ class _Rewriter(ast.NodeTransformer):
     def statement_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         operator, target = _OPERATORS[type(node.op)], node.target
         if isinstance(target, ast.Subscript):
-            return [
-                ast.Expr(
-                    _hook(
-                        "update_item",
-                        operator,
-                        self.visit(target.value),
-                        self.key(target.slice),
-                        self.visit(node.value),
-                    )
-                )
-            ]
+            item = _hook("item", self.visit(target.value), self.key(target.slice))
+            return [ast.Expr(_hook("update_item", operator, item, self.visit(node.value)))]
         old = _name(target.id) if isinstance(target, ast.Name) else ast.Attribute(target.value, target.attr, ast.Load())
-        return self.assign(target, _hook("update", operator, self.visit(old), self.visit(node.value)))
+        return self.assign(target, _hook("update", operator, *self.in_order([old, node.value])))
 
     def statement_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         target = node.target
@@ -277,12 +283,28 @@ class _Rewriter(ast.NodeTransformer):
             raise self.unsupported(node, "`yield`, `await` or `:=`")
         return super().visit(node)
 
+    def in_order(self, operands: list[ast.expr], hints: Sequence[ast.expr] = ()) -> list[ast.expr]:
+        """The operands, of which a later one may call a macro that stores to an earlier one."""
+        may_store = _has_call(*operands[1:]) and not any(isinstance(item, ast.Starred | ast.Slice) for item in operands)
+        operands = [self.visit(item) for item in operands]
+        if hints:
+            operands = [ast.BoolOp(ast.Or(), [hint, item]) for hint, item in zip(hints, operands, strict=True)]
+        if not may_store:
+            return operands
+        return [_spread(_hook("in_order", *(_hook("mark", item) for item in operands[:-1]), operands[-1]))]
+
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.expr:
+        node.elts = self.in_order(node.elts)
+        return node
+
+    visit_List = visit_Tuple
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         is_read = isinstance(node.ctx, ast.Load) and node.id in self.tracked
         return _hook("read", node.id, node) if is_read else node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        return _hook("binary", _OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+        return _hook("binary", _OPERATORS[type(node.op)], *self.in_order([node.left, node.right]))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         return _hook("unary", _OPERATORS[type(node.op)], self.visit(node.operand))
@@ -306,7 +328,9 @@ class _Rewriter(ast.NodeTransformer):
         """`T.if_then_else` runs only the chosen side, even if that holds a macro or an atomic."""
         is_choice = getattr(node.func, "attr", getattr(node.func, "id", "")) == "if_then_else"
         if not is_choice or node.keywords or len(node.args) != 3 or any(type(arg) is ast.Starred for arg in node.args):
-            return self.generic_visit(node)
+            node.func, node.args = self.visit(node.func), self.in_order(node.args)
+            node.keywords = [self.visit(keyword) for keyword in node.keywords]
+            return node
         function, test, *sides = map(self.visit, (node.func, *node.args))
         return _hook("call_choice", function, test, *map(_thunk, sides))
 

@@ -44,9 +44,28 @@ def unwrap(value: Any) -> Any:
 def scalar(value: Any) -> Expr:
     """`value` as an IR expression."""
     value = vectors.as_vector(unwrap(value))
+    if is_variable(value):
+        return value[0]
     if isinstance(value, numbers.Real) or ir.is_expr(value):
         return ir.as_expr(value)
     raise refuse(f"Expected a number or a run-time scalar, but got {describe(value)}", error=DTypeError)
+
+
+def is_variable(value: Any) -> bool:
+    """Whether this is a `T.alloc_var` or a `T.Ref`, which stands for its contents at each use."""
+    return hasattr(type(value), "is_named")
+
+
+def evaluated(expr: Expr) -> Expr:
+    """`expr` as of now: no later store changes it."""
+    builder = active()
+    return expr if builder is None else builder.readings.note(expr)
+
+
+def as_read(value: Any) -> Any:
+    """An expression that gives, here, what `value` was when it was evaluated."""
+    builder = active()
+    return builder.readings.as_read(value) if builder is not None and ir.is_expr(value) else value
 
 
 def once(value: Any) -> Any:
@@ -105,7 +124,7 @@ def truth(value: Any) -> Expr | bool:
         return bool(value)
     if type(value) in (ir.IntImm, ir.FloatImm):
         return bool(value.value)
-    kind = ir.dtype_of(value)
+    value, kind = as_read(scalar(value)), ir.dtype_of(value)
     return value if kind == "bool" else ir.NE(value, ir.const(0, kind))
 
 
@@ -166,9 +185,9 @@ def _bitwise_operands(name: str, a: Any, b: Any) -> tuple[Expr, Expr]:
         return dtypes.limits(kind)[0] <= literal <= dtypes.limits(kind)[1]
 
     if fits(b, a):
-        return a, ir.const(b, ir.dtype_of(a))
+        return scalar(a), ir.const(b, ir.dtype_of(a))
     if fits(a, b) and name not in ("lshift", "rshift"):
-        return ir.const(a, ir.dtype_of(b)), b
+        return ir.const(a, ir.dtype_of(b)), scalar(b)
     return unify(a, b)
 
 

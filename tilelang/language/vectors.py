@@ -46,7 +46,9 @@ def as_vector(value: Any) -> Any:
     window = getattr(value, "window", None) if not ir.is_expr(value) else None
     if window is None or len(window.shape) != 1 or ir.static(window.shape[0]) not in LANE_COUNTS:
         return value
-    return pack([window.load([lane]) for lane in range(window.shape[0])])
+    from tilelang.language.values import evaluated
+
+    return pack([evaluated(window.load([lane])) for lane in range(window.shape[0])])
 
 
 def lanewise(function: _Function) -> _Function:

@@ -1,0 +1,94 @@
+"""Loads keep the value that they had when Python evaluated them.
+
+A load is only an expression until some statement uses it. In `x[0] + macro()`, or after
+`items.append(x[0])`, a store may come first. The load then gets a name at the place where it was read.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from tilelang.ir import nodes as ir
+from tilelang.ir import walk
+from tilelang.ir.effects import effects_of, expression_effects
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+
+if TYPE_CHECKING:
+    from tilelang.language.builder import Builder, Frame
+
+
+@dataclass(frozen=True)
+class _Moment:
+    frame: Frame
+    position: int
+    """The number of statements in the frame."""
+    emitted: int
+    """The number in the whole function."""
+
+
+class Readings:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._moments: dict[Expr, _Moment] = {}
+        self._names: dict[Expr, Expr] = {}
+        self._inserted: dict[tuple[Frame, int], list[Stmt]] = {}
+
+    def note(self, expr: Expr) -> Expr:
+        """Record that the program evaluates `expr` now."""
+        if self._builder.open_kernel is not None:
+            self._moments.setdefault(expr, self._now())
+        return expr
+
+    def forget(self, expr: Expr) -> None:
+        """Let `expr` read memory anew at each use."""
+        for node in walk.subexpressions(expr):
+            self._moments.pop(node, None)
+
+    def as_read(self, expr: Expr) -> Expr:
+        """`expr`, with a name in the place of each part that might give another value by now."""
+        return self._as_read_at(self._now(), expr) if self._moments else expr
+
+    def _now(self) -> _Moment:
+        frame = self._builder.frames[-1]
+        return _Moment(frame, len(frame.statements), len(self._builder.emitted))
+
+    def _as_read_at(self, now: _Moment, expr: Expr) -> Expr:
+        if ir.call_name(expr) == "address":
+            return walk.with_operands(expr, [walk.map_operands(expr.args[0], lambda item: self._as_read_at(now, item))])
+        then = self._moments.get(expr)
+        if then is None or not then.frame.is_open or not self._may_have_changed(expr, then, now):
+            return walk.map_operands(expr, lambda operand: self._as_read_at(now, operand))
+        if expr not in self._names:
+            value = walk.map_operands(expr, lambda operand: self._as_read_at(then, operand))
+            self._names[expr] = self._builder.define("earlier", ir.dtype_of(expr), then.frame)
+            self._statements_at(then).append(self._builder.binding(self._names[expr], value))
+        return self._names[expr]
+
+    def _may_have_changed(self, expr: Expr, then: _Moment, now: _Moment) -> bool:
+        entered = takewhile(lambda frame: frame is not then.frame, now.frame.path())
+        is_repeated = any(frame.kind in ("loop", "parallel") for frame in entered)
+        if then.emitted == now.emitted and not is_repeated:
+            return False
+        read = {self._storage(buffer) for buffer in expression_effects(expr).reads}
+        if is_repeated:  # The rest of the loop's body is still unknown.
+            return bool(read)
+        effects = [effects_of(stmt) for stmt in self._builder.emitted[then.emitted : now.emitted]]
+        is_shared = any(buffer is None or ir.space_of(buffer) == ir.SHARED for buffer in read)
+        return any((is_shared and item.opaque) or read & set(map(self._storage, item.writes)) for item in effects)
+
+    def _storage(self, buffer: Buffer) -> Buffer | None:
+        """None for all of global memory, since arguments may overlap."""
+        if ir.space_of(buffer) == ir.GLOBAL:
+            return None
+        return self._builder.kernel("A load").views.get(buffer, buffer)
+
+    def _statements_at(self, moment: _Moment) -> list[Stmt]:
+        """A list nested in the frame's, so that no other position moves."""
+        key, statements = (moment.frame, moment.position), moment.frame.statements
+        if key not in self._inserted:
+            self._inserted[key] = []
+            place = slice(moment.position, moment.position + 1)
+            statements[place] = [[self._inserted[key], *statements[place]]]
+        return self._inserted[key]
