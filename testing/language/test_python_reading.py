@@ -190,3 +190,50 @@ def test_loads_in_containers_keep_their_value(on):
             Y[8] = last["value"]
 
     assert run(on, body, 9) == [3, 8, 6, -1, 5, 2, 12, -7, 1]
+
+
+def test_and_and_or_give_an_operand(on):
+    def body(X, Y):
+        Y[0], Y[1], Y[2], Y[3] = X[0] or 1, X[2] or 5, X[0] and X[1], X[2] and X[1]
+        Y[4], Y[5] = X[0] > 0 and X[3], (X[0] < 0 and 4) or 9
+        Y[6], Y[7] = X[2] or bump(X[3]), X[0] or bump(X[3])
+        Y[8] = X[3]
+        Y[9] = 1 if X[0] and X[1] and not (X[2] or 0) else 2
+
+    assert run(on, body, 10) == [3, 5, -7, 0, 12, 9, 13, 3, 13, 1]
+
+
+def test_tuples_compare_by_value(on):
+    def body(X, Y):
+        a, b = X[0], X[2]
+        Y[0], Y[1], Y[2] = (a, b) == (3, 0), (a, b) != (3, 0), [a, b] == [3, 1]
+        Y[3], Y[4], Y[5] = 3 in (b, a), 3 not in (b, a), (a, b) in [(1, 1), (3, 0)]
+        Y[6], Y[7] = (a, (b, "x")) == (3, (0, "x")), (a, b) == (3,)
+
+    assert run(on, body, 8) == [1, 0, 0, 1, 0, 1, 1, 0]
+
+
+def test_assigning_an_item_stores_to_its_variable(on):
+    def body(X, Y):
+        sums, seen = [T.alloc_var(T.int32) for _ in (0, 1)], {"negative": T.alloc_var(T.int32)}
+        for i in range(4):
+            sums[0] += X[i]
+            if X[i] > 99:
+                sums[1] = 1
+            if X[i] < 0:
+                seen["negative"] = 1
+        Y[0], Y[1], Y[2] = *sums, seen["negative"]
+        old = sums[0]
+        sums[0] = 0
+        Y[3], Y[4] = old, sums[0]
+
+    assert run(on, body, 5) == [8, 0, 1, 8, 0]
+
+
+def test_enumerate_of_a_run_time_loop_is_refused():
+    def body(X, Y):
+        for place, i in enumerate(T.serial(1, 3)):
+            X[i] = place
+
+    with pytest.raises(LanguageError, match="`enumerate` cannot follow a run-time loop"):
+        kernel_of(body)

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilelang.errors import warn
 from tilelang.ir import nodes as ir
+from tilelang.ir.facts import is_index
 from tilelang.ir.nodes import Expr
 from tilelang.language import control, debug, extern, math_op, values, vectors
 from tilelang.language.bindings import Binding, is_run_time, same_value
@@ -30,6 +31,16 @@ class _Marked:
 
     variable: Variable
     value: Expr
+
+
+def _is_scalar(value: Any) -> bool:
+    return ir.is_expr(value) or isinstance(value, int | float)
+
+
+def _variable_in(container: Any, key: Any) -> Variable | None:
+    """The mutable scalar that a list or a dict holds at `key`."""
+    is_held = isinstance(container, list) or (isinstance(container, dict) and key in container)
+    return container[key] if is_held and isinstance(container[key], Variable) else None
 
 
 class Activation:
@@ -82,11 +93,7 @@ class Activation:
         while old is not None and not old.frame.is_open:
             old = old.earlier
         value = values.unwrap(value)
-        if (
-            old is not None
-            and isinstance(old.value, Variable)
-            and (ir.is_expr(value) or isinstance(value, int | float))
-        ):
+        if old is not None and isinstance(old.value, Variable) and _is_scalar(value):
             store(old.value, value)
             self.bindings[name] = old
             return old.value
@@ -99,7 +106,8 @@ class Activation:
     def hold(self, value: Any, name: str = "value") -> Any:
         """`value` with every run-time scalar in it fixed at what it is now."""
         value = values.unwrap(value)
-        if type(value) in (tuple, list) and id(value) not in self.builder.lists:
+        is_alias = id(value) in self.builder.lists and not any(getattr(item, "is_named", False) for item in value)
+        if type(value) in (tuple, list) and not is_alias:
             held = [self.hold(item, name) for item in value] if is_run_time(value) else value
             value = value if all(map(operator.is_, held, value)) else type(value)(held)
             if type(value) is list:  # A second name must not get a copy.
@@ -120,9 +128,19 @@ class Activation:
         return value
 
     def set_item(self, value: Any, container: Any, key: Any) -> None:
-        if not isinstance(container, Buffer | Variable):
-            value = self.hold(value)
-        container[key] = value
+        old = _variable_in(container, key)
+        is_new_variable = isinstance(value, Variable) and not value.is_named
+        if old is not None and _is_scalar(values.unwrap(value)) and not is_new_variable:
+            if not old.is_named:
+                store(old, value)
+                return
+            # Whether the other name should follow is unclear, and only a store can follow run-time control.
+            if any(frame.is_control for frame in self.builder.frames):
+                raise refuse(
+                    "This item is a T.alloc_var that also has a name of its own",
+                    "Assign to that name, or keep the values in a T.alloc_local.",
+                )
+        container[key] = value if isinstance(container, Buffer | Variable) else self.hold(value)
 
     def set_attribute(self, value: Any, owner: Any, name: str) -> None:
         old = getattr(owner, name, None)
@@ -137,7 +155,7 @@ class Activation:
     def item(self, container: Any, key: Any) -> tuple[Any, Any, Any]:
         """The target of `container[key] += ...`, with its old value."""
         if isinstance(container, Buffer):
-            parts = key if isinstance(key, tuple) else (key,)
+            parts = key if isinstance(key, tuple | list) else (key,)
             key = tuple(values.once(values.scalar(part)) if ir.is_expr(part) else part for part in parts)
         return container, key, self.mark(container[key])
 
@@ -171,13 +189,15 @@ class Activation:
 
     def binary(self, name: str, a: Any, b: Any) -> Any:
         a, b = values.unwrap(a), values.unwrap(b)
-        if name in ("in", "not in"):
-            if not is_run_time(a):
-                return (ir.folded(a) in b) == (name == "in")
-            found: Any = False
+        if name in ("in", "not in") and (is_run_time(a) or self._holds_run_time_values(b)):
+            a, found = values.once(a), False
             for item in b:
-                found = self.logical(False, found, lambda item=item: self.binary("eq", a, item))  # type: ignore[misc]
+                found = self.logical(False, found, lambda item=item: self._equal(a, item))  # type: ignore[misc]
             return found if name == "in" else self.unary("not_", found)
+        if name in ("in", "not in"):
+            return (ir.folded(a) in b) == (name == "in")
+        if name in ("eq", "ne") and (self._holds_run_time_values(a) or self._holds_run_time_values(b)):
+            return self._equal(a, b) if name == "eq" else self.unary("not_", self._equal(a, b))
         if name not in ("eq", "ne", "is_", "is_not"):
             a, b = vectors.as_vector(a), vectors.as_vector(b)
         if not name.startswith("is_") and (ir.is_expr(a) or ir.is_expr(b)):
@@ -192,6 +212,22 @@ class Activation:
             )
         return getattr(operator, name)(a, b)
 
+    def _holds_run_time_values(self, value: Any) -> bool:
+        """Outside a kernel, shapes compare by their symbols."""
+        return self.builder.open_kernel is not None and isinstance(value, tuple | list) and is_run_time(value)
+
+    def _equal(self, a: Any, b: Any) -> Any:
+        """`a == b`, where Python would compare the items of tuples and lists by their identity."""
+        if not isinstance(a, tuple | list) and not isinstance(b, tuple | list):
+            is_same = ir.is_expr(a) and ir.is_expr(b) and is_index(a) and ir.same(a, b)
+            return is_same or self.truth(self.binary("eq", a, b))
+        if not any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) or len(a) != len(b):
+            return False
+        return values.truth(ir.all_of(map(self._equal, a, b)))
+
+    def truth(self, value: Any) -> Any:
+        return values.truth(value)
+
     def unary(self, name: str, value: Any) -> Any:
         value = values.unwrap(value)
         if not ir.is_expr(value):
@@ -203,16 +239,23 @@ class Activation:
         return value if name == "pos" else {"neg": values.negative, "invert": values.inverted}[name](value)
 
     def logical(self, is_and: bool, a: Any, rest: Callable[[], Any]) -> Any:
+        """`a and rest()` or `a or rest()`, which give one of their operands, as in Python."""
+        a = values.once(values.unwrap(a))
         condition = values.truth(a)
         if isinstance(condition, bool):
             return rest() if condition is is_and else a
+        is_test = ir.dtype_of(a) == "bool"
 
-        def other() -> Any:
-            return ir.as_expr(values.truth(rest()))
+        def first() -> Any:
+            return not is_and if is_test else a
 
-        sides = (other, lambda: False) if is_and else (lambda: True, other)
-        result = control.conditional_value(condition, *sides)
-        if ir.call_name(result) != "if_then_else":
+        def second() -> Any:
+            b = values.unwrap(rest())
+            is_number = ir.is_expr(b) or (isinstance(b, int | float) and not (is_test and b in (0, 1)))
+            return b if is_number else bool(b)
+
+        result = control.conditional_value(condition, *((second, first) if is_and else (first, second)))
+        if not is_test or ir.call_name(result) != "if_then_else" or ir.dtype_of(result) != "bool":
             return result
         return values.evaluated(ir.And(condition, result.args[1]) if is_and else ir.Or(condition, result.args[2]))
 

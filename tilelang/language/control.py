@@ -55,7 +55,13 @@ class Loop:
         self.depth = len(builder.frames)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
+        for item in self.items:
+            if isinstance(self.items, enumerate | zip) and len(self.builder.frames) > self.depth:
+                raise refuse(
+                    f"`{type(self.items).__name__}` cannot follow a run-time loop, whose body is built once",
+                    "Loop over it directly, and compute the other value from its index.",
+                )
+            yield item
 
     def jump(self, keyword: str) -> bool:
         """Handle `break` or `continue`. True means that Python should take it too."""

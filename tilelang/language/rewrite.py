@@ -115,6 +115,13 @@ def _spread(values: ast.expr) -> ast.Starred:
     return ast.Starred(values, ast.Load())
 
 
+def _logical(operator: ast.boolop, operands: list[ast.expr]) -> ast.expr:
+    result = operands[-1]
+    for operand in reversed(operands[:-1]):
+        result = _hook("logical", isinstance(operator, ast.And), operand, _thunk(result))
+    return result
+
+
 def _pair_up(targets: ast.Tuple, values: ast.Tuple) -> bool:
     return len(targets.elts) == len(values.elts) and not any(isinstance(item, ast.Starred) for item in values.elts)
 
@@ -222,7 +229,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def statement_If(self, node: ast.If) -> list[ast.stmt]:
         branch = next(self.temporaries)
-        result: list[ast.stmt] = [_set(branch, _hook("branch", self.visit(node.test)))]
+        result: list[ast.stmt] = [_set(branch, _hook("branch", self.test(node.test)))]
         for side, body in ((True, node.body), (False, node.orelse)):
             if body:
                 taken = _with(_call(branch, "side", side), None, self.block(body))
@@ -238,7 +245,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.loop(node, _hook("loop", self.visit(source), _names_in(node.target)), item, head)
 
     def statement_While(self, node: ast.While) -> list[ast.stmt]:
-        return self.loop(node, _hook("while_loop", _thunk(self.visit(node.test))), next(self.temporaries), [])
+        return self.loop(node, _hook("while_loop", _thunk(self.test(node.test))), next(self.temporaries), [])
 
     def loop(self, node: ast.For | ast.While, manager: ast.expr, item: str, head: list[ast.stmt]) -> list[ast.stmt]:
         if node.orelse:
@@ -265,13 +272,8 @@ class _Rewriter(ast.NodeTransformer):
         return body
 
     def statement_Assert(self, node: ast.Assert) -> list[ast.stmt]:
-        return [
-            ast.Expr(
-                _hook(
-                    "check", self.visit(node.test), _thunk(self.visit(node.msg or ast.Constant(ast.unparse(node.test))))
-                )
-            )
-        ]
+        message = node.msg or ast.Constant(ast.unparse(node.test))
+        return [ast.Expr(_hook("check", self.test(node.test), _thunk(self.visit(message))))]
 
     def statement_Return(self, node: ast.Return) -> list[ast.stmt]:
         return [ast.Return(_hook("leave", self.visit(node.value or ast.Constant(None))))]
@@ -306,14 +308,18 @@ class _Rewriter(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         return _hook("binary", _OPERATORS[type(node.op)], *self.in_order([node.left, node.right]))
 
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if not isinstance(node, ast.BoolOp):
+            return self.visit(node)  # type: ignore[no-any-return]
+        return _logical(node.op, [_hook("truth", self.test(value)) for value in node.values])
+
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return _hook("unary", _OPERATORS[type(node.op)], self.visit(node.operand))
+        operand = self.test(node.operand) if isinstance(node.op, ast.Not) else self.visit(node.operand)
+        return _hook("unary", _OPERATORS[type(node.op)], operand)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        result = self.visit(node.values[-1])
-        for value in reversed(node.values[:-1]):
-            result = _hook("logical", isinstance(node.op, ast.And), self.visit(value), _thunk(result))
-        return result
+        return _logical(node.op, [self.visit(value) for value in node.values])
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         operators = tuple(_OPERATORS[type(operator)] for operator in node.ops)
@@ -322,7 +328,7 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return _hook("choose", self.visit(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
+        return _hook("choose", self.test(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """`T.if_then_else` runs only the chosen side, even if that holds a macro or an atomic."""
@@ -331,8 +337,8 @@ class _Rewriter(ast.NodeTransformer):
             node.func, node.args = self.visit(node.func), self.in_order(node.args)
             node.keywords = [self.visit(keyword) for keyword in node.keywords]
             return node
-        function, test, *sides = map(self.visit, (node.func, *node.args))
-        return _hook("call_choice", function, test, *map(_thunk, sides))
+        function, *sides = map(self.visit, (node.func, *node.args[1:]))
+        return _hook("call_choice", function, self.test(node.args[0]), *map(_thunk, sides))
 
     def visit_inner_scope(self, node: ast.AST) -> ast.AST:
         own = {item.arg for item in ast.walk(node) if isinstance(item, ast.arg)}

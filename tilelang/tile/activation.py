@@ -92,6 +92,9 @@ class ValueActivation(Activation):
         value = as_condition(value) if name == "not_" else value
         return getattr(operator, name)(value) if isinstance(value, Tile) else super().unary(name, value)
 
+    def truth(self, value: Any) -> Any:
+        return super().truth(as_condition(value))
+
     def logical(self, is_and: bool, a: Any, rest: Callable[[], Any]) -> Any:
         a = as_condition(a)
         is_decided = isinstance(values.truth(a), bool)
