@@ -237,3 +237,28 @@ def test_enumerate_of_a_run_time_loop_is_refused():
 
     with pytest.raises(LanguageError, match="`enumerate` cannot follow a run-time loop"):
         kernel_of(body)
+
+
+def test_operators_mean_the_same_in_a_plain_helper(on):
+    def results(byte, word, wide, infinite):
+        masked = [word & 0xFFFF0000, -word, wide & 0xFFFFFFFF, wide & 0x80000000]
+        return [1 << byte, *masked, T.isnan(infinite * 0), (byte > 1) + (byte > 2), (word > 0) << 3]
+
+    def body(X, Y):
+        operands = T.uint8(X[3]), T.uint32(X[1]), T.int64(X[1]), 1 / T.float32(X[2])
+        for place, value in enumerate(results(*operands)):
+            Y[place] = value // 2 if place in (1, 3, 4) else value
+
+    assert run(on, body, 8) == [4096, 0x7FFF8000, 7, (2**32 - 7) // 2, 2**30, 1, 2, 8]
+
+
+def test_a_plain_helper_that_branches_on_equality_is_diagnosed():
+    def weight(index):
+        return 2 if index == 0 else 1
+
+    def body(X, Y):
+        for i in range(4):
+            X[i] = weight(i)
+
+    with pytest.warns(TileLangWarning, match="cannot branch on run-time values"):
+        kernel_of(body)

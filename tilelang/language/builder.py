@@ -149,6 +149,9 @@ class Builder:
         self._homes[var] = frame or self.frames[-1]
         return var
 
+    def defines(self, var: Expr) -> bool:
+        return var in self._homes
+
     def emit(self, stmt: Stmt) -> None:
         limits.require_few_statements(len(self.emitted) + 1, user_location)
         stmt = self._checked(stmt)

@@ -11,11 +11,13 @@ from typing import Any
 
 from tilelang.errors import LanguageError, Location
 from tilelang.ir import nodes as ir
-from tilelang.language import parameters
+from tilelang.language import helpers, parameters
 from tilelang.language.activation import Activation
 from tilelang.language.buffers import Buffer, Variable, as_point
 from tilelang.language.builder import Builder, current, refuse
 from tilelang.language.rewrite import rewritten
+
+helpers.redefine_operators()
 
 
 def annotations_of(function: Any, defining_frame: FrameType | None) -> dict[str, Any]:

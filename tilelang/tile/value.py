@@ -11,8 +11,6 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
-
 from tilelang.errors import DTypeError, ShapeError
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
@@ -262,16 +260,6 @@ class Tile:
 
     def __repr__(self) -> str:
         return f"the {self.shape} {self.dtype} tile" + (f" `{self._name}`" if self._name else "")
-
-
-def _let_tiles_answer(name: str) -> None:
-    """Some of TVM's operators raise on an unknown operand, where Python's protocol would ask the tile."""
-    method = getattr(tvm.ir.expr.ExprWithOp, name)
-    setattr(tvm.ir.expr.ExprWithOp, name, lambda a, b: NotImplemented if isinstance(b, Tile) else method(a, b))
-
-
-for _name in (*COMPARISONS, "and", "or", "xor", "lshift", "rshift"):
-    _let_tiles_answer(f"__{_name}__")
 
 
 def _spread(arguments: tuple[Any, ...]) -> Sequence[Any]:
