@@ -11,22 +11,24 @@ from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Region
 from tilelang.transform.expand_copies import expand_copy, expand_fill
-from tilelang.transform.expander import Expander, chunk_shape
+from tilelang.transform.expander import Expander, chunk_shape, loops_over
+from tilelang.transform.own_arrays import reduce_own, scan_own
 from tilelang.transform.safe_values import in_bounds
 
 
 def expand_reduce(expander: Expander, op: ops.Reduce, group: Group) -> list[Stmt]:
     src, dim, span, result = op.src, op.dim, op.span, []
-    if not expander.is_plain_fragment(src):
+    space = ir.LOCAL if src.space == op.dst.space == ir.LOCAL else ir.FRAGMENT
+    if not (src.is_whole if space == ir.LOCAL else expander.is_plain_fragment(src)):
         axes = sorted({*src.axes, dim})
         dim = axes.index(dim)
-        src, load = expander.moved(src, axes, ir.FRAGMENT, span)
+        src, load = expander.moved(src, axes, space, span)
         result.append(load)
     if op.kind.startswith("arg"):
         return result + _find_extreme(expander, op.replace(src=src, dim=dim), group)
     widens = op.kind.endswith("sum") or op.kind.startswith("abs")
     dtype = dtypes.accumulator(dtypes.promote(src.dtype, op.dst.dtype) if widens else src.dtype)
-    partial = expander.temporary(op.dst, "partial", src.extents[:dim] + src.extents[dim + 1 :], dtype)
+    partial = expander.temporary(op.dst, "partial", src.extents[:dim] + src.extents[dim + 1 :], dtype, space)
 
     def finish(*at: Expr) -> Stmt:
         value = partial.load(at)
@@ -37,16 +39,20 @@ def expand_reduce(expander: Expander, op: ops.Reduce, group: Group) -> list[Stmt
 
     return [
         *result,
-        ops.Reduce(src, partial, op.kind, dim, span=span).to_stmt(),
-        parallel(partial.shape, finish, span),
+        _of_whole(ops.Reduce(src, partial, op.kind, dim, span=span)),
+        loops_over(op.dst.space)(partial.shape, finish, span),
     ]
+
+
+def _of_whole(op: ops.Reduce) -> Stmt:
+    return reduce_own(op) if op.src.space == ir.LOCAL else op.to_stmt()
 
 
 def _find_extreme(expander: Expander, op: ops.Reduce, group: Group) -> list[Stmt]:
     """The extreme value, and then the least position that holds it."""
     src, dim, span, dtype = op.src, op.dim, op.span, dtypes.accumulator(op.src.dtype)
-    best = expander.temporary(src, "extreme", src.extents[:dim] + src.extents[dim + 1 :], dtype)
-    places = expander.temporary(src, "places", src.extents, "int32")
+    best = expander.temporary(src, "extreme", src.extents[:dim] + src.extents[dim + 1 :], dtype, src.space)
+    places = expander.temporary(src, "places", src.extents, "int32", src.space)
 
     def mark(*at: Expr) -> Stmt:
         value = ir.cast(ir.load(src.buffer, at), dtype)
@@ -55,8 +61,8 @@ def _find_extreme(expander: Expander, op: ops.Reduce, group: Group) -> list[Stmt
         return ir.store(places.buffer, at, ir.choose(is_best, at[dim], ir.as_expr(src.extents[dim])), span)
 
     return [
-        ops.Reduce(src, best, op.kind.replace("arg", "nan"), dim, span=span).to_stmt(),
-        parallel(src.extents, mark, span),
+        _of_whole(ops.Reduce(src, best, op.kind.replace("arg", "nan"), dim, span=span)),
+        loops_over(src.space)(src.extents, mark, span),
         *expand_reduce(expander, op.replace(src=places, kind="min"), group),
     ]
 
@@ -64,6 +70,8 @@ def _find_extreme(expander: Expander, op: ops.Reduce, group: Group) -> list[Stmt
 def expand_scan(expander: Expander, op: ops.Scan, group: Group) -> list[Stmt]:
     if op.dim not in op.src.axes:
         return expand_copy(expander, ops.Copy(op.src, op.dst, span=op.span), group)
+    if op.src.space == op.dst.space == ir.LOCAL:
+        return scan_own(expander, op)
     shape, dim, span = op.src.shape, op.src.axes.index(op.dim), op.span
     tile = list(shape) if op.src.space == ir.FRAGMENT and op.src.is_whole else chunk_shape(shape, group.count)
     counts = [expander.facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
@@ -109,7 +117,7 @@ def expand_scan(expander: Expander, op: ops.Scan, group: Group) -> list[Stmt]:
     body = [
         parallel(tile, load, span),
         op.replace(src=values, dst=values, dim=dim).to_stmt(),
-        parallel(tile, store, span),
+        loops_over(op.dst.space)(tile, store, span),
     ]
     if carry is not None:
         total = expander.temporary(op.dst, "total", carry.extents, dtype)

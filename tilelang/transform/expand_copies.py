@@ -12,7 +12,7 @@ from tilelang.ir.kernel import Group
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
-from tilelang.transform.expander import Expander, chunk_shape, serial_loops
+from tilelang.transform.expander import Expander, chunk_shape, loops_over, serial_loops
 from tilelang.transform.forward_tiles import SCAN_REGISTERS
 from tilelang.transform.safe_values import in_bounds
 
@@ -20,6 +20,7 @@ _MAX_HELD = 1024  # Elements per thread.
 
 
 def expand_copy(expander: Expander, op: ops.Copy, group: Group) -> list[Stmt]:
+    op = op.replace(per_thread=True) if op.dst.space == ir.LOCAL else op
     shape, span = op.shape, op.span
     if shape and expander.may_overlap(op.src, op.dst):
         staged = _overlapping_copy(expander, op, group)
@@ -45,7 +46,7 @@ def expand_copy(expander: Expander, op: ops.Copy, group: Group) -> list[Stmt]:
 
 
 def expand_fill(expander: Expander, op: ops.Fill, group: Group) -> Stmt:
-    loops = serial_loops if op.dst.space == ir.LOCAL else parallel
+    loops = loops_over(op.dst.space)
     return loops(op.dst.shape, lambda *at: ir.store(op.dst.buffer, op.dst.indices(at), op.value, op.span), op.span)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilelang.ir import nodes as ir
@@ -46,7 +46,8 @@ class Expander:
         """A whole buffer with the region's `axes` as its dims, and the loop that fills it."""
         shape = [region.extents[dim] for dim in axes]
         held = self.temporary(region, "tile", shape, region.dtype, space)
-        return held, parallel(shape, lambda *at: ir.store(held.buffer, at, region.load(at, axes), span), span)
+        loops = loops_over(space)
+        return held, loops(shape, lambda *at: ir.store(held.buffer, at, region.load(at, axes), span), span)
 
 
 def serial_loops(extents: Sequence[Expr], body: Any, span: Span, independent: bool = True) -> Stmt:
@@ -57,6 +58,11 @@ def serial_loops(extents: Sequence[Expr], body: Any, span: Span, independent: bo
         kind = ir.ForKind.UNROLLED if isinstance(extent, int) and extent <= 128 else ir.ForKind.SERIAL
         stmt = ir.loop(index, extent, stmt, kind, span, independent=independent or None)
     return stmt
+
+
+def loops_over(space: str) -> Callable[..., Stmt]:
+    """The loops that write a buffer in this space: every thread must write all of its own local array."""
+    return serial_loops if space == ir.LOCAL else parallel
 
 
 def chunk_shape(shape: Sequence[Expr], threads: int) -> list[int]:
