@@ -383,3 +383,20 @@ def test_a_mask_on_the_edge_of_a_tile(on):
 
     places = on.tensor(range(192)).view(3, 64)
     assert torch.equal(on.compile(main, -1)(), (places[:, None, :, None] < places[None, :, None, :] + 64).int())
+
+
+@pytest.mark.parametrize("length", [1000, 1001])
+def test_a_store_outside_a_tensor_is_not_read_back(on, length):
+    @T.prim_func
+    def main(X: T.Tensor((length,), "int32"), R: T.Tensor((length,), "int32"), Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            squares = T.alloc_fragment((1024,), "int32")
+            for i in T.Parallel(1024):
+                R[i] = X[i] + 1
+                squares[i] = R[i] * R[i]
+            T.reduce_sum(squares, Y, dim=0)
+
+    x = on.randint(-9, 9, length)
+    residual, total = on.compile(main, [1, 2])(x)
+    assert torch.equal(residual, x + 1)
+    assert total.item() == ((x + 1) ** 2).sum().item()

@@ -14,6 +14,7 @@ from functools import partial, reduce
 from itertools import takewhile
 from typing import Any
 
+from tilelang.config import PassConfigKey
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, expression_effects
@@ -50,6 +51,7 @@ class _Run:
     condition: Expr = None
     is_read: bool = False
     is_written: bool = False
+    is_read_back: bool = False
 
 
 class _Vectorizer(FactsRewriter):
@@ -245,8 +247,21 @@ class _Vectorizer(FactsRewriter):
                 stmts += (
                     [self.moves(run, lanes, lambda at, stmt=stmt: walk.substitute(stmt, at), span)] if wanted else []
                 )
-        body = walk.redirect_elements(body, redirect) if runs else body
+        body = walk.redirect_elements(self.with_dropped_stores(body, runs), redirect) if runs else body
         return ir.seq(before, self.packed_conversions(lanes, body, span), after)
+
+    def with_dropped_stores(self, body: Stmt, runs: list[_Run]) -> Stmt:
+        """An element outside a tensor still reads as zero after a store, so its register must too."""
+        if self.context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS):
+            return body
+        tensors = {run.buffer for run in runs if run.is_read_back and ir.space_of(run.buffer) == ir.GLOBAL}
+        items = []
+        for stmt in ir.statements(body):
+            items.append(stmt)
+            if type(stmt) is ir.BufferStore and stmt.buffer in tensors:
+                outside = ir.negate(self.facts.inside(stmt.buffer, stmt.indices))
+                items.append(ir.when(outside, ir.store(stmt.buffer, stmt.indices, 0, stmt.span), span=stmt.span))
+        return ir.seq(items)
 
     def runs(self, lanes: dict[Expr, int], body: Stmt) -> list[_Run]:
         """The runs for which registers can stand in every access that the loop makes."""
@@ -273,6 +288,7 @@ class _Vectorizer(FactsRewriter):
             # A read after the loop's own write finds the value in the registers.
             tests = [test for _, _, test in takewhile(lambda use: not use[1], uses)]
             run.is_read, run.is_written = bool(tests), len(tests) < len(uses)
+            run.is_read_back = not all(is_write for _, is_write, _ in uses[len(tests) :])
             run.condition = ir.as_expr(True)
             if tests and all(ir.static(test) != 1 for test in tests):
                 run.condition = reduce(lambda a, b: a if ir.same(a, b) else ir.Or(a, b), tests)
