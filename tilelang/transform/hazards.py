@@ -230,7 +230,7 @@ class Hazards:
         if points is None:
             return None
         values, thread, valid = points
-        if nest is not None and not replicas_run(nest):
+        if nest is not None and not replicas_run(nest, self.kernel):
             valid = valid & (layout.replica_offset(thread) == 0)
         values[self.kernel.thread_var] = thread = thread + touch.group.start
         bases, offsets = [], []

@@ -245,13 +245,13 @@ class _Inference:
         default = spread(extents, threads, self.contiguity.vectors(peers), self.combined[extents])
         known = [use for use in loop.uses if use.buffer in self.layouts]
         options = [default, *self.candidates(loop, known)]
-        self.settle(loop, min(options, key=lambda layout: len(misfits(loop.nest, known, layout, self.layouts))))
+        self.settle(loop, min(options, key=lambda layout: len(misfits(loop.nest, known, layout, self.kernel))))
 
     def best(self, loop: _Loop) -> FragmentLayout:
         """The layout that leaves the least to stage, now that all fragments have theirs."""
 
         def cost(layout: FragmentLayout) -> int:
-            return sum(math.prod(ir.shape_of(buffer)) for buffer in misfits(loop.nest, loop.uses, layout, self.layouts))
+            return sum(math.prod(ir.shape_of(buffer)) for buffer in misfits(loop.nest, loop.uses, layout, self.kernel))
 
         assert loop.layout is not None
         if loop.is_fixed or not cost(loop.layout):

@@ -18,6 +18,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.facts import evaluate
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import FragmentLayout
@@ -123,14 +124,14 @@ def fragment_uses(nest: Nest, loops: Mapping[Expr, int]) -> list[Use]:
     return [use for similar in uses.values() for use in similar]
 
 
-def replicas_run(nest: Nest) -> bool:
+def replicas_run(nest: Nest, kernel: Kernel) -> bool:
     """Whether every replica runs an iteration, to keep its registers up to date. Otherwise the first does."""
     writes = effects_of(nest.body).writes
     only_locals = bool(writes) and all(ir.space_of(buffer) == ir.LOCAL for buffer in writes)
-    return any(map(ir.is_tile_fragment, writes)) or (only_locals and not must_run_once(nest))
+    return any(map(ir.is_tile_fragment, writes)) or (only_locals and not must_run_once(nest, kernel))
 
 
-def must_run_once(nest: Nest) -> bool:
+def must_run_once(nest: Nest, kernel: Kernel) -> bool:
     """Whether replicas of an iteration could get different results, so that only one may run it."""
     effects = effects_of(nest.body)
     in_memory = {buffer for buffer in effects.writes if ir.space_of(buffer) in (ir.GLOBAL, ir.SHARED)}
@@ -138,7 +139,7 @@ def must_run_once(nest: Nest) -> bool:
     locals_ = {buffer for buffer in effects.writes if ir.space_of(buffer) == ir.LOCAL}
     return (
         has_results
-        or bool(in_memory & effects.reads)
+        or bool(kernel.storages(in_memory) & kernel.storages(effects.reads))
         or bool(locals_ and (effects.opaque or _carried(nest.body, locals_)))
     )
 
@@ -153,8 +154,8 @@ def _carried(body: Stmt, private: set[Buffer]) -> bool:
     return False
 
 
-def misfits(nest: Nest, uses: Sequence[Use], loop: FragmentLayout, layouts: Mapping[Buffer, Any]) -> list[Buffer]:
+def misfits(nest: Nest, uses: Sequence[Use], loop: FragmentLayout, kernel: Kernel) -> list[Buffer]:
     """The fragments that cannot stay in registers while the nest runs with this layout."""
-    single = loop.replicas > 1 and must_run_once(nest)
-    bad = [use.buffer for use in uses if (single and use.is_write) or not use.fits(loop, layouts[use.buffer])]
+    single = loop.replicas > 1 and must_run_once(nest, kernel)
+    bad = [use.buffer for use in uses if (single and use.is_write) or not use.fits(loop, kernel.layouts[use.buffer])]
     return list(dict.fromkeys(bad))

@@ -78,7 +78,7 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
 
     body = walk.substitute(walk.redirect_elements(nest.body, to_register), dict(zip(nest.vars, element, strict=True)))
     is_first_replica = ir.equals(layout.replica_offset(thread), 0)
-    if layout.replicas > 1 and replicas_run(nest):
+    if layout.replicas > 1 and replicas_run(nest, kernel):
         body, is_first_replica = _effects_once(body, is_first_replica), ir.as_expr(True)
     stmt = ir.when(is_inside(layout, element), body, span=nest.span)
     if not loops and walk.leaves_early(body):

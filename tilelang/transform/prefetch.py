@@ -93,13 +93,11 @@ def _pipeline_loops(kernel: Kernel, limit: int) -> list[tuple[ir.Span, str]]:
         stages = min(limit, ir.notes_of(loop).get("num_stages", 0)) if type(loop) is ir.For else 0
         if stages < 2:
             return None
-        written = kernel.storages(effects_of(loop).writes)
-        is_opaque = effects_of(loop).opaque
+        # A loop that may synchronise can see what other threads and blocks store anywhere in the kernel.
+        written = kernel.storages(effects_of(kernel.body if effects_of(loop).opaque else loop).writes)
 
         def is_stable(buffer: ir.Buffer) -> bool:
-            return kernel.storage(buffer) not in written and not (
-                is_opaque and buffer in effects_of(kernel.body).writes
-            )
+            return kernel.storage(buffer) not in written
 
         body = walk.rewrite_statements(loop.body, visit)
         ahead = Lookahead(kernel, body, is_stable, False)

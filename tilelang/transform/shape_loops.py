@@ -27,7 +27,7 @@ def shape_loops(kernel: Kernel, context: Any) -> None:
     def visit(stmt: Stmt) -> Stmt | None:
         if not is_parallel(stmt):
             return None
-        nest = _without_unit_dims(_merged(stmt))
+        nest = _without_unit_dims(_merged(stmt, kernel))
         if not any(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects_of(nest.body).touched):
             return nest.to_stmt()
         return _in_rounds(_clipped(nest, nest.ranges) if nest.is_static else _bounded(nest, facts), kernel.threads)
@@ -52,7 +52,7 @@ def without_dead_bindings(root: Stmt) -> Stmt:
     return sweep(root)
 
 
-def _merged(stmt: Stmt) -> Nest:
+def _merged(stmt: Stmt, kernel: Kernel) -> Nest:
     """The outermost loops as one nest. Parallel loops that cannot join it run in sequence."""
     loops, body = [stmt], stmt.body
     prefix: list[Stmt] = []
@@ -64,7 +64,8 @@ def _merged(stmt: Stmt) -> Nest:
         is_rectangular = not walk.variables(inner.extent) & {
             item.loop_var if type(item) is ir.For else item.var for item in loops + prefix + bindings
         }
-        if outer.opaque or outer.writes or outer.reads & effects_of(inner).writes or not is_rectangular:
+        is_overwritten = kernel.storages(outer.reads) & kernel.storages(effects_of(inner).writes)
+        if outer.opaque or outer.writes or is_overwritten or not is_rectangular:
             break
         loops.append(inner)
         prefix += bindings

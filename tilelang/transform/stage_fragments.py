@@ -129,7 +129,7 @@ class _Stager:
     def loop(self, stmt: Stmt) -> list[Stmt]:
         nest = Nest.match(stmt)
         assert nest is not None
-        fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel.layouts)
+        fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel)
         if not fragments:
             return [stmt]
         copies, effects, layouts = self.shared_copies(fragments, stmt.span), effects_of(stmt), self.kernel.layouts

@@ -102,7 +102,7 @@ class _Vectorizer(FactsRewriter):
 
     def vector_loop(self, lanes: dict[Expr, int], body: Stmt, span: Span, unawaited: bool) -> Stmt:
         body = _with_bindings_sunk(body)
-        if type(body) is ir.IfThenElse and not expression_effects(body.condition).reads & effects_of(body).writes:
+        if type(body) is ir.IfThenElse and not self.is_overwritten(body.condition, body):
             condition = self.settled(body.condition, lanes)
             if not walk.variables(condition) & lanes.keys():
                 with self.facts.assuming(condition):
@@ -155,12 +155,14 @@ class _Vectorizer(FactsRewriter):
             self._changes[body] = walk.defined_variables(body), self.kernel.storages(effects_of(body).writes)
         return self._changes[body]
 
+    def is_overwritten(self, expr: Expr, body: Stmt) -> bool:
+        return bool(self.kernel.storages(expression_effects(expr).reads) & self.changes(body)[1])
+
     def is_invariant(self, expr: Expr, lanes: Any, body: Stmt) -> bool:
-        effects = expression_effects(expr)
-        defined, written = self.changes(body)
+        defined = self.changes(body)[0]
         changing = any(var in lanes or var in defined for var in walk.variables(expr))
         has_lane_calls = any(map(ir.is_impure_call, walk.subexpressions(expr)))
-        return not changing and not has_lane_calls and not self.kernel.storages(effects.reads) & written
+        return not changing and not has_lane_calls and not self.is_overwritten(expr, body)
 
     def run_of(self, buffer: Buffer, indices: Sequence[Expr], lanes: dict[Expr, int], body: Stmt) -> _Run | None:
         if not all(self.is_invariant(index, (), body) for index in indices):
