@@ -23,6 +23,64 @@ def test_part_of_a_block_exchanges_values(on, first):
     assert torch.equal(on.compile(main, -1)(x), x.flip(0))
 
 
+def test_part_of_a_block_exchanges_values_in_loops_that_only_it_can_count(on):
+    @T.prim_func
+    def main(Turns: T.Tensor((1,), "int32"), Y: T.Tensor((48,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            cells = T.alloc_shared((48,), "int32")
+            if tx < 48:
+                distance = T.alloc_var("int32", init=1)
+                cells[tx] = 1
+                while distance < 48:
+                    left = T.if_then_else(tx >= distance, cells[tx - distance], 0)
+                    cells[tx] += left
+                    distance *= 2
+                for _ in range(Turns[0]):
+                    right = cells[(tx + 1) % 48]
+                    cells[tx] = right
+                Y[tx] = cells[tx]
+
+    got = on.compile(main, -1)(on.tensor([3], torch.int32))
+    assert got.tolist() == torch.arange(1, 49).roll(-3).tolist()
+
+
+def test_a_loop_on_shared_memory_in_a_branch_that_no_thread_takes(on):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            cells = T.alloc_shared((64,), "int32")
+            T.clear(cells)
+            if X[tx] > 0:
+                while cells[0] < 3:
+                    right = cells[(tx + 1) % 64]
+                    cells[tx] = right + 1
+            T.copy(cells, X)
+
+    kernel = on.compile(main)
+    for taken, want in ((1, 3), (0, 0)):
+        x = on.zeros(64, dtype=torch.int32) + taken
+        kernel(x)
+        assert x.tolist() == [want] * 64
+
+
+def test_a_warp_does_tile_operations_inside_an_uneven_part_of_a_block(on):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared((64,), "int32")
+            if tx < 80:
+                if tx // 32 == 1:
+                    T.copy(X, tile)
+                    for i in T.Parallel(64):
+                        Y[i] = tile[63 - i]
+
+    x = on.randint(-9, 9, 64)
+    assert torch.equal(on.compile(main, -1)(x), x.flip(0))
+
+
 def test_an_exchange_under_a_condition_on_data(on):
     @T.prim_func
     def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32"), turns: T.int32):

@@ -177,7 +177,9 @@ class LockStep:
                 result += self.cut(stmt.then_case, flag, run) + self.cut(
                     stmt.else_case, ir.And(guard, ir.Not(flag)), run
                 )
-            elif type(stmt) in (ir.For, ir.While) and _jumps_under_guard(stmt.body):
+            elif Group.match(stmt) is not None:
+                result.append(walk.map_children(stmt, lambda child: self.cut(child, guard, _guarded)))
+            elif type(stmt) in (ir.For, ir.While) and not _is_known_to_all(stmt):
                 stepping = self.stepping(stmt)
                 result += self.cut(self.without_bindings(self.loop(stepping, stepping.body)), guard, run)
             else:
@@ -198,5 +200,11 @@ class LockStep:
         return walk.substitute(walk.rewrite_statements(body, visit), held)
 
 
-def _jumps_under_guard(body: Stmt) -> bool:
-    return any(walk.leaves_early(stmt) and not ir.is_scope(stmt, _EVERYONE) for stmt in ir.statements(body))
+def _guarded(body: list[Stmt], guard: Expr) -> Stmt:
+    return ir.when(guard, body, span=body[0].span)
+
+
+def _is_known_to_all(loop: Stmt) -> bool:
+    """Whether the threads that skip the branch around a loop can tell by themselves when it ends."""
+    jumps = (stmt for stmt in ir.statements(loop.body) if walk.leaves_early(stmt) and not ir.is_scope(stmt, _EVERYONE))
+    return all(map(walk.is_pure, walk.own_expressions(loop))) and next(jumps, None) is None
