@@ -81,6 +81,37 @@ def test_a_warp_does_tile_operations_inside_an_uneven_part_of_a_block(on):
     assert torch.equal(on.compile(main, -1)(x), x.flip(0))
 
 
+def test_a_branch_tests_what_its_body_overwrites_in_another_thread(on):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            scores = T.alloc_shared((128,), "int32")
+            scores[tx] = X[tx]
+            if scores[(tx + 1) % 128] > scores[tx]:
+                scores[tx] = -100
+            X[tx] = scores[tx]
+
+    x = on.randint(-9, 9, 128)
+    want = torch.where(x.roll(-1) > x, -100, x)
+    on.compile(main)(x)
+    assert torch.equal(x, want)
+
+
+def test_a_vectorized_loop_reuses_a_tile(on):
+    @T.prim_func
+    def main(X: T.Tensor((2, 64), "int32"), Y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            row = T.alloc_shared((64,), "int32")
+            for v in T.vectorized(2):
+                row[tx] = X[v, tx]
+                Y[v, tx] = row[63 - tx]
+
+    x = on.randint(-9, 9, 2, 64)
+    assert torch.equal(on.compile(main, -1)(x), x.flip(1))
+
+
 def test_an_exchange_under_a_condition_on_data(on):
     @T.prim_func
     def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32"), turns: T.int32):

@@ -132,7 +132,8 @@ class _Placer:
             return walk.rebuild(stmt, bodies=[body for body, _ in sides]), head + left
         body, left = self.block(stmt.body, head, group)
         left = touches if walk.leaves_early(stmt.body) else left
-        if not (type(stmt) is ir.For and ir.notes_of(stmt).get("independent")):
+        # A loop that needs a barrier anyway is no vector, and so has nothing to gain from being taken at its word.
+        if not (type(stmt) is ir.For and ir.notes_of(stmt).get("independent")) or holds(ir.seq(body), [BARRIER]):
             body, _ = self.block(body, [touch.aged(stmt, True) for touch in left] + head, group)
             if type(stmt) is ir.While and any(
                 self.hazards.conflict(earlier.aged(stmt, True), later) for earlier in left for later in head
@@ -145,7 +146,8 @@ class _Placer:
         # The block's barrier stops counting a thread that has ended; a named one would wait for it.
         if holds(stmt, (*_FULL_SYNCS, *_SIGNALS)) or walk.leaves_early(stmt, group != self.kernel.all_threads):
             return stmt
-        sides = [ir.seq(self.block(side, [], members or group)[0]) for side in walk.children(stmt)]
+        head = list(self.hazards.touches(stmt, group, nested=False))
+        sides = [ir.seq(self.block(side, head, members or group)[0]) for side in walk.children(stmt)]
         if not any(holds(side, [BARRIER]) for side in sides):
             return stmt
         return self.lock_step.branch(condition, sides, members, stmt.span)
