@@ -218,3 +218,60 @@ def test_a_hash_of_an_index_wraps(on, hashed):
 
     table, expected = on.randint(0, 99, 1000), hashed(on.tensor(range(1024), torch.int32))
     assert torch.equal(on.compile(main, -1)(table), torch.stack([expected, table[expected]]))
+
+
+def test_constants_convert_and_fold_as_run_time_values_do(on):
+    numbers = [0.1, 0.7, 16777217.0, 3e9, -1.0, -3e9]
+
+    @T.macro
+    def results(x):
+        return x, T.int32(x * 10), T.int32(x), T.uint32(x), T.int8(x), x / 3, T.round(x, "ties-away-from-zero")
+
+    @T.prim_func
+    def main(X: T.Tensor(len(numbers)), Y: T.Tensor((2, len(numbers), 7), T.float64)):
+        with T.Kernel(1, threads=1):
+            for row, number in enumerate(numbers):
+                for form, x in enumerate((X[row], T.float32(number))):
+                    for column, value in enumerate(results(x)):
+                        Y[form, row, column] = value
+
+    loaded, folded = on.compile(main, -1)(on.tensor(numbers))
+    assert folded.tolist() == loaded.tolist() and loaded[1, 1] == 7
+
+
+def test_float64_literals_may_be_beyond_float32(on):
+    @T.prim_func
+    def main(X: T.Tensor(1, T.float64), Y: T.Tensor(6, T.float64)):
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1], Y[2] = 1e300, X[0] * 1e300, T.copysign(-1e300, X[0])
+            Y[3], Y[4], Y[5] = (
+                X[0] if X[0] < 0 else -1e300,
+                T.ieee_mul(X[0], 1e300),
+                T.round(2.5, "ties-away-from-zero"),
+            )
+
+    assert on.compile(main, -1)(on.tensor([2.0], torch.float64)).tolist() == [1e300, 2e300, 1e300, -1e300, 2e300, 3]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_narrow_float_with_an_int_that_it_cannot_hold(on, dtype):
+    @T.prim_func
+    def main(X: T.Tensor(64, dtype), Y: T.Tensor((2, 64), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                Y[0, i], Y[1, i] = X[i] / 100000, 2049 - X[i]
+
+    x = (on.randn(64) * 1000).to(T.dtype(dtype).as_torch())
+    same(on.compile(main, -1)(x), torch.stack([x.double() / 100000, 2049 - x.double()]).to(x.dtype))
+
+
+def test_a_short_loop_over_wide_bounds(on):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 8), T.int64)):
+        with T.Kernel(1, threads=1):
+            for i in range(0, 2**33, 2**30):
+                Y[0, i >> 30] = i
+            for i in range(2**33 - 1, 0, -(2**30)):
+                Y[1, i >> 30] = i
+
+    assert on.compile(main, -1)().tolist() == [[*range(0, 2**33, 2**30)], [*range(2**30 - 1, 2**33, 2**30)]]

@@ -176,7 +176,7 @@ def _lanes_of(vector: Expr) -> list[Expr]:
 def store(element: Expr, value: Any) -> None:
     builder = current()
     builder.kernel("A store")
-    value, dtype = values.scalar(value), ir.dtype_of(element)
+    value, dtype = value if isinstance(value, float) else values.scalar(value), ir.dtype_of(element)
     if vectors.lane_count(value) > 1 and vectors.lane_count(element) == 1:
         raise refuse(f"A {ir.dtype_of(value)} does not fit in one {dtype}", "Store it to a slice.", DTypeError)
     builder.emit(ir.store(element.source, element.indices, values.convert(value, dtype), user_span()))

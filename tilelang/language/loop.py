@@ -67,7 +67,11 @@ def _stepping(start: Any, stop: Any, step: Any, kind: int = ir.ForKind.SERIAL, *
     if ir.static(step) == 0:
         raise refuse("A loop's step cannot be 0")
     extent = ir.ceildiv(stop - start, step) if builder.facts.bounds(step)[0] > 0 else 0 - (start - stop) // step
-    return LoopSpec([extent], kind, notes, lambda counter: counter * step + start)
+    # A short loop has an int32 counter, whatever its bounds.
+    is_wide = ir.static(step) != 1 and "int64" in map(ir.dtype_of, (start, stop, step))
+    return LoopSpec(
+        [extent], kind, notes, lambda counter: (ir.cast(counter, "int64") if is_wide else counter) * step + start
+    )
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> LoopSpec:

@@ -23,11 +23,6 @@ from tilelang.language.vectors import lane_count, lanewise, pack
 _OF_TWO = ("pow", "copysign", "fmod", "atan2", "hypot", "nextafter", "nanmax", "nanmin")
 
 
-def _floating(value: Any) -> Expr:
-    value = values.scalar(value)
-    return value if dtypes.is_float(ir.dtype_of(value)) else ir.cast(value, "float32")
-
-
 def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
     count = 3 if name == "fma" else 2 if name in _OF_TWO else 1
 
@@ -35,11 +30,8 @@ def _float_function(name: str, result: str = "") -> Callable[..., Expr]:
     def function(x: Any, *others: Any) -> Expr:
         if 1 + len(others) != count:
             raise refuse(f"`{name}` takes {count} operand{'s' * (count > 1)}, but got {1 + len(others)}")
-        operands = [_floating(x), *map(values.scalar, others)]
-        dtype = ir.dtype_of(operands[0])
-        for operand in operands[1:]:
-            dtype = dtypes.promote(dtype, ir.dtype_of(operand))
-        return ir.pure(name, [ir.cast(operand, dtype) for operand in operands], result or dtype)
+        operands = values.unify_as_floats(x, *others)
+        return ir.pure(name, operands, result or ir.dtype_of(operands[0]))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}` of floats. Types narrower than float32 are computed in float32 and rounded once."
@@ -79,7 +71,9 @@ def round(x: Any, rounding_mode: str = "ties-to-even") -> Expr:
         raise refuse(f"Unknown rounding_mode {rounding_mode!r}", 'Use "ties-to-even" or "ties-away-from-zero".')
     if rounding_mode == "ties-to-even":
         return nearbyint(x)
-    x = values.once(x)
+    x = values.once(values.scalar(x))
+    if not dtypes.is_float(ir.dtype_of(x)):
+        return x
     is_tie = values.binary("eq", abs(values.binary("sub", x, trunc(x))), 0.5)
     return if_then_else(is_tie, values.binary("add", trunc(x), copysign(cast(1, x.dtype), x)), nearbyint(x))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -60,12 +59,11 @@ def _power_of_two_toward(value: Expr, mode: str) -> Expr:
 
 @lanewise
 def _exactly(name: str, rounding_mode: str, *operands: Any) -> Expr:
-    scalars, mode = [values.scalar(operand) for operand in operands], _mode(rounding_mode)
-    dtype = functools.reduce(dtypes.promote, map(ir.dtype_of, scalars))
-    dtype = dtype if dtypes.is_float(dtype) else "float32"
+    scalars, mode = values.unify_as_floats(*operands), _mode(rounding_mode)
+    dtype = ir.dtype_of(scalars[0])
     if dtypes.is_narrow_float(dtype) and mode != "rn":
         return convert(_exactly(name, mode, *(ir.cast(item, "float32") for item in scalars)), dtype, mode, True)
-    return ir.pure(f"ieee_{name}", [ir.cast(item, dtype) for item in scalars], dtype, rounding=mode)
+    return ir.pure(f"ieee_{name}", scalars, dtype, rounding=mode)
 
 
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:

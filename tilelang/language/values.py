@@ -5,6 +5,8 @@ Float operations are never folded away, since `x * 0` and `x + 0` are not `0` an
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -108,13 +110,31 @@ def convert(value: Any, kind: Any) -> Expr:
     kind = ir_dtype(kind)
     if isinstance(value, str):
         value = float(value)
-    value = scalar(value)
+    value = _literal_in(kind, value)
     source, count = ir.dtype_of(value), max(dtypes.lanes(kind), vectors.lane_count(value))
     if source == "handle" and kind != source:
         return ir.cast(ir.pure("pointer_value", [value], "int64"), kind)
     if count > 1 and source != kind:
-        return vectors.pack([ir.cast(lane, dtypes.scalar(kind)) for lane in vectors.unpack(value, count)])
-    return ir.cast(value, kind)
+        return vectors.pack([convert(lane, dtypes.scalar(kind)) for lane in vectors.unpack(value, count)])
+    return _constant(value.value, kind) if type(value) in (ir.IntImm, ir.FloatImm) else ir.cast(value, kind)
+
+
+def _literal_in(kind: str, value: Any) -> Expr:
+    """`value` as an expression. A Python float on its way to float64 may be too large for float32."""
+    value = unwrap(value)
+    return (
+        ir.const(value, "float64") if isinstance(value, float) and dtypes.scalar(kind) == "float64" else scalar(value)
+    )
+
+
+def _constant(number: float, kind: str) -> Expr:
+    """The result of converting at run time: a float is rounded, and saturates on its way to an integer."""
+    if dtypes.is_float(kind):
+        return ir.const(dtypes.round_float(float(number), kind), kind)
+    if isinstance(number, float) and math.isfinite(number) and dtypes.is_integer(kind):
+        low, high = dtypes.limits(kind if dtypes.bits(kind) >= 32 else "int32")
+        number = min(max(int(number), low), high)
+    return ir.const(number, kind)
 
 
 def truth(value: Any) -> Expr | bool:
@@ -128,10 +148,19 @@ def truth(value: Any) -> Expr | bool:
     return value if kind == "bool" else ir.NE(value, ir.const(0, kind))
 
 
-def unify(a: Any, b: Any) -> tuple[Expr, Expr]:
-    a, b = scalar(a), scalar(b)
-    kind = dtypes.promote(ir.dtype_of(a), ir.dtype_of(b))
-    return (convert(a, kind), convert(b, kind)) if dtypes.lanes(kind) > 1 else (ir.cast(a, kind), ir.cast(b, kind))
+def unify(*operands: Any) -> tuple[Expr, ...]:
+    """The operands, converted to the type in which they combine."""
+    scalars = [scalar(operand) for operand in operands]
+    kind = functools.reduce(dtypes.promote, map(ir.dtype_of, scalars))
+    # A literal keeps its digits until the type is known.
+    typed = (given if isinstance(given, float) else found for given, found in zip(operands, scalars, strict=True))
+    return tuple(convert(item, kind) if dtypes.lanes(kind) > 1 else ir.cast(item, kind) for item in typed)
+
+
+def unify_as_floats(*operands: Any) -> tuple[Expr, ...]:
+    """As `unify`, but integers alone become float32."""
+    unified = unify(*operands)
+    return unified if dtypes.is_float(ir.dtype_of(unified[0])) else tuple(convert(item, "float32") for item in unified)
 
 
 _NODES: dict[str, Any] = {
@@ -141,6 +170,7 @@ _NODES: dict[str, Any] = {
 }  # fmt: skip
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _BITWISE = ("lshift", "rshift", "and_", "or_", "xor")
+_ROUNDED = ("add", "sub", "mul", "truediv")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0, "rshift": 0}
 
 
@@ -149,6 +179,8 @@ def binary(name: str, a: Any, b: Any) -> Expr:
     """The operation `operator.<name>` (or "max" or "min") on run-time values."""
     if name not in _NODES:
         raise refuse(f"Run-time values do not support `{'**' if name == 'pow' else '@'}`", "Use T.pow or T.gemm.")
+    if name in _ROUNDED and (narrow := _too_narrow(a, b) or _too_narrow(b, a)):
+        return convert(binary(name, convert(a, "float32"), convert(b, "float32")), narrow)
     a, b = _bitwise_operands(name, unwrap(a), unwrap(b)) if name in _BITWISE else unify(a, b)
     kind = ir.dtype_of(a)
     if dtypes.is_float(kind) and (name in _BITWISE or name in ("floordiv", "mod")):
@@ -175,7 +207,13 @@ def binary(name: str, a: Any, b: Any) -> Expr:
     return _NODES[name](a, b)
 
 
-def _bitwise_operands(name: str, a: Any, b: Any) -> tuple[Expr, Expr]:
+def _too_narrow(value: Any, literal: Any) -> str:
+    """The type of `value`, if it is a float that cannot hold this Python int: `half / 100000` is not `half / inf`."""
+    kind = ir.dtype_of(value) if type(literal) is int and ir.is_expr(value) else ""
+    return kind if dtypes.is_narrow_float(kind) and dtypes.round_float(float(literal), kind) != literal else ""
+
+
+def _bitwise_operands(name: str, a: Any, b: Any) -> tuple[Expr, ...]:
     """A literal takes the other side's type if it fits."""
 
     def fits(literal: Any, other: Any) -> bool:
@@ -196,8 +234,9 @@ def _fold(name: str, a: Any, b: Any, kind: str) -> Expr:
         a, b = dtypes.round_float(a, kind), dtypes.round_float(b, kind)
     else:
         a, b = int(a), int(b)
-    function: Callable[..., Any] = {"max": np.fmax, "min": np.fmin}.get(name) or getattr(operator, name)
-    return ir.const(function(a, b), "bool" if name in _COMPARISONS else kind)
+    extremes: dict[str, Any] = {"max": np.fmax, "min": np.fmin} if dtypes.is_float(kind) else {"max": max, "min": min}
+    function: Callable[..., Any] = extremes.get(name) or getattr(operator, name)
+    return _constant(function(a, b), "bool" if name in _COMPARISONS else kind)
 
 
 @vectors.lanewise

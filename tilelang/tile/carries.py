@@ -94,7 +94,11 @@ class Cell:
         if isinstance(value, Tile):
             single = Place.temporary((), value.dtype)
             return [value.written_to(single), ir.store(self.scalar, [0], single.load([]), span)]
-        return [ir.store(self.scalar, [0], values.scalar(value), span)] if is_scalar(value) else []
+        return (
+            [ir.store(self.scalar, [0], values.convert(value, ir.dtype_of(self.scalar)), span)]
+            if is_scalar(value)
+            else []
+        )
 
     def read(self) -> Any:
         """The contents. A tile stays valid until the cell is next written."""

@@ -145,7 +145,8 @@ class Reference:
         span, target = user_span(), self.tensor.buffer.var
 
         def body(at: Sequence[Expr]) -> Any:
-            return ir.when(mask(at), ir.store(target, self._position(at), elements(at), span), span=span)
+            value = values.convert(elements(at), self.dtype)
+            return ir.when(mask(at), ir.store(target, self._position(at), value, span), span=span)
 
         current().emit(for_each(self.shape, body, span, leads=2 if leads else None))
 

@@ -290,7 +290,7 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
     """A tile of one value. A Python float is float32 and an int is int32, unless `dtype` says otherwise."""
     if isinstance(value, Tile):
         return value.astype(dtype or value.dtype).broadcast_to(shape)
-    filler = current().snapshot(values.scalar(value) if dtype is None else values.convert(value, dtype))
+    filler = current().snapshot(values.convert(value, dtype or ir.dtype_of(values.scalar(value))))
     return Tile(static_shape(shape), dtype or ir.dtype_of(filler), lambda at: filler)
 
 
