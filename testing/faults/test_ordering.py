@@ -281,6 +281,27 @@ def test_atomics_are_ordered_with_plain_accesses(on):
     assert on.compile(main, -1)().tolist() == [1] * 64
 
 
+def test_a_tensor_is_not_overwritten_while_other_threads_still_copy_it(on):
+    @T.prim_func
+    def main(State: T.Tensor((1024,), "int32"), Old: T.Tensor((1024,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            tile, cells = T.alloc_shared((1024,), "int32"), T.alloc_shared((128,), "int32")
+            T.copy(State, tile)
+            cells[tx] = tx
+            other = cells[127 - tx]
+            State[1023 - tx] = other
+            T.copy(tile, Old)
+
+    kernel, state = on.compile(main, -1), on.randint(-9, 9, 1024)
+    want = state.clone()
+    assert torch.equal(kernel(state), want)
+    assert state[-128:].tolist() == list(range(128))
+    # The simulator reads a copy's source at once, so only the text shows the race.
+    _, after_wait = kernel.get_kernel_source().split("await_copies")
+    assert after_wait.index("sync_threads") < after_wait.index("(State + ")
+
+
 def test_a_clear_between_a_read_and_a_write(on):
     @T.prim_func
     def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):

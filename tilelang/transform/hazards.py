@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -137,15 +138,30 @@ class Hazards:
         self.written = kernel.storages(effects_of(kernel.body).writes)
         self.alternating = set(kernel.notes.get("alternating", ()))
         """Buffers whose every write goes to a stage that no thread still uses."""
+        self._sources = self._sources_in_flight()
         self._footprints: dict[Access, _Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
+
+    def _sources_in_flight(self) -> dict[ir.Buffer, set[ir.Buffer]]:
+        """For each target of asynchronous copies, the tensors that they read and that the kernel also writes."""
+        sources: dict[ir.Buffer, set[ir.Buffer]] = defaultdict(set)
+        for stmt in walk.substatements(self.kernel.body):
+            if is_parallel(stmt) and ir.notes_of(stmt).get("unawaited"):
+                tensors = [buffer for buffer in effects_of(stmt).reads if ir.space_of(buffer) == ir.GLOBAL]
+                for target in effects_of(stmt).writes:
+                    sources[target].update(tensor for tensor in tensors if self.kernel.storage(tensor) in self.written)
+        return sources
 
     def touches(
         self, stmt: Stmt, group: Group, nested: bool = True, self_managed: bool = False, in_while: bool = False
     ) -> Iterator[Touch]:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
         in_while = in_while or (nested and type(stmt) is ir.While)
-        for access in (own_effects(stmt) if nest is None else effects_of(stmt)).accesses:
+        accesses = (own_effects(stmt) if nest is None else effects_of(stmt)).accesses
+        if isinstance(op, ops.Await) and op.work == "copy":
+            # A copy may read its source until here, whatever barriers it has passed on the way.
+            accesses += tuple(Access(source, False) for item in accesses for source in self._sources[item.buffer])
+        for access in accesses:
             space = ir.space_of(access.buffer)
             if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, True)
