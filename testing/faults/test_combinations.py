@@ -141,3 +141,23 @@ def test_a_run_time_dim_pairs_with_a_unit_dim(on):
 
     x = on.randint(0, 99, 1, 8)
     assert torch.equal(on.compile(main, -1)(x), x)
+
+
+def test_a_loop_tests_a_reducer_after_a_continue(on):
+    @T.prim_func
+    def main(Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=128):
+            total, turns = T.alloc_reducer((1,), "int32", replication="all"), T.alloc_var("int32")
+            T.clear(total)
+            while total[0] < 20:
+                turns += 1
+                for _ in T.Parallel(8):
+                    total[0] += 1
+                if turns < 6:
+                    continue
+                Y[1] = 1
+            Y[0] = turns
+
+    y = on.zeros(2, dtype=torch.int32)
+    on.compile(main)(y)
+    assert y.tolist() == [3, 0]
