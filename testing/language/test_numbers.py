@@ -275,3 +275,53 @@ def test_a_short_loop_over_wide_bounds(on):
                 Y[1, i >> 30] = i
 
     assert on.compile(main, -1)().tolist() == [[*range(0, 2**33, 2**30)], [*range(2**30 - 1, 2**33, 2**30)]]
+
+
+def test_a_field_is_sign_extended_by_two_shifts(on):
+    @T.prim_func
+    def main(X: T.Tensor(16, T.int32), Y: T.Tensor((16, 6), T.int32)):
+        with T.Kernel(1, threads=16):
+            t = T.get_thread_binding()
+            nibble, word = X[t] & 15, X[t] * 2**23 & 0x7FFFFFFF
+            a, b = (nibble << 28) >> 28, (word << 5) >> 28
+            Y[t, 0], Y[t, 1], Y[t, 2], Y[t, 3], Y[t, 4] = a < 0, T.min(a, 0), a // 3, b % 3, (1 << (t + 16)) > 0
+            Y[t, 5] = 0
+            if (t << 28) >> 28 < 0:
+                Y[t, 5] = 1
+
+    signed = [*range(8), *range(-8, 0)]
+    expected = [[a < 0, min(a, 0), a // 3, a % 3, a != -1, a < 0] for a in signed]
+    assert on.compile(main, -1)(on.tensor(range(16), torch.int32)).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64"])
+def test_a_shift_by_the_whole_width_leaves_no_bits(on, dtype):
+    bits = T.dtype(dtype).bits
+    counts = [1, bits - 1, bits, bits + 1, 64, 100]
+
+    @T.prim_func
+    def main(
+        X: T.Tensor(1, T.int64), Counts: T.Tensor(len(counts), T.int32), Y: T.Tensor((2, len(counts), 2), T.int64)
+    ):
+        with T.Kernel(1, threads=1):
+            x = T.cast(X[0], dtype)
+            for row, count in enumerate(counts):
+                for form, by in enumerate((count, T.cast(Counts[row], dtype))):
+                    Y[form, row, 0], Y[form, row, 1] = x << by, x >> by
+
+    least = 0 if dtype[0] == "u" else -(2 ** (bits - 1))
+    x, *_ = shifted = [((-7 << count) - least) % 2**bits + least for count in (0, *counts)]
+    expected = [[left, x >> count] for left, count in zip(shifted[1:], counts, strict=True)]
+    assert on.compile(main, -1)(on.tensor([-7]), on.tensor(counts, torch.int32)).tolist() == [expected] * 2
+
+
+def test_a_phase_is_one_mask(on):
+    @T.prim_func
+    def main(Y: T.Tensor(2, T.int32), n: T.int32):
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1] = (n + 1) % 2, T.ceildiv(n, 4) % 2
+
+    kernel = on.compile(main, 0)
+    assert "(n + 1) & 1" in kernel.get_kernel_source()
+    for n in (-3, 0, 5, 2**31 - 2):
+        assert kernel(n).tolist() == [(n + 1) % 2, -(-n // 4) % 2]

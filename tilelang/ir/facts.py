@@ -19,6 +19,8 @@ from tilelang.ir.region import Region
 INDEX_TYPES = ("int32", "int64")
 ASSUME = "tl.assume"
 """Scope whose value is a condition that holds in its body."""
+_SHIFTS = (ir.LShift, ir.RShift)
+_LONG_SHIFT = 16  # A shorter one to the left scales an index, which is trusted to fit.
 
 
 def is_index(expr: Expr) -> bool:
@@ -50,7 +52,7 @@ class Facts:
 
     def bind_range(self, var: Expr, extent: Expr, start: int = 0) -> None:
         dtype = ir.dtype_of(var)
-        if not is_index(extent) or ir.static(extent) in (0, 1):
+        if not self._is_understood(extent) or ir.static(extent) in (0, 1):
             # Unit ranges are widened, or the analyser would replace the variable by its value.
             extent = 2 if ir.static(extent) is not None else dtypes.limits(dtype)[1] - start
         self._analyzer.bind(var, ir.Range.from_min_extent(ir.const(start, dtype), ir.cast(extent, dtype)), True)
@@ -73,7 +75,7 @@ class Facts:
 
     @contextlib.contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
-        usable = [term for term in conjuncts(condition) if is_index(term)]
+        usable = [term for term in conjuncts(condition) if self._is_understood(term)]
         with self._analyzer.constraint_scope(ir.all_of(usable)) if usable else contextlib.nullcontext():
             yield
 
@@ -152,6 +154,24 @@ class Facts:
             return None
         return self.simplify(walk.substitute(terms[-1], unknowns)), coefficients
 
+    def _is_understood(self, expr: Expr) -> bool:
+        shifts = (node for node in walk.subexpressions(expr) if type(node) in _SHIFTS)
+        return is_index(expr) and not any(self._hide_unknowns(shift)[1] for shift in shifts)
+
+    def _may_lose_bits(self, shift: Expr) -> bool:
+        """Whether the analyser, whose integers have no top bit, could be wrong about this shift."""
+        width, count = dtypes.bits(ir.dtype_of(shift)), self._analyzer.const_int_bound(shift.b)
+        if count.min_value < 0 or count.max_value >= width:
+            return True
+        if type(shift) is ir.RShift:  # `(word << 4) >> 28` takes a signed field.
+            return type(shift.a) is ir.LShift and self._may_overflow(shift.a)
+        return count.max_value >= _LONG_SHIFT and self._may_overflow(shift)
+
+    def _may_overflow(self, shift: Expr) -> bool:
+        value, count = map(self._analyzer.const_int_bound, (shift.a, shift.b))
+        least, most = dtypes.limits(ir.dtype_of(shift))
+        return not all(least <= int(end) << int(count.max_value) <= most for end in (value.min_value, value.max_value))
+
     def _hide_unknowns(self, expr: Expr) -> tuple[Expr, dict[Expr, Expr]]:
         """Put a variable in the place of each part that the analyser must not look into."""
         unknowns: dict[Expr, Expr] = {}
@@ -165,7 +185,9 @@ class Facts:
 
         def hide(node: Expr) -> Expr:
             if transparent(node):
-                return walk.map_operands(node, hide)
+                hidden = walk.map_operands(node, hide)
+                if type(node) not in _SHIFTS or not self._may_lose_bits(hidden):
+                    return hidden
             for var, value in unknowns.items():
                 if ir.same(value, node):
                     return var

@@ -198,6 +198,8 @@ def binary(name: str, a: Any, b: Any) -> Expr:
         raise refuse("Integer division by zero")
     if name in ("lshift", "rshift") and (ir.static(b) or 0) < 0:
         raise refuse("A shift's count cannot be negative")
+    if name in ("lshift", "rshift") and (ir.static(b) or 0) >= dtypes.bits(kind):  # TVM has no such shifts.
+        return binary(name, binary(name, a, ir.const(dtypes.bits(kind) - 1, kind)), ir.const(1, kind))
     if type(a) is type(b) and type(a) in (ir.IntImm, ir.FloatImm) and (name != "truediv" or b.value != 0):
         return _fold(name, a.value, b.value, kind)
     if ir.static(b) is not None and ir.static(b) == _NEUTRAL.get(name):

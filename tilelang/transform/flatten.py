@@ -14,6 +14,8 @@ from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 from tilelang.transform.shared_memory import stage_bytes
 
+_SHIFTS = {ir.LShift: "shift_left", ir.RShift: "shift_right"}
+
 
 def flatten_buffers(kernel: Kernel, context: Context) -> None:
     """Afterwards every access goes through a one-dim view, and index arithmetic is simplified."""
@@ -49,20 +51,42 @@ class _Flattener(FactsRewriter):
         if ir.call_name(expr) == "address" and ir.call_attrs(expr).get("unswizzled"):
             return walk.with_operands(expr, [self.element(expr.args[0].source, list(expr.args[0].indices), False)])
         if type(expr) in walk.BINARY and is_index(expr):
-            return self.cheaper_divisions(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr)))
-        if self.rounds_up_past_int32(expr) and not (effects := expression_effects(expr)).writes and not effects.opaque:
-            return self.division_of_sum(expr, self.expression)
-        return walk.map_operands(expr, self.expression)
+            return self.whole_shifts(self.cheaper_divisions(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr))))
+        if type(expr) is ir.FloorDiv and self.rounds_up_past_int32(expr):
+            effects = expression_effects(expr)
+            if not effects.writes and not effects.opaque:
+                return self.division_of_sum(expr, self.expression)
+        return self.whole_shift(walk.map_operands(expr, self.expression))
 
-    def cheaper_divisions(self, expr: Expr) -> Expr:
+    def whole_shifts(self, expr: Expr) -> Expr:
+        return self.whole_shift(walk.map_operands(expr, self.whole_shifts))
+
+    def whole_shift(self, expr: Expr) -> Expr:
+        """C leaves a shift by the type's width or more undefined. Here it shifts all the bits out."""
+        if type(expr) not in _SHIFTS or self.greatest_count(expr.b) < max(32, dtypes.bits(ir.dtype_of(expr))):
+            return expr
+        return ir.pure(_SHIFTS[type(expr)], [expr.a, expr.b], ir.dtype_of(expr))
+
+    def greatest_count(self, count: Expr) -> int:
+        """A count is not negative, so no conversion of an integer makes it greater."""
+        if type(count) is ir.Cast and dtypes.is_integer(ir.dtype_of(count.value)):
+            return self.greatest_count(count.value)
+        if type(count) in (ir.Add, ir.Mul, ir.BitwiseAnd) and dtypes.is_unsigned(ir.dtype_of(count)):
+            a, b = self.greatest_count(count.a), self.greatest_count(count.b)
+            return a + b if type(count) is ir.Add else a * b if type(count) is ir.Mul else min(a, b)
+        return self.facts.bounds(ir.folded(count))[1]
+
+    def cheaper_divisions(self, expr: Expr, is_divided: bool = False) -> Expr:
         """C's division truncates, which is the same when nothing is negative."""
-        if self.rounds_up_past_int32(expr):
+        # The analyser writes `ceildiv(n, 4) % 2` as `(n + 3) % 8 // 4`. Other masks of a sum are the program's own.
+        is_mask = type(expr) is ir.FloorMod and (ir.static(expr.b) or 3).bit_count() == 1 and not is_divided
+        if not is_mask and self.rounds_up_past_int32(expr):
             return self.division_of_sum(expr, self.cheaper_divisions)
         is_cheap = type(expr) in (ir.FloorDiv, ir.FloorMod) and ir.dtype_of(expr) in INDEX_TYPES
         is_cheap = is_cheap and self.facts.bounds(expr.a)[0] >= 0 and self.facts.bounds(expr.b)[0] >= 0
         divisor = (ir.static(expr.b) or 3) if is_cheap else 1
         if not divisor & (divisor - 1):
-            return walk.map_operands(expr, self.cheaper_divisions)
+            return walk.map_operands(expr, lambda side: self.cheaper_divisions(side, type(expr) is ir.FloorDiv))
         # A 64-bit division takes several times the instructions.
         is_small = all(self.facts.bounds(side)[1] < 2**31 for side in (expr.a, expr.b))
         dtype = ir.dtype_of(expr)

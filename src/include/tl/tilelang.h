@@ -140,6 +140,12 @@ template <class T> TL_DEVICE T floor_div(T a, T b) {
   return a / b - (rest != 0 && (rest < 0) != (b < 0));
 }
 
+// For counts that may reach the type's width, which shift all the bits out.
+template <class T> TL_DEVICE T shift_left(T a, T count) { return uint64_t(count) < 8 * sizeof(T) ? T(a << count) : T(0); }
+template <class T> TL_DEVICE T shift_right(T a, T count) {
+  return uint64_t(count) < 8 * sizeof(T) ? T(a >> count) : T(a < 0 ? -1 : 0);
+}
+
 // Values of any width move between lanes as 32-bit words.
 template <Shuffle Kind, class T> TL_DEVICE T shuffle_any(T value, int lane, int width, uint32_t mask) {
   if constexpr (sizeof(T) > 4) {
