@@ -190,12 +190,18 @@ cdef class Launcher:
         cdef Launch launch
         cdef int i, place, code
         cdef bint overlapping = not self.allows_overlap and self.overlaps(slots)
+        cdef LaunchConfig* configs = <LaunchConfig*>alloca(sizeof(LaunchConfig) * (len(self.launches) + 1))
+        cdef char* runs = <char*>alloca(len(self.launches) + 1)
         unfit = None
         for item in self.tensors:
             if not (<Parameter>item).is_aligned(slots):
                 unfit = (unfit or unaligned) | {(<Parameter>item).position}
-        for entry in self.launches:
-            for item in (<Launch>entry).arguments:
+        for i in range(len(self.launches)):  # All first, so that a bad grid stops the call before any launch.
+            launch = <Launch>self.launches[i]
+            runs[i] = launch.configure(configs + i, slots, loaded.resident[i])
+            if not runs[i]:
+                continue
+            for item in launch.arguments:
                 if type(item) is TensorMap and not (<TensorMap>item).encode(self.encode, slots):
                     unfit = (unfit or unaligned) | {(<TensorMap>item).parameter.position}
         if unfit is not None or overlapping:
@@ -204,17 +210,15 @@ cdef class Launcher:
                 names = ", ".join([f"`{(<Parameter>self.parameters[i]).name}`" for i in sorted(unfit)])
                 raise ArgumentError(f"The instructions of `{self.name}` cannot take the address or strides of {names}")
             return (<Launcher>self.other_variant(unfit, overlapping or self.allows_overlap)).run(slots, device, unfit)
-        cdef LaunchConfig* configs = <LaunchConfig*>alloca(sizeof(LaunchConfig) * (len(self.launches) + 1))
         cdef void** arguments = <void**>alloca(8 * (self.slot_count + 256))
         cdef void* stream = NULL
         if self.device_type == CUDA_DEVICE:
             torch_api.current_stream(CUDA_DEVICE, device, &stream)
-        for i in range(1, len(self.launches)):  # So that a bad grid stops the call before its first launch.
-            (<Launch>self.launches[i]).configure(configs + i, slots, loaded.resident[i])
         for i in range(len(self.launches)):
-            launch = <Launch>self.launches[i]
-            if not launch.configure(configs + i, slots, loaded.resident[i]):
+            if not runs[i]:
                 continue
+            launch = <Launch>self.launches[i]
+            launch.put_constants(slots)
             for place in range(len(launch.arguments)):
                 item = launch.arguments[place]
                 arguments[place] = (<TensorMap>item).encoded if type(item) is TensorMap else <void*>(slots + <int>item)

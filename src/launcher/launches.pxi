@@ -65,13 +65,17 @@ cdef class Launch:
                 self.attributes[self.config.attribute_count].value[0] = 1
                 self.config.attribute_count += 1
 
+    cdef inline int put_constants(self, int64_t* slots) except -1:
+        for slot, value in self.constants:
+            slots[<int>slot] = value
+        return 0
+
     cdef bint configure(self, LaunchConfig* config, int64_t* slots, int64_t resident) except -1:
         """Fill in the grid, and say whether there is anything to launch."""
         cdef int axis
         cdef int64_t extent
         config[0] = self.config
-        for slot, value in self.constants:
-            slots[<int>slot] = value
+        self.put_constants(slots)
         if not self.condition.value(slots):
             return False
         for axis in range(3):

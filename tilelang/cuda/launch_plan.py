@@ -1,8 +1,4 @@
-"""Describe a function's arguments and launches as plain data, which drives the launcher.
-
-Host values live in numbered 64-bit slots. A tensor has three: its address and the bounds of its
-memory. Expressions over slots are lists in postfix order.
-"""
+"""Describe a function's arguments and launches as plain data, which drives the launcher."""
 
 from __future__ import annotations
 
@@ -10,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilelang.cuda.host_formulas import Formulas, with_nonzero_divisors
 from tilelang.cuda.printer import PrintedKernel
 from tilelang.cuda.tma import TensorMap
 from tilelang.errors import LanguageError, ResourceError, UnsupportedError
@@ -21,14 +18,6 @@ from tilelang.ir.kernel import Kernel, kernels_of
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context, Reliance
 
-_OPERATORS = {
-    ir.Add: "+", ir.Sub: "-", ir.Mul: "*", ir.FloorDiv: "//", ir.FloorMod: "%", ir.Div: "/", ir.Mod: "rem",
-    ir.Min: "min", ir.Max: "max", ir.LShift: "<<", ir.RShift: ">>", ir.BitwiseAnd: "&", ir.BitwiseOr: "|",
-    ir.BitwiseXor: "^", ir.And: "&", ir.Or: "|", ir.LT: "<", ir.LE: "<=", ir.GT: ">", ir.GE: ">=", ir.EQ: "==",
-    ir.NE: "!=", ir.Not: "not", ir.Select: "?",
-}  # fmt: skip
-_DIVISIONS = (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)
-_CHOICES = (ir.And, ir.Or, ir.Select)
 _MAX_HOST_LOOP = 4096
 Plan = dict[str, Any]
 
@@ -38,55 +27,15 @@ def plan_launches(lowered: ir.PrimFunc, printed: Sequence[PrintedKernel], contex
     return json.loads(json.dumps(_Planner(lowered, printed, context).plan()))
 
 
-def _conversion(dtype: str) -> list[Any]:
-    """What follows a value to cast it. A size too large for int32 is left whole, for the launcher to refuse."""
-    bits = dtypes.bits(dtype)
-    if dtype == "bool":
-        return [0, "!="]
-    if bits == 64 or dtype == "int32":
-        return []
-    mask, half = 2**bits - 1, 2 ** (bits - 1)
-    return [mask, "&"] if dtype.startswith("u") else [half, "+", mask, "&", half, "-"]
-
-
-class _Planner:
+class _Planner(Formulas):
     def __init__(self, lowered: ir.PrimFunc, printed: Sequence[PrintedKernel], context: Context) -> None:
+        super().__init__()
         self.func, self.context = lowered, context
         self.kernels = list(kernels_of(lowered))
         self.printed = {kernel.thread_var: item for kernel, item in zip(self.kernels, printed, strict=True)}
-        self.slots: dict[Expr, int] = {}
-        self.slot_names: list[str] = []
         self.checks: list[dict[str, Any]] = []
-
-    def slot(self, var: Expr) -> int:
-        if var not in self.slots:
-            self.slots[var] = len(self.slot_names)
-            self.slot_names += [f"{var.name}"] * (3 if ir.is_buffer(var) else 1)
-        return self.slots[var]
-
-    def postfix(self, expr: Expr, is_needed: Expr = True) -> list[Any]:
-        """The launcher computes every operand, so where the value is not needed it must not divide by zero."""
-        if ir.static(expr) is not None:
-            return [ir.static(expr)]
-        kind = ir.Select if ir.call_name(expr) == "if_then_else" else type(expr)
-        if dtypes.is_float(ir.dtype_of(expr)) or kind not in (*_OPERATORS, ir.Var, ir.Cast):
-            raise UnsupportedError(
-                f"`{expr}` cannot be computed before the launch",
-                hint="Grids and shapes may use integer arithmetic on sizes and scalar parameters.",
-            )
-        if kind is ir.Var:
-            return [f"${self.slot(expr)}"]
-        first, *others = walk.operands(expr)
-        items = self.postfix(first, is_needed)
-        if kind is ir.Cast:
-            return items + _conversion(ir.dtype_of(expr))
-        if kind in _DIVISIONS and ir.static(others[0]) is None and ir.static(is_needed) != 1:
-            return [*items, *self.postfix(is_needed), *self.postfix(others[0], is_needed), 1, "?", _OPERATORS[kind]]
-        for place, operand in enumerate(others):
-            is_else = kind is ir.Or or place == 1
-            is_chosen = (ir.negate(first) if is_else else first) if kind in _CHOICES else True
-            items += self.postfix(operand, ir.all_of([is_needed, is_chosen]))
-        return [*items, _OPERATORS[kind]]
+        self.iterations: list[dict[Expr, int]] = []
+        """For each launch, the values of the loops around it."""
 
     def size(self, expr: Expr) -> dict[str, Any]:
         """A shape or stride. If it is `scale * symbol + offset`, an argument can give the symbol its value."""
@@ -109,15 +58,28 @@ class _Planner:
             "is_used": param in read or param in written,
             "is_written": param in written,
             "alignment": reliance.alignment,
-            "multiples": [[self.postfix(expr), factor] for expr, factor in reliance.multiples],
+            "multiples": [],
         }
+
+    def multiples(self, reliance: Reliance) -> list[list[Any]]:
+        """The launcher checks these once for all launches, also for those that it will skip."""
+        counters = {var for values in self.iterations for var in values}
+        found = {}
+        for expr, factor in reliance.multiples:
+            used = walk.variables(expr) & counters
+            for values in (values for values in self.iterations if used <= values.keys()) if used else [{}]:
+                entry = [self.postfix(with_nonzero_divisors(walk.substitute(expr, values))), factor]
+                found[repr(entry)] = entry
+        return list(found.values())
 
     def positions(self, key: str) -> list[int]:
         return [int(position) for position in self.func.attrs.get(key, ())]
 
     def launches(self, stmt: Stmt, condition: Expr, values: dict[Expr, int]) -> Iterator[dict[str, Any]]:
-        kernel = Kernel.match(stmt)
+        kernel, self.location = Kernel.match(stmt), ir.location_of(stmt)
+        trips = ir.static(Facts().simplify(walk.substitute(stmt.extent, values))) if type(stmt) is ir.For else None
         if kernel is not None:
+            self.iterations.append(values)
             yield self.launch(kernel, condition, values)
         elif ir.call_name(stmt) == "check":
             holds = walk.substitute(ir.Or(ir.negate(condition), stmt.value.args[0]), values)
@@ -125,8 +87,8 @@ class _Planner:
         elif type(stmt) is ir.IfThenElse:
             for side, test in zip(walk.children(stmt), (stmt.condition, ir.negate(stmt.condition)), strict=False):
                 yield from self.launches(side, ir.all_of([condition, test]), values)
-        elif type(stmt) is ir.For and 0 <= (ir.static(stmt.extent) or -1) <= _MAX_HOST_LOOP:
-            for iteration in range(int(stmt.extent.value)):
+        elif trips is not None and trips <= _MAX_HOST_LOOP:
+            for iteration in range(trips):
                 yield from self.launches(stmt.body, condition, values | {stmt.loop_var: iteration})
         elif type(stmt) is ir.SeqStmt:
             for child in stmt.seq:
@@ -187,6 +149,9 @@ class _Planner:
         )
         parameters = [self.parameter(position, param, read, written) for position, param in enumerate(self.func.params)]
         launches = list(self.launches(self.func.body, ir.as_expr(True), {}))
+        # These come last, as one build hands its slots to another that relies on less.
+        for position, reliance in self.context.reliances.items():
+            parameters[position]["multiples"] = self.multiples(reliance)
         given = {
             size["binds"][0]
             for entry in parameters
