@@ -1,5 +1,8 @@
 """The two styles of `tilelang.jit`, and targets."""
 
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 
@@ -142,3 +145,49 @@ def test_an_eager_function_that_reads_a_tensors_values_follows_them(on):
     with pytest.warns(TileLangWarning, match="reads `Lengths` while it is built"):
         assert [longest(on.tensor([0, length])).item() for length in (1, 2, 1)] == [1, 2, 1]
     assert len(longest._kernels) == 2
+
+
+def test_an_argument_that_is_read_before_its_annotation_chooses_the_build(on):
+    @tilelang.jit(target=on.target)
+    def sizes(X, Z, n):
+        assert n > 0
+        half, original = n // 2, Z
+        X: T.Tensor((T.dynamic("x"),), T.float32)
+        Z: T.Tensor((T.dynamic("z"),), T.float32)
+        n: T.int32
+        Y = T.empty((3,), T.int32)
+        with T.Kernel(1, threads=1):
+            Y[0], Y[1], Y[2] = n, half, original.shape[0]
+        return Y
+
+    for x, z, n in ((1, 2, 10), (1, 2, 20), (1, 3, 20), (4, 3, 21)):
+        assert sizes(on.zeros(x), on.zeros(z), n).tolist() == [n, n // 2, z]
+    assert sizes.compile(on.zeros(1), on.zeros(3), 20) is sizes.compile(on.zeros(4), on.zeros(3), 21)
+
+
+def test_a_flag_may_say_where_the_constants_are(on):
+    @tilelang.jit(target=on.target)
+    def rows_of(X, is_transposed):
+        rows, columns = T.const("rows, columns")
+        is_transposed: bool
+        X: T.Tensor((columns, rows) if is_transposed else (rows, columns), T.float32)
+        Y = T.empty((1,), T.int32)
+        with T.Kernel(1, threads=1):
+            Y[0] = rows
+        return Y
+
+    assert [rows_of(on.zeros(4, 5), flag).item() for flag in (False, True)] == [4, 5]
+
+
+def test_equal_numbers_that_act_differently_are_told_apart_in_any_wrapping(on):
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        value: float
+
+        def __float__(self):
+            return self.value
+
+    factory = tilelang.jit(out_idx=[0], target=on.target)(lambda value: fill(3, float(value)))
+    for wrap in (Settings, np.float32):
+        assert [factory(wrap(zero))().signbit().all() for zero in (0.0, -0.0)] == [False, True]
+        assert factory(wrap(0.0)) is factory(wrap(0.0))

@@ -303,3 +303,25 @@ def test_the_tensors_choose_the_device():
         kernel(x, 1.0, 0, x.to("cuda:0"))
     y = tilelang.compile(scale(), -1, target="cuda")(x, 2.0, 0)
     assert y.device == x.device and (y == 2).all() and torch.cuda.current_device() == 0
+
+
+def test_an_arbitrary_stride_gives_no_size_its_value(on):
+    @tilelang.jit(target=on.target)
+    def spread(Row, Y):
+        rows, columns, pitch = T.dynamic("rows"), T.dynamic("columns"), T.const("pitch")
+        Row: T.StridedTensor((1, columns), (pitch, 1), T.float32)
+        Y: T.StridedTensor((rows, columns), (pitch, 1), T.float32)
+        with T.Kernel(rows, threads=32) as b:
+            T.copy(Row[0, :], Y[b, :])
+
+    row, y = on.randn(1, 5), on.zeros(3, 8)[:, :5]
+    spread(row, y)
+    assert torch.equal(y, row.expand(3, 5))
+    rows, columns = T.dynamic("rows, columns")
+
+    @T.prim_func
+    def count(X: T.StridedTensor((rows, columns), (columns, 1), T.float32), Y: T.Tensor((1,), T.int32)):
+        with T.Kernel(1, threads=1):
+            Y[0] = 10 * rows + columns
+
+    assert on.compile(count, [1])(on.zeros(4, 0)).item() == 40

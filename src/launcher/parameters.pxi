@@ -137,12 +137,15 @@ cdef class Parameter:
     cdef void bind(self, DLTensor* tensor, int64_t* slots, char* strengths) noexcept:
         cdef int dim
         cdef int64_t size = (tensor.bits * tensor.lanes + 7) // 8, reach = size
+        cdef bint matters
         for dim in range(self.rank):
             (<Size>self.shape[dim]).bind(self.extent(tensor, dim), slots, strengths, 2)
-            if self.strides is not None:
-                # The stride of a dim with one element is arbitrary, so any other source wins.
-                (<Size>self.strides[dim]).bind(self.stride(tensor, dim), slots, strengths, 1 + (tensor.shape[dim] > 1))
             reach = reach + (tensor.shape[dim] - 1) * tensor.strides[dim] * size if tensor.shape[dim] and reach else 0
+        if self.strides is not None:
+            for dim in range(self.rank):
+                # The stride of a dim with one element, or of an empty tensor, is arbitrary, so any other source wins.
+                matters = tensor.shape[dim] > 1 and reach != 0
+                (<Size>self.strides[dim]).bind(self.stride(tensor, dim), slots, strengths, 1 + matters)
         slots[self.slot] = slots[self.slot + 1] = <int64_t>tensor.data + tensor.byte_offset
         slots[self.slot + 2] = slots[self.slot] + reach
 

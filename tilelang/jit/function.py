@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import FrameType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilelang.errors import ArgumentError, CompileError
@@ -19,6 +21,7 @@ from tilelang.jit.fingerprint import fingerprint
 from tilelang.jit.kernel import JITKernel, compile
 from tilelang.language.eager import EagerFunction, Interface
 from tilelang.runtime._launcher import call_key
+from tilelang.runtime.signature import has_arbitrary_stride
 from tilelang.runtime.untraced import untraced
 
 _REMEMBERED_CALLS = 4096
@@ -30,7 +33,14 @@ def _key(value: Any) -> Any:
         return type(value), *map(_key, value)
     if isinstance(value, dict):
         return dict, *((_key(name), _key(item)) for name, item in value.items())
-    return type(value), repr(value) if isinstance(value, float) else value
+    if isinstance(value, frozenset) or dataclasses.is_dataclass(value):
+        return value, repr(value)
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+
+def _seen_from_python(value: Any) -> Any:
+    """All of an argument that a build may depend on, short of a tensor's elements."""
+    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else _key(value)
 
 
 class JITFunction:
@@ -60,6 +70,7 @@ class JITFunction:
         }
         self._interfaces: dict[Any, Interface] = {}
         self._kernels: dict[Any, JITKernel] = {}
+        self._by_program: dict[str | None, JITKernel] = {}
         self.run_time_parameters = frozenset(self._eager.in_signature if self._eager else ())
         self._names = tuple(self.signature.parameters)
         self._calls: dict[Any, Any] = {}
@@ -111,7 +122,7 @@ class JITFunction:
     def with_options(self, options: dict[str, Any]) -> JITFunction:
         """The same function, compiled with other options."""
         other = copy.copy(self)
-        other.options, other._kernels, other._calls = options, {}, {}
+        other.options, other._kernels, other._by_program, other._calls = options, {}, {}, {}
         return other
 
     def _compile(self, func: ir.PrimFunc) -> JITKernel:
@@ -160,8 +171,10 @@ class JITFunction:
     def _specialisation(self, arguments: dict[str, Any], sizes: dict[str, int]) -> tuple[JITKernel, Interface]:
         eager = self._eager
         assert eager is not None
-        outline = tuple(
-            (value.dtype, value.ndim)
+        outline: Any = tuple(
+            _seen_from_python(value)
+            if name in eager.in_body and name in eager.read_early
+            else (value.dtype, value.ndim)
             if isinstance(value, torch.Tensor)
             else value is None
             if name in eager.in_signature or name in eager.in_body
@@ -169,25 +182,24 @@ class JITFunction:
             for name in eager.parameters
             for value in [arguments.get(name)]
         )
-        interface = self._lookup(self._interfaces, outline)
-        if interface is None:
-            interface = self._interfaces[outline] = eager.interface(arguments)
+        # Only an interface tells which arguments stay Python values, and those can change it.
+        for _ in range(2):
+            interface = self._lookup(self._interfaces, outline)
+            if interface is None:
+                interface = self._interfaces[outline] = eager.interface(arguments)
+            unannotated = (name for name in eager.parameters if name not in interface.arguments)
+            outline = outline, *(_seen_from_python(arguments.get(name)) for name in unannotated)
         constants = _constants(interface, arguments) | sizes
-        looked_at = tuple((arguments[name].shape, arguments[name].stride()) for name in interface.inspected)
-        unannotated = tuple(
-            (value.shape, value.stride()) if isinstance(value, torch.Tensor) else _key(value)
-            for name in eager.parameters
-            for value in [arguments.get(name)]
-            if name not in interface.arguments
-        )
-        key: Any = outline, tuple(constants.items()), looked_at, unannotated
-        if self._lookup(self._kernels, key) is None:
+        key = outline, tuple(constants.items()), *(_seen_from_python(arguments[name]) for name in interface.inspected)
+        kernel = self._lookup(self._kernels, key)
+        if kernel is None:
             func = eager.build(arguments, constants)
-            if eager.reads_values:
-                key = fingerprint(func)
-            if key is None or key not in self._kernels:
-                self._kernels[key] = self._compile(func)
-        return self._kernels[key], interface
+            identity = fingerprint(func)
+            if identity is None or identity not in self._by_program:
+                self._by_program[identity] = self._compile(func)
+            kernel = self._by_program[identity]
+            self._kernels[identity if eager.reads_values else key] = kernel
+        return kernel, interface
 
 
 def _eager_form(function: Any, defining_frame: FrameType | None) -> EagerFunction | None:
@@ -201,6 +213,7 @@ def _eager_form(function: Any, defining_frame: FrameType | None) -> EagerFunctio
 def _constants(interface: Interface, arguments: Mapping[str, Any]) -> dict[str, int]:
     """Each `T.const`, from the first tensor that carries it. The launcher checks the others."""
     found: dict[str, int] = {}
+    guesses: dict[str, int] = {}
     for constant, name, is_stride, dim in interface.constants:
         tensor = arguments.get(name)
         if tensor is None or constant in found:
@@ -212,8 +225,9 @@ def _constants(interface: Interface, arguments: Mapping[str, Any]) -> dict[str, 
                 else f"is a {type(tensor).__name__}"
             )
             raise ArgumentError(f"`{name}` must be a tensor with at least {dim + 1} dims, but {actual}")
-        found[constant] = tensor.stride(dim) if is_stride else tensor.shape[dim]
-    return found
+        table = guesses if is_stride and has_arbitrary_stride(tensor, dim) else found
+        table.setdefault(constant, tensor.stride(dim) if is_stride else tensor.shape[dim])
+    return guesses | found
 
 
 def jit(

@@ -145,6 +145,8 @@ class EagerFunction:
         self.in_body = {
             target.id for target in annotated if isinstance(target, ast.Name) and target.id in self.parameters
         }
+        self.read_early = _read_before_annotation(definition_of(function))
+        """Names that the body may use as Python values before it annotates them."""
         called = {
             getattr(node.func, "attr", getattr(node.func, "id", "")) for node in nodes if isinstance(node, ast.Call)
         }
@@ -200,6 +202,16 @@ class EagerFunction:
                 return rewritten(self.function)(activation, **passed | declared) if with_body else None
         finally:
             _constants.reset(token)
+
+
+def _read_before_annotation(root: ast.AST) -> set[str]:
+    nodes = list(ast.walk(root))
+    annotations = (node for node in nodes if isinstance(node, ast.AnnAssign) and node.value is None)
+    declared = {ast.unparse(node.target): node.end_lineno or 0 for node in sorted(annotations, key=lambda n: n.lineno)}
+    # Every build is chosen by its tensors' types.
+    typed = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "dtype"}
+    reads = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+    return {node.id for node in reads if node not in typed and node.lineno <= declared.get(node.id, 0)}
 
 
 def _own_nodes(root: ast.AST) -> list[ast.AST]:

@@ -24,6 +24,11 @@ def storage_of(dtype: str) -> tuple[torch.dtype, int, int]:
     return getattr(torch, _TORCH_NAMES.get(base, base)), packing, lanes
 
 
+def has_arbitrary_stride(tensor: torch.Tensor, dim: int) -> bool:
+    """Whether no element's address depends on this stride."""
+    return tensor.shape[dim] == 1 or 0 in tensor.shape
+
+
 def _truncated_quotient(a: Any, b: Any) -> Any:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
@@ -163,7 +168,7 @@ class Signature:
                         slot, scale, offset, _ = size["binds"]
                         if packing != lanes and value.ndim - 1 <= place < 2 * value.ndim - 1:
                             actual = actual * packing // lanes
-                        is_arbitrary = place >= value.ndim and value.shape[place - value.ndim] == 1
+                        is_arbitrary = place >= value.ndim and has_arbitrary_stride(value, place - value.ndim)
                         (guesses if is_arbitrary else slots).setdefault(slot, (actual - offset) // scale)
         return guesses | slots
 
