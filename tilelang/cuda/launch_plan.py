@@ -85,6 +85,7 @@ class _Planner(Formulas):
             holds = walk.substitute(ir.Or(ir.negate(condition), stmt.value.args[0]), values)
             self.checks.append({"holds": self.postfix(holds), "message": str(stmt.value.args[1].value)})
         elif type(stmt) is ir.IfThenElse:
+            self.postfix(walk.substitute(stmt.condition, values))  # So that a refusal names this line.
             for side, test in zip(walk.children(stmt), (stmt.condition, ir.negate(stmt.condition)), strict=False):
                 yield from self.launches(side, ir.all_of([condition, test]), values)
         elif trips is not None and trips <= _MAX_HOST_LOOP:

@@ -286,4 +286,6 @@ def evaluate(expr: Expr, values: Mapping[Expr, Any]) -> Any:
     if any(argument is None for argument in arguments):
         return None
     with np.errstate(divide="ignore"):
-        return function(*arguments)
+        value = function(*arguments)
+    loses_bits = type(expr) is ir.LShift and ir.dtype_of(expr) == "int32"
+    return (value + 2**31) % 2**32 - 2**31 if loses_bits else value
