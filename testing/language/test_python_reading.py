@@ -5,6 +5,7 @@ import torch
 
 import tilelang.language as T
 from tilelang.errors import LanguageError, TileLangWarning
+from tilelang.language import readings
 
 INPUT = [3, -7, 0, 12]
 
@@ -190,6 +191,36 @@ def test_loads_in_containers_keep_their_value(on):
             Y[8] = last["value"]
 
     assert run(on, body, 9) == [3, 8, 6, -1, 5, 2, 12, -7, 1]
+
+
+def test_an_element_stays_an_origin_with_the_index_that_it_had(on):
+    @T.macro
+    def move(source, target):
+        T.copy(source, target)
+
+    def body(X, Y):
+        for source, at in ((X[0], 0), (X[2], 2)):
+            move(source, Y[at : at + 2])
+        gathered, later = X[X[2] + 1], {"origin": Y[X[2]]}
+        X[2] = 2
+        move(gathered, Y[4:6])
+        for _ in range(1):
+            move(later["origin"], Y[6:8])
+
+    assert run(on, body, 8) == [3, -7, 0, 12, -7, 2, 3, -7]
+
+
+def test_many_held_loads_take_linear_work(monkeypatch):
+    looked_at, effects_of = [], readings.effects_of
+    monkeypatch.setattr(readings, "effects_of", lambda stmt: looked_at.append(stmt) or effects_of(stmt))
+
+    def body(X, Y):
+        local = T.alloc_local(100, T.int32)
+        for place, value in enumerate([X[place] for place in range(100)]):
+            local[place] = value
+
+    kernel_of(body)
+    assert 0 < len(looked_at) <= 100
 
 
 def test_and_and_or_give_an_operand(on):

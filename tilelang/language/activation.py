@@ -175,10 +175,7 @@ class Activation:
 
     def _unmarked(self, marked: _Marked) -> Any:
         value = values.as_read(marked.value)
-        if value is marked.value:
-            return marked.variable
-        self.builder.origins[value] = marked.value  # A T.Ref parameter still gets the variable.
-        return value
+        return marked.variable if value is marked.value else value
 
     # Operators
 

@@ -216,8 +216,7 @@ class Builder:
         var = self.define(name, ir.dtype_of(value))
         self.emit(ir.Bind(var, value, user_span()))
         self.facts.bind_value(var, value)
-        if isinstance(value, ir.TensorLoad) and all(map(walk.is_pure, value.indices)):
-            self.origins[var] = value
+        self.readings.note_origin(var, value)
         return var
 
     def finish(self) -> ir.PrimFunc:

@@ -6,6 +6,8 @@ A load is only an expression until some statement uses it. In `x[0] + macro()`, 
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -34,6 +36,10 @@ class Readings:
         self._moments: dict[Expr, _Moment] = {}
         self._names: dict[Expr, Expr] = {}
         self._inserted: dict[tuple[Frame, int], list[Stmt]] = {}
+        self._stores: dict[Buffer | None, list[int]] = defaultdict(list)
+        """For each storage, the numbers of the statements that may change it, in order."""
+        self._opaque: list[int] = []
+        self._indexed = 0
 
     def note(self, expr: Expr) -> Expr:
         """Record that the program evaluates `expr` now."""
@@ -50,6 +56,16 @@ class Readings:
         """`expr`, with a name in the place of each part that might give another value by now."""
         return self._as_read_at(self._now(), expr) if self._moments else expr
 
+    def note_origin(self, name: Expr, value: Expr, moment: _Moment | None = None) -> None:
+        """Let the name of a loaded element still serve as a tile's origin, with its indices as they were."""
+        if isinstance(value, ir.TensorLoad):
+            indices = list(value.indices)
+            for dim, index in enumerate(indices):
+                if not walk.is_pure(index):  # A copy, as the program may hold the index in a T.meta_var.
+                    indices[dim] = walk.with_operands(index, walk.operands(index))
+                    self._moments[indices[dim]] = moment or self._now()
+            self._builder.origins[name] = ir.load(value.source, indices)
+
     def _now(self) -> _Moment:
         frame = self._builder.frames[-1]
         return _Moment(frame, len(frame.statements), len(self._builder.emitted))
@@ -64,6 +80,7 @@ class Readings:
             value = walk.map_operands(expr, lambda operand: self._as_read_at(then, operand))
             self._names[expr] = self._builder.define("earlier", ir.dtype_of(expr), then.frame)
             self._statements_at(then).append(self._builder.binding(self._names[expr], value))
+            self.note_origin(self._names[expr], value, then)
         return self._names[expr]
 
     def _may_have_changed(self, expr: Expr, then: _Moment, now: _Moment) -> bool:
@@ -74,9 +91,23 @@ class Readings:
         read = {self._storage(buffer) for buffer in expression_effects(expr).reads}
         if is_repeated:  # The rest of the loop's body is still unknown.
             return bool(read)
-        effects = [effects_of(stmt) for stmt in self._builder.emitted[then.emitted : now.emitted]]
-        is_shared = any(buffer is None or ir.space_of(buffer) == ir.SHARED for buffer in read)
-        return any((is_shared and item.opaque) or read & set(map(self._storage, item.writes)) for item in effects)
+        if not read:
+            return False
+        self._index_statements()
+        changes = [self._stores[storage] for storage in read]
+        if any(storage is None or ir.space_of(storage) == ir.SHARED for storage in read):
+            changes.append(self._opaque)
+        return any(bisect_left(numbers, then.emitted) < bisect_left(numbers, now.emitted) for numbers in changes)
+
+    def _index_statements(self) -> None:
+        emitted = self._builder.emitted
+        for number in range(self._indexed, len(emitted)):
+            effects = effects_of(emitted[number])
+            for buffer in effects.writes:
+                self._stores[self._storage(buffer)].append(number)
+            if effects.opaque:
+                self._opaque.append(number)
+        self._indexed = len(emitted)
 
     def _storage(self, buffer: Buffer) -> Buffer | None:
         """None for all of global memory, since arguments may overlap."""
