@@ -1,5 +1,7 @@
 """Names, containers and operators mean in a kernel what they mean in Python, or the kernel is refused."""
 
+import types
+
 import pytest
 import torch
 
@@ -259,6 +261,53 @@ def test_assigning_an_item_stores_to_its_variable(on):
         Y[3], Y[4] = old, sums[0]
 
     assert run(on, body, 5) == [8, 0, 1, 8, 0]
+
+
+def test_variables_in_a_list_pass_their_values(on):
+    @T.macro
+    def doubled(number):
+        number = number * 2
+        return number
+
+    def body(X, Y):
+        window, pair = [T.alloc_var(T.int32) for _ in (0, 1)], [T.alloc_var(T.int32, start) for start in (0, 1)]
+        chosen = T.alloc_var(T.int32)
+        for i in range(4):
+            window[0] = window[1]
+            window[1] = X[i]
+            pair[0], pair[1] = pair[1], pair[0] + pair[1]
+            if i == 2:
+                chosen = window[0]
+        Y[0], Y[1], Y[2], Y[3] = *window, *pair
+        Y[4], Y[5], Y[6] = chosen, doubled(pair[1]), pair[1]
+        for place in (0, 1):
+            total = pair[place]
+            for i in range(2):
+                total += X[i]
+        Y[7], Y[8] = pair
+
+    assert run(on, body, 9) == [0, 12, 3, 5, -7, 10, 5, -1, 1]
+
+
+def test_variables_in_an_object_pass_their_values(on):
+    class Running:
+        def __init__(self):
+            self.most, self.rises = T.alloc_var(T.int32), T.alloc_var(T.int32)
+
+    outlives_kernels = types.SimpleNamespace()
+
+    def body(X, Y):
+        state = Running()
+        for i in range(4):
+            previous = state.most
+            state.most = T.max(previous, X[i])
+            state.rises += state.most > previous
+        state.most, state.rises = state.rises, state.most
+        outlives_kernels.total = T.alloc_var(T.int32, 5)
+        Y[0], Y[1], Y[2] = state.most, state.rises, outlives_kernels.total
+
+    kernel_of(body, 3)
+    assert run(on, body, 3) == [2, 12, 5]
 
 
 def test_enumerate_of_a_run_time_loop_is_refused():

@@ -33,6 +33,16 @@ class _Marked:
     value: Expr
 
 
+@dataclass(frozen=True)
+class _Taken:
+    """A mutable scalar that an assignment takes from a container or an object, and its value at that time."""
+
+    variable: Variable
+    value: Expr
+    is_stored_to: bool
+    """Whether the function goes on to use the assigned name as a variable."""
+
+
 def _is_scalar(value: Any) -> bool:
     return ir.is_expr(value) or isinstance(value, int | float)
 
@@ -50,6 +60,8 @@ class Activation:
         self.builder = builder
         self.depth = len(builder.frames)
         self.bindings = {name: Binding(value, builder.frames[-1]) for name, value in arguments.items()}
+        self.aliases: set[str] = set()
+        """The names that stand for a variable which was taken from elsewhere."""
 
     # Names
 
@@ -81,17 +93,26 @@ class Activation:
         for place, item in enumerate(value) if type(value) in (tuple, list) and self.builder.unassigned else ():
             self.name_buffers(f"{name}_{place}", item)
 
+    def take(self, value: Any, is_stored_to: bool) -> Any:
+        """The source of an assignment, when it is no new variable. `hold` cannot tell that for one without a name."""
+        return _Taken(value, value[0], is_stored_to) if isinstance(value, Variable) and not value.is_named else value
+
     def assign(self, name: str, value: Any) -> Any:
         self.builder.name_hints = []
+        old = self.bindings.get(name)
+        while old is not None and not old.frame.is_open:
+            old = old.earlier
+        if type(value) is _Taken:
+            has_own_variable = old is not None and isinstance(old.value, Variable) and name not in self.aliases
+            is_alias = value.is_stored_to and not has_own_variable
+            self.aliases |= {name} if is_alias else set()
+            value = value.variable if is_alias else value.value
         self.name_buffers(name, value)
         if isinstance(value, control.meta_var):
             return self.bind(name, value.value)
         if isinstance(value, Variable) and not value.is_named:
             value.is_named = True
             return self.bind(name, value)
-        old = self.bindings.get(name)
-        while old is not None and not old.frame.is_open:
-            old = old.earlier
         value = values.unwrap(value)
         if old is not None and isinstance(old.value, Variable) and _is_scalar(value):
             store(old.value, value)
@@ -129,6 +150,8 @@ class Activation:
 
     def set_item(self, value: Any, container: Any, key: Any) -> None:
         old = _variable_in(container, key)
+        if type(value) is _Taken:
+            value = value.value if old is not None or isinstance(container, Buffer | Variable) else value.variable
         is_new_variable = isinstance(value, Variable) and not value.is_named
         if old is not None and _is_scalar(values.unwrap(value)) and not is_new_variable:
             if not old.is_named:
@@ -144,7 +167,11 @@ class Activation:
 
     def set_attribute(self, value: Any, owner: Any, name: str) -> None:
         old = getattr(owner, name, None)
-        if isinstance(old, Variable):
+        is_new_variable = isinstance(value, Variable) and not value.is_named
+        if type(value) is _Taken:
+            value = value.value if isinstance(old, Variable) else value.variable
+        # An object may outlive a kernel, and get a new variable in the next.
+        if isinstance(old, Variable) and (not is_new_variable or old.source in self.builder.kernel("A store").buffers):
             store(old, value)
             return
         held = self.hold(value, name)

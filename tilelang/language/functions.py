@@ -100,11 +100,15 @@ class Macro:
         activation = Activation(builder, {})
         arguments = {
             name: activation.bind(
-                name, _reference(name, value) if name in self.references else activation.hold(value, name)
+                name, _reference(name, value) if name in self.references else activation.hold(_by_value(value), name)
             )
             for name, value in bound.arguments.items()
         }
         return rewritten(self.function)(activation, **arguments)
+
+
+def _by_value(value: Any) -> Any:
+    return value[0] if isinstance(value, Variable) else value
 
 
 def _reference(name: str, value: Any) -> Any:

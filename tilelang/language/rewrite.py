@@ -25,6 +25,7 @@ _OPERATORS = {
     ast.NotEq: "ne", ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in", ast.NotIn: "not in",
     ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not_",
 }  # fmt: skip
+_PLACES = (ast.Name, ast.Subscript, ast.Attribute)
 _UNTOUCHED = (
     ast.Pass,
     ast.Raise,
@@ -64,9 +65,8 @@ def _compile(keyed: _Keyed) -> CodeType:
     original = keyed.function.__code__
     tree = definition_of(keyed.function)
     names = [arg.arg for arg in ast.walk(tree.args) if isinstance(arg, ast.arg)]
-    tree.body = _Rewriter(original.co_filename, {*original.co_varnames, *original.co_cellvars}, set(names)).block(
-        tree.body
-    )
+    local_names = {*original.co_varnames, *original.co_cellvars}
+    tree.body = _Rewriter(original.co_filename, local_names, set(names), _used_as_variables(tree)).block(tree.body)
     tree.decorator_list, tree.returns, tree.name = [], None, "_tl_body"
     # The caller binds arguments and defaults, and passes every parameter by keyword.
     tree.args = ast.arguments(
@@ -126,15 +126,41 @@ def _pair_up(targets: ast.Tuple, values: ast.Tuple) -> bool:
     return len(targets.elts) == len(values.elts) and not any(isinstance(item, ast.Starred) for item in values.elts)
 
 
+def _takings(node: ast.Assign | ast.AnnAssign) -> dict[ast.expr, ast.expr]:
+    """For each source of an assignment that only names something which exists, its target."""
+    target, *others = node.targets if isinstance(node, ast.Assign) else [node.target]
+    pairs = [(node.value, target)]
+    if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple) and _pair_up(target, node.value):
+        pairs = list(zip(node.value.elts, target.elts, strict=True))
+    return {
+        value: place
+        for value, place in pairs
+        if not others and isinstance(value, _PLACES) and isinstance(place, _PLACES)
+    }
+
+
+def _used_as_variables(function: ast.AST) -> set[str]:
+    """The names that are indexed, or assigned anything but what `_takings` covers."""
+    nodes = list(ast.walk(function))
+    takers = {
+        name for node in nodes if isinstance(node, ast.Assign | ast.AnnAssign) for name in _takings(node).values()
+    }
+    stored = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store) and node not in takers)
+    indexed = (node.value for node in nodes if isinstance(node, ast.Subscript))
+    return {node.id for node in (*stored, *indexed) if isinstance(node, ast.Name)}
+
+
 def _has_call(*nodes: ast.AST) -> bool:
     return any(isinstance(inner, ast.Call) for node in nodes for inner in ast.walk(node))
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, local_names: set[str], parameters: set[str]) -> None:
+    def __init__(self, file: str, local_names: set[str], parameters: set[str], used_as_variables: set[str]) -> None:
         self.file = file
         self.tracked = local_names
         self.parameters = parameters
+        self.used_as_variables = used_as_variables
+        self.takings: dict[ast.expr, ast.expr] = {}
         self.loops: list[str] = []
         self.temporaries: Iterator[str] = (f"_tl_{number}" for number in itertools.count())
 
@@ -165,7 +191,7 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.Expr(_hook("discard", self.visit(node.value)))]
 
     def statement_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        first = node.targets[0]
+        first, self.takings = node.targets[0], _takings(node)
         hint = [ast.Expr(_hook("hint", _names_in(first)))] if isinstance(node.value, ast.Call) else []
         if isinstance(first, ast.Tuple) and isinstance(node.value, ast.Tuple) and _pair_up(first, node.value):
             hints = [_hook("hint", _names_in(name)) for name in first.elts]
@@ -283,6 +309,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr):
             raise self.unsupported(node, "`yield`, `await` or `:=`")
+        if (target := self.takings.pop(node, None)) is not None:  # type: ignore[call-overload]
+            return _hook("take", super().visit(node), getattr(target, "id", None) in self.used_as_variables)
         return super().visit(node)
 
     def in_order(self, operands: list[ast.expr], hints: Sequence[ast.expr] = ()) -> list[ast.expr]:
