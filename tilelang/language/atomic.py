@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilelang.errors import DTypeError
+from tilelang.errors import DTypeError, ShapeError
 from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr
 from tilelang.language import values, vectors
-from tilelang.language.buffers import Buffer, Slice, as_region, frozen
+from tilelang.language.buffers import Buffer, Slice, as_region, elements_at, frozen
 from tilelang.language.builder import current, refuse, user_span
 from tilelang.language.copy_op import emit_copy
 
@@ -33,6 +33,10 @@ def _update(operator: str, dst: Any, value: Any, memory_order: str | None, retur
         or (operator == "or" and dtypes.is_float(region.dtype))
     ):
         raise refuse(f"{what} does not work on {region.dtype}", error=DTypeError)
+    if (count := vectors.lane_count(value)) > 1:
+        if region.shape and not ir.same(region.shape, (count,)):
+            raise refuse(f"A {ir.dtype_of(value)} does not fit in a window of {region.shape}", error=ShapeError)
+        return _update_lanes(operator, dst, vectors.unpack(builder.snapshot(value), count), order, return_prev)
     is_tile = isinstance(value, Buffer | Slice)
     if return_prev and (is_tile or region.shape):
         raise refuse(f"{what} can return the old value of one element only")
@@ -54,6 +58,12 @@ def _update(operator: str, dst: Any, value: Any, memory_order: str | None, retur
         return builder.snapshot(call, builder.take_name("previous"))
     builder.evaluate(call, what)
     return None
+
+
+def _update_lanes(operator: str, dst: Any, lanes: list[Expr], memory_order: str | None, return_prev: bool) -> Expr:
+    targets = elements_at(dst, len(lanes), f"The destination of T.atomic_{operator}")
+    old = [_update(operator, to, lane, memory_order, return_prev) for to, lane in zip(targets, lanes, strict=True)]
+    return vectors.pack(old) if return_prev else None
 
 
 def atomic_add(
@@ -94,14 +104,9 @@ def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
 
 
 def _add_lanes(dst: Any, value: Any, count: int, return_prev: bool) -> Expr:
-    def elements(operand: Any) -> list[Expr]:
-        region = frozen(as_region(operand, f"An operand of T.atomic_addx{count}"))
-        *row, column = region.starts
-        return [ir.load(region.buffer, [*row, column + lane]) for lane in range(count)]
-
-    addends = vectors.unpack(value, count) if vectors.lane_count(value) > 1 else elements(value)
-    old = [_update("add", to, addend, None, return_prev) for to, addend in zip(elements(dst), addends, strict=True)]
-    return vectors.pack(old) if return_prev else None
+    is_vector, what = vectors.lane_count(value) > 1, f"An operand of T.atomic_addx{count}"
+    addends = vectors.unpack(value, count) if is_vector else elements_at(value, count, what)
+    return _update_lanes("add", dst, addends, None, return_prev)
 
 
 def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Expr:

@@ -12,6 +12,7 @@ import tvm
 from tilelang.errors import DTypeError, ShapeError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
+from tilelang.ir.facts import INDEX_TYPES, Facts
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
 from tilelang.language import values, vectors
@@ -104,8 +105,20 @@ class Buffer(tvm.runtime.ObjectConvertible):
 
     def _position(self, index: Any, dim: int) -> Expr:
         index = values.integer(index, "An index")
-        from_end = type(index) is not ir.Var and current().facts.bounds(index)[1] < 0
-        return index + self.shape[dim] if from_end else index
+        return index + self.shape[dim] if type(index) is not ir.Var and self._counts_from_end(index) else index
+
+    def _counts_from_end(self, index: Expr) -> bool:
+        """`-1` and `-i - 1` do. In a tensor `i - 8` does not, however short the loop: it is a halo, and is clipped."""
+        facts = current().facts
+        if facts.bounds(index)[1] >= 0:
+            return False
+        if isinstance(index, int) or ir.space_of(self.var) != ir.GLOBAL:
+            return True
+        of_any_size = Facts()
+        for var in walk.variables(index):
+            if ir.dtype_of(var) in INDEX_TYPES and facts.bounds(var)[0] >= 0:
+                of_any_size.bind_size(var)
+        return of_any_size.bounds(index)[1] < 0
 
     def _window(self, item: Any, dim: int) -> tuple[Expr, Expr, int]:
         if not isinstance(item, slice):
@@ -117,7 +130,7 @@ class Buffer(tvm.runtime.ObjectConvertible):
         start = first if item.start is None else values.integer(item.start, "A slice's start")
         stop = end if item.stop is None else values.integer(item.stop, "A slice's end")
         # `[-2:6]` is a window that hangs over the front edge, not one that starts near the end.
-        if item.stop is None or current().facts.bounds(stop)[1] < 0:
+        if item.stop is None or self._counts_from_end(stop):
             start = start if item.start is None else self._position(start, dim)
             stop = stop if item.stop is None else self._position(stop, dim)
         length = stop - start if step > 0 else start - stop
@@ -229,6 +242,15 @@ def tile_at(point: Region, extents: Sequence[Expr]) -> Region:
         message = f"A tile of shape {tuple(extents)} does not fit in `{point.buffer.name}`, which has {rank} dims"
         raise refuse(message, error=ShapeError)
     return Region(point.buffer, point.starts, (1,) * (rank - len(extents)) + tuple(extents))
+
+
+def elements_at(operand: Any, count: int, what: str) -> list[Expr]:
+    """The elements of a slice of that length, or else `count` neighbours from the operand's first."""
+    region = frozen(as_region(operand, what))
+    if ir.same(region.shape, (count,)):
+        return [region.load([lane]) for lane in range(count)]
+    *row, column = region.starts
+    return [ir.load(region.buffer, [*row, column + lane]) for lane in range(count)]
 
 
 def frozen(region: Region) -> Region:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilelang.errors import ShapeError, warn
@@ -11,6 +12,7 @@ from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
 from tilelang.language import values, vectors
+from tilelang.language.allocate import alloc_fragment
 from tilelang.language.buffers import Buffer, Slice, as_point, as_region, frozen, store_lanes, tile_at
 from tilelang.language.builder import current, refuse, user_location, user_span
 
@@ -132,12 +134,29 @@ def assign_slice(target: Slice, value: Any) -> None:
 def transpose(src: Any, dst: Any) -> None:
     """Copy a matrix with its two dims swapped."""
     source, target = frozen(as_region(src, "The source of T.transpose")), frozen(as_region(dst, "Its destination"))
-    if len(source.shape) != 2 or not ir.same(source.shape, target.shape[::-1]):
+    if len(source.shape) > 2 or not ir.same(source.shape, target.shape[::-1]):
         raise refuse(f"T.transpose cannot turn {source.shape} into {target.shape}", error=ShapeError)
     builder, span = current(), user_span()
     builder.require_collective("T.transpose")
-    builder.emit(
-        parallel(
-            target.shape, lambda i, j: ir.store(target.buffer, target.indices((i, j)), source.load((j, i)), span), span
-        )
-    )
+
+    def move(to: Region, element: Callable[[Sequence[Expr]], Expr]) -> None:
+        builder.emit(parallel(to.shape, lambda *at: ir.store(to.buffer, to.indices(at), element(at), span), span))
+
+    if not _may_overlap(source, target):
+        move(target, lambda at: source.load(at[::-1]))
+        return
+    builder.name_hints = [f"{source.buffer.name}_transposed"]
+    staging = Region.whole(alloc_fragment(target.shape, source.dtype).var)
+    move(staging, lambda at: source.load(at[::-1]))
+    move(target, staging.load)
+
+
+def _may_overlap(source: Region, target: Region) -> bool:
+    """Windows of run-time shape fit in no registers, and are trusted to be apart unless they start together."""
+    builder = current()
+    views = builder.views | builder.kernel("T.transpose").views
+    if len({views.get(region.buffer, region.buffer) for region in (source, target)}) > 1:
+        return False
+    if not all(isinstance(extent, int) for extent in target.shape):
+        return ir.same(source.starts, target.starts)
+    return not builder.facts.are_apart(source, target)

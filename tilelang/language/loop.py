@@ -164,11 +164,13 @@ def Persistent(
         tile = position(counter)
         if len(shape) == 1:
             return tile
-        rows, columns = math.prod(shape[:-1]), shape[-1]
+        # The body of an empty loop is built too, and must not divide by 0.
+        *outer, columns = (max(extent, 1) if isinstance(extent, int) else extent for extent in shape)
+        rows = math.prod(outer)
         first = tile // (rows * group_size) * group_size
         width = group_size if ir.static(columns % group_size) == 0 else ir.minimum(group_size, columns - first)
         within = tile % (rows * group_size)
-        found = (*ir.unflatten(within // width, shape[:-1]), first + within % width)
+        found = (*ir.unflatten(within // width, outer), first + within % width)
         return tuple(builder.snapshot(values.simplified(item), "tile") for item in found)
 
     spec.indices = coordinates

@@ -15,7 +15,7 @@ from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import rounding, values
-from tilelang.language.buffers import as_point, as_region, store
+from tilelang.language.buffers import as_point, as_region, elements_at, store
 from tilelang.language.builder import refuse
 from tilelang.language.types import ir_dtype
 from tilelang.language.vectors import lane_count, lanewise, pack
@@ -116,11 +116,10 @@ def dp4a(A: Any, B: Any, C: Any) -> None:
     """Add to `C` the products of the four int8 elements that start at `A` and at `B`."""
     words = []
     for operand in (A, B):
-        point = as_region(operand, "An operand of T.dp4a")
-        if point.dtype != "int8":
-            raise refuse(f"T.dp4a multiplies int8, but got {point.dtype}", error=DTypeError)
-        *row, column = point.starts
-        words.append(reinterpret(pack([ir.load(point.buffer, [*row, column + lane]) for lane in range(4)]), "int32"))
+        lanes = elements_at(operand, 4, "An operand of T.dp4a")
+        if ir.dtype_of(lanes[0]) != "int8":
+            raise refuse(f"T.dp4a multiplies int8, but got {ir.dtype_of(lanes[0])}", error=DTypeError)
+        words.append(reinterpret(pack(lanes), "int32"))
     total = as_region(C, "The result of T.dp4a")
     element = ir.load(total.buffer, total.starts)
     store(element, ir.pure("dp4a", [*words, ir.cast(element, "int32")], "int32"))
