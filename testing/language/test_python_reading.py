@@ -79,9 +79,19 @@ def set_in_a_loop_that_may_be_empty(X, Y):
     Y[0] = width
 
 
+def set_again_after_the_condition_changed(X, Y):
+    if X[0] > 0:
+        flag = 1
+    X[0] = 0
+    if X[0] > 0:
+        flag = 2
+    Y[0] = flag
+
+
 @pytest.mark.parametrize(
     "body",
     [
+        set_again_after_the_condition_changed,
         on_both_sides,
         buffers_on_both_sides,
         set_and_reset,
@@ -113,6 +123,25 @@ def test_a_python_value_that_is_the_same_on_all_paths_can_be_read(on):
         Y[0], Y[1] = shape[0], width
 
     assert run(on, body, 3) == [4, 16, 5]
+
+
+def test_a_name_bound_again_under_the_same_condition_can_be_read(on):
+    @T.prim_func
+    def main(X: T.Tensor(4, T.int32), Y: T.Tensor(3, T.int32)):
+        with T.Kernel(1, threads=1):
+            kept = T.alloc_local(1, T.int32)
+            kept[0] = X[3]
+            Y[2] = kept[0]
+        with T.Kernel(1, threads=1):
+            first = X[0]
+            for half in (0, 1):
+                if first > 0:
+                    kept = T.alloc_local(1, T.int32)
+                    kept[0] = X[half]
+                if first > 0:
+                    Y[half] = kept[0]
+
+    assert on.compile(main, 1)(on.tensor(INPUT, torch.int32)).tolist() == [3, -7, 12]
 
 
 def test_a_lost_carry_is_diagnosed_when_an_inner_loop_read_it():

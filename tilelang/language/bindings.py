@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilelang.ir import nodes as ir
-from tilelang.language.buffers import Variable
+from tilelang.language.buffers import Buffer, Variable
 from tilelang.language.builder import Frame, out_of_scope
 
 
@@ -28,19 +28,24 @@ class Binding:
 
     def replaced(self, value: Any, frame: Frame) -> Binding:
         """The binding that an assignment in `frame` makes."""
-        certain = frame
-        while (certain.always_runs or not certain.is_control) and certain.parent is not None:
-            certain = certain.parent
         survivors = (
             old
             for old in self.history()
-            if old.frame is not frame and not (old.has_ended and certain in old.frame.path())
+            if old.frame is not frame and not old.is_gone and not (old.has_ended and frame.runs_whenever(old.frame))
         )
         return Binding(value, frame, next(survivors, None))
 
     @property
     def has_ended(self) -> bool:
         return self.frame.is_control and not self.frame.is_open
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether this names on-chip memory of an earlier kernel."""
+        is_on_chip = isinstance(self.value, Variable) or (
+            isinstance(self.value, Buffer) and ir.space_of(self.value.var) != ir.GLOBAL
+        )
+        return is_on_chip and any(frame.kind == "kernel" and not frame.is_open for frame in self.frame.path())
 
     def reaching(self, name: str) -> Binding:
         """The binding that a read sees now. It is refused if that depends on the path taken at run time."""

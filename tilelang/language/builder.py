@@ -64,6 +64,8 @@ class Frame:
     """For a `then` body, its `else` body."""
     always_runs: bool = False
     """Whether this is the body of a loop that is known to get this far at least once."""
+    guard: Expr | None = None
+    """For a `then` body, its condition."""
 
     def path(self) -> Iterator[Frame]:
         """This frame and those around it, from the inside out."""
@@ -71,6 +73,14 @@ class Frame:
         while frame is not None:
             yield frame
             frame = frame.parent
+
+    def runs_whenever(self, other: Frame) -> bool:
+        """Whether every path through `other` takes this frame too."""
+        if self.parent is None or self in other.path():
+            return True
+        is_tested = self.guard is not None and walk.is_pure(self.guard)
+        is_implied = is_tested and any(at.guard is not None and ir.same(at.guard, self.guard) for at in other.path())
+        return (self.always_runs or not self.is_control or is_implied) and self.parent.runs_whenever(other)
 
     @property
     def is_control(self) -> bool:

@@ -34,7 +34,7 @@ class Branch:
             self.builder.frames[-1].statements.pop()
         with self.builder.frame("branch") as frame:
             if side:
-                self.then = frame
+                self.then, frame.guard = frame, self.condition
             elif self.then is not None:
                 self.then.sibling = frame
             yield

@@ -172,5 +172,6 @@ def ws(*warp_group_idx: int) -> Iterator[None]:
     group = builder.kernel("T.ws").thread_var // WARP_GROUP_THREADS
     condition = ir.negate(ir.all_of(ir.as_expr(group != index) for index in warp_group_idx))
     with builder.frame("branch") as frame:
+        frame.guard = condition
         yield
     builder.emit(ir.when(condition, frame.statements, span=span))
