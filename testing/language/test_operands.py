@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import tilelang.language as T
+from tilelang.errors import TileLangWarning
 
 
-def test_a_halo_is_clipped_however_short_the_loop(on):
-    @T.prim_func
+def test_an_index_that_only_a_short_loop_keeps_negative_warns(on):
     def main(X: T.Tensor(16, T.int32), Y: T.Tensor((5, 4), T.int32)):
         with T.Kernel(1, threads=4) as block:
             tile = T.alloc_shared(16, T.int32)
@@ -16,8 +16,11 @@ def test_a_halo_is_clipped_however_short_the_loop(on):
             for i in T.Parallel(4):
                 Y[1, i], Y[2, i], Y[3, i], Y[4, i] = X[i - 8], X[-i - 1], X[-2], tile[i - 8]
 
-    got = on.compile(main, 1)(on.tensor(range(1, 17), torch.int32))
-    assert got.tolist() == [[0] * 4, [0] * 4, [16, 15, 14, 13], [15] * 4, [9, 10, 11, 12]]
+    with pytest.warns(TileLangWarning, match="counts from the end of `X`") as caught:
+        func = T.prim_func(main)
+    assert {str(warning.message).split("`")[1] for warning in caught} == {"block * 4 - 12", "block * 4 - 8", "i - 8"}
+    got = on.compile(func, 1)(on.tensor(range(1, 17), torch.int32))
+    assert got.tolist() == [[5, 6, 7, 8], [9, 10, 11, 12], [16, 15, 14, 13], [15] * 4, [9, 10, 11, 12]]
 
 
 @pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])

@@ -192,6 +192,17 @@ def test_operands_are_evaluated_from_left_to_right(on):
     assert run(on, body, 14) == [7, 45, -1, 6, 1, 8, 9, 19, 1, 24, 9, -1, 22, 1]
 
 
+def test_keyword_arguments_are_evaluated_in_their_turn(on):
+    def minus(a, b, c=0):
+        return a - b - c
+
+    def body(X, Y):
+        v = T.alloc_var(T.int32)
+        Y[0], Y[1], Y[2] = minus(v, b=bump(v)), minus(b=v, a=bump(v)), minus(v, b=minus(v, b=bump(v)), c=v)
+
+    assert run(on, body, 3) == [-1, 1, 0]
+
+
 def test_loads_in_containers_keep_their_value(on):
     @T.macro
     def push(items, value):

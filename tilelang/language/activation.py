@@ -60,6 +60,7 @@ class Activation:
         self.builder = builder
         self.depth = len(builder.frames)
         self.bindings = {name: Binding(value, builder.frames[-1]) for name, value in arguments.items()}
+        self._keywords: dict[str, Any] = {}
         self.aliases: set[str] = set()
         """The names that stand for a variable which was taken from elsewhere."""
 
@@ -199,6 +200,14 @@ class Activation:
     def in_order(self, *operands: Any) -> list[Any]:
         """The operands as they were when each was evaluated."""
         return [self._unmarked(operand) if type(operand) is _Marked else operand for operand in operands]
+
+    def positional(self, names: tuple[str, ...], *arguments: Any) -> tuple[Any, ...]:
+        """The arguments before those that have these names, which `keywords` gives next."""
+        self._keywords = dict(zip(names, arguments[-len(names) :], strict=True))
+        return arguments[: -len(names)]
+
+    def keywords(self) -> dict[str, Any]:
+        return self._keywords
 
     def _unmarked(self, marked: _Marked) -> Any:
         value = values.as_read(marked.value)

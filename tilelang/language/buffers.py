@@ -9,14 +9,14 @@ from typing import Any
 
 import tvm
 
-from tilelang.errors import DTypeError, ShapeError
+from tilelang.errors import DTypeError, ShapeError, warn
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.facts import INDEX_TYPES, Facts
 from tilelang.ir.nodes import Expr
 from tilelang.ir.region import Region
 from tilelang.language import values, vectors
-from tilelang.language.builder import active, current, refuse, user_span
+from tilelang.language.builder import active, current, refuse, user_location, user_span
 from tilelang.language.old_tvm import adopted
 from tilelang.language.types import dtype
 
@@ -108,17 +108,17 @@ class Buffer(tvm.runtime.ObjectConvertible):
         return index + self.shape[dim] if type(index) is not ir.Var and self._counts_from_end(index) else index
 
     def _counts_from_end(self, index: Expr) -> bool:
-        """`-1` and `-i - 1` do. In a tensor `i - 8` does not, however short the loop: it is a halo, and is clipped."""
+        """A provably negative index does, which may surprise where `i - 8` was meant as a halo."""
         facts = current().facts
         if facts.bounds(index)[1] >= 0:
             return False
-        if isinstance(index, int) or ir.space_of(self.var) != ir.GLOBAL:
-            return True
-        of_any_size = Facts()
-        for var in walk.variables(index):
-            if ir.dtype_of(var) in INDEX_TYPES and facts.bounds(var)[0] >= 0:
-                of_any_size.bind_size(var)
-        return of_any_size.bounds(index)[1] < 0
+        if not isinstance(index, int) and ir.space_of(self.var) == ir.GLOBAL and _is_negative_by_size(index, facts):
+            warn(
+                f"`{index}` counts from the end of `{self.var.name}`, as it is always negative at these sizes; "
+                "to read zeros there instead, test the index",
+                user_location(),
+            )
+        return True
 
     def _window(self, item: Any, dim: int) -> tuple[Expr, Expr, int]:
         if not isinstance(item, slice):
@@ -180,6 +180,15 @@ class Variable(ir.TensorLoad):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store(self, value)
+
+
+def _is_negative_by_size(index: Expr, facts: Facts) -> bool:
+    """Whether a longer loop or a larger grid could lift this index to 0, as for `i - 8` but not `-i - 1`."""
+    of_any_size = Facts()
+    for var in walk.variables(index):
+        if ir.dtype_of(var) in INDEX_TYPES and facts.bounds(var)[0] >= 0:
+            of_any_size.bind_size(var)
+    return of_any_size.bounds(index)[1] >= 0
 
 
 def _lanes_of(vector: Expr) -> list[Expr]:

@@ -362,11 +362,18 @@ class _Rewriter(ast.NodeTransformer):
         """`T.if_then_else` runs only the chosen side, even if that holds a macro or an atomic."""
         is_choice = getattr(node.func, "attr", getattr(node.func, "id", "")) == "if_then_else"
         if not is_choice or node.keywords or len(node.args) != 3 or any(type(arg) is ast.Starred for arg in node.args):
-            node.func, node.args = self.visit(node.func), self.in_order(node.args)
-            node.keywords = [self.visit(keyword) for keyword in node.keywords]
-            return node
+            return self.call_in_order(node)
         function, *sides = map(self.visit, (node.func, *node.args[1:]))
         return _hook("call_choice", function, self.test(node.args[0]), *map(_thunk, sides))
+
+    def call_in_order(self, node: ast.Call) -> ast.Call:
+        """The call stays in the user's frame, so its keywords wait in the activation until Python asks for them."""
+        names, named = tuple(item.arg for item in node.keywords), [item.value for item in node.keywords]
+        function = self.visit(node.func)
+        if None in names or not _has_call(*named) or any(type(arg) is ast.Starred for arg in node.args):
+            return ast.Call(function, self.in_order(node.args), [self.visit(item) for item in node.keywords])
+        positional = _hook("positional", names, *self.in_order([*node.args, *named]))
+        return ast.Call(function, [_spread(positional)], [ast.keyword(None, _hook("keywords"))])
 
     def visit_inner_scope(self, node: ast.AST) -> ast.AST:
         own = {item.arg for item in ast.walk(node) if isinstance(item, ast.arg)}
