@@ -118,6 +118,27 @@ def test_every_term_of_a_product(on, m, n, k, threads, policy, dtype, total):
     assert torch.equal(on.compile(main, -1)(a, b).double(), a.double() @ b.double())
 
 
+@pytest.mark.parametrize("rows", ["none", "int64"])
+def test_a_grid_of_any_size_can_be_reordered(on, rows):
+    m = 0 if rows == "none" else T.dynamic("m", dtype="int64")
+
+    @T.prim_func
+    def main(A: T.Tensor((m, 64), "float16"), B: T.Tensor((128, 64), "float16"), Y: T.Tensor((m, 128), "float32")):
+        with T.Kernel(2, T.ceildiv(m, 64)) as (bx, by):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.use_swizzle(4)
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[by * 64, k * 32], a)
+                T.copy(B[bx * 64, k * 32], b)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, Y[by * 64, bx * 64])
+
+    a, b = (on.randint(-2, 3, count, 64, dtype=torch.float16) for count in (0 if rows == "none" else 150, 128))
+    assert torch.equal(on.compile(main, -1)(a, b), a.float() @ b.float().T)
+
+
 # Options
 
 

@@ -29,7 +29,7 @@ _TYPICAL_SIZE = 4096  # Stands in for a run-time size when only a trend is neede
 
 
 def order_blocks(kernel: Kernel, context: Context) -> None:
-    if _text_reads_the_grid(kernel):
+    if _text_reads_the_grid(kernel) or _has_no_blocks(kernel):
         return
     roles = kernel.notes.get("roles")
     # Blocks that wait for one another rely on the order in which they start.
@@ -48,7 +48,8 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
     if "cluster" in kernel.notes or not (uneven or panel or persistent or too_tall or cluster > 1):
         return
     total = facts.simplify(math.prod(ir.maximum(extent, 0) for extent in extents))
-    block = ir.variable("block")
+    # Both roles bind the block indices, and a variable must have one definition.
+    block, wave, tile = ir.variable("block"), ir.variable("wave"), ir.variable("tile")
 
     def coordinates(tile: Expr) -> list[Stmt]:
         if uneven is not None:
@@ -62,7 +63,6 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
     def over_tiles(body: Stmt) -> Stmt:
         if not persistent:
             return ir.seq(coordinates(block // cluster), body)
-        wave, tile = ir.variable("wave"), ir.variable("tile")
         worker, workers = block // cluster, launched // cluster
         inner = [ir.Bind(tile, wave * workers + worker), *coordinates(tile), body]
         return ir.loop(wave, ir.ceildiv(total - worker, workers), inner, separate_blocks=True)
@@ -89,7 +89,11 @@ def order_blocks(kernel: Kernel, context: Context) -> None:
 
 def may_pair_blocks(kernel: Kernel) -> bool:
     """Whether two blocks can be made to run in step. One that waits for the other would hang."""
-    return not _polls(kernel) and not _text_reads_the_grid(kernel)
+    return not (_polls(kernel) or _text_reads_the_grid(kernel) or _has_no_blocks(kernel))
+
+
+def _has_no_blocks(kernel: Kernel) -> bool:
+    return any(isinstance(extent, int) and extent <= 0 for extent in kernel.grid)
 
 
 def _text_reads_the_grid(kernel: Kernel) -> bool:
