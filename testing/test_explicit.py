@@ -134,6 +134,75 @@ def test_a_copy_under_conditions_that_differ_between_threads_is_issued_once(on, 
     assert torch.equal(on.compile(main, [2])(a, on.zeros(1, dtype=torch.int32)), a)
 
 
+@pytest.mark.parametrize("form", ["return", "continue", "scalar", "named", "else", "unsigned", "in turn", "loaded"])
+def test_a_copy_is_issued_by_a_thread_that_gets_there(on, form):
+    @T.prim_func
+    def main(A: T.Tensor((2, 64), "float32"), Warps: T.Tensor((2,), "int32"), B: T.Tensor((2, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            S = T.alloc_shared((2, 64), "float32")
+            full = T.alloc_barrier([1, 1])
+            tx = T.get_thread_binding()
+            warp = T.alloc_var("int32", tx // 32)
+            if form == "return":
+                if tx < 32:
+                    T.thread_return()
+            for k in T.serial(2):
+                if form == "continue":
+                    if warp != 1:
+                        continue
+                is_mine = tx >= 32 and Warps[k] > 0
+                test = {
+                    "scalar": warp == 1,
+                    "named": is_mine,
+                    "else": not (tx < 32 or Warps[k] < 0),
+                    "unsigned": T.uint32(tx) // 32 == 1,
+                    "in turn": tx >= 32 and tx % 2 == k,
+                    "loaded": warp == Warps[k],
+                }.get(form, True)
+                if test:
+                    T.tma_copy(A[k, :], S[k, :], barrier=full[k])
+                    if tx == {"in turn": 32 + k, "loaded": Warps[k] * 32}.get(form, 32):
+                        T.barrier_arrive(full[k])
+                    T.barrier_wait(full[k], 0)
+                    T.tma_copy(S[k, :], B[k, :])
+
+    a, b = on.randn(2, 64), on.zeros(2, 64)
+    on.compile(main)(a, on.tensor([3, 1], torch.int32), b)
+    assert torch.equal(b, a)
+
+
+@pytest.mark.parametrize("columns", [64, 63])
+def test_a_window_that_follows_the_thread_is_the_leaders(on, columns):
+    @T.prim_func
+    def main(A: T.Tensor((4, columns), "float32"), B: T.Tensor((4, columns), "float32")):
+        with T.Kernel(1, threads=128):
+            S = T.alloc_shared((4, columns), "float32")
+            T.copy(A, S)
+            T.tma_copy(S[3 - T.get_warp_idx(), :], B[T.get_warp_idx(), :])
+
+    a, b = on.randn(4, columns), on.zeros(4, columns)
+    on.compile(main)(a, b)
+    assert torch.equal(b[0], a[3]) and not b[1:].any()
+
+
+@pytest.mark.parametrize("side", ["tensor", "tile"])
+def test_tma_copy_reads_the_safe_value_outside_its_tensor(on, side):
+    @T.prim_func
+    def main(A: T.Tensor((12, 64), "float32"), B: T.Tensor((3, 8, 64), "float32")):
+        with T.Kernel(3, threads=128) as bx:
+            S = T.alloc_shared((8, 64), "float32")
+            full = T.alloc_barrier(128)
+            T.annotate_safe_value({A if side == "tensor" else S: 7})
+            T.tma_copy(A[bx * 8 - 6, 0], S, barrier=full)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(S, B[bx, :, :])
+
+    kernel, a = on.compile(main, -1), on.randn(12, 64)
+    assert torch.equal(kernel(a).view(24, 64), torch.nn.functional.pad(a, (0, 0, 6, 6), value=7))
+    assert "tma_copy: TMA, when" in decisions(kernel)
+
+
 def pipeline(steps=5, stages=2, registers=(40, 232), consumers=2):
     rows, threads = 64 * consumers, 128 * consumers
 

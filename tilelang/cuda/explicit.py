@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilelang.cuda.explicit_copies import CopyPlanner, LeaderCopy, choose_leaders, through_owner
+from tilelang.cuda.explicit_copies import CopyPlanner, LeaderCopy, through_owner
+from tilelang.cuda.explicit_leaders import choose_leaders
 from tilelang.cuda.explicit_waits import WaitResolver, gemm_operands, settle_gemms
 from tilelang.cuda.lowering import device
 from tilelang.errors import ResourceError, UnsupportedError

@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilelang.cuda import tma
 from tilelang.cuda.lowering import Lowering, device
-from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.explicit import BulkCopy, ClusterCopy
-from tilelang.ir.facts import Facts, conjuncts, evaluate
+from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, parallel
 from tilelang.ir.nodes import Expr, Stmt
@@ -29,7 +27,6 @@ from tilelang.transform.empty_work import is_empty
 from tilelang.transform.flatten import panel_address
 from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.shared_memory import BULK_ALIGNMENT, alignment_of
-from tilelang.transform.uniformity import Uniformity
 
 _MAX_UNROLLED_BOXES = 16
 _EVICTIONS = {"evict_first": 1, "evict_last": 2}
@@ -55,7 +52,7 @@ class LeaderCopy(BulkCopy):
     def lower(self, at: Lowering) -> list[Stmt]:
         span, shape, element = self.span, self.tile.shape, ir.variable("element")
         count = math.prod(ir.maximum(extent, 0) for extent in shape)
-        by_hand = [ir.loop(element, count, _move(self, ir.unflatten(element, shape), at.facts), span=span)]
+        by_hand = [ir.loop(element, count, _move(self, ir.unflatten(element, shape), at.kernel, at.facts), span=span)]
         by_hand += [device("fence_proxy_async", span=span)] if self.has_engine and self.is_load else []
         work = [ir.when(self.fits, self.by_engine(at.kernel) if self.box else [], by_hand, span)]
         work += [device("tma_store_commit", span=span)] if self.has_engine and not self.is_load else []
@@ -100,11 +97,20 @@ class LeaderCopy(BulkCopy):
         return issue if isinstance(number, int) else ir.loop(number, math.prod(counts), issue, kind, span)
 
 
-def _move(op: BulkCopy, at: Sequence[Expr], facts: Facts) -> Stmt:
+def _safe_value(op: BulkCopy, kernel: Kernel) -> Expr | None:
+    """What a load reads outside its window, if the program has set that for either side."""
+    known = kernel.notes.get("safe_values", {}) if op.is_load else {}
+    return known.get(op.src.buffer, known.get(op.dst.buffer))
+
+
+def _move(op: BulkCopy, at: Sequence[Expr], kernel: Kernel, facts: Facts) -> Stmt:
     """Copy one element of the tile. Past a shorter window, a load gives zero and a store does nothing."""
     limits = zip(at, op.tile.shape, op.window.shape, strict=True)
     inside = ir.all_of(offset < limit for offset, extent, limit in limits if not facts.proves(extent <= limit))
     value = ir.choose(inside, op.src.load(at), ir.const(0, op.src.dtype)) if op.is_load else op.src.load(at)
+    if (outside := _safe_value(op, kernel)) is not None:
+        exists = ir.all_of([inside, facts.inside(op.src.buffer, op.src.indices(at))])
+        value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
     store = ir.store(op.dst.buffer, op.dst.indices(at), value, op.span)
     return store if op.is_load else ir.when(inside, store, span=op.span)
 
@@ -113,37 +119,9 @@ def _layout(kernel: Kernel, tile: Region) -> Any:
     return kernel.layouts.get(tile.buffer) or SharedLayout(ir.shape_of(tile.buffer), dtypes.bits(tile.dtype))
 
 
-def choose_leaders(kernel: Kernel) -> None:
-    """Tell each `BulkCopy` which thread issues it, and whether the others could help."""
-    uniformity = Uniformity(kernel)
-
-    def passing(condition: Expr, threads: np.ndarray, outcome: bool) -> np.ndarray:
-        for term in conjuncts(condition) if outcome else [condition]:
-            values = evaluate(term, {kernel.thread_var: threads})
-            threads = threads if values is None else threads[np.broadcast_to(values, threads.shape) == outcome]
-        return threads
-
-    def visit(stmt: Stmt, threads: np.ndarray, together: bool) -> Stmt:
-        op, group, kind = ops.tile_op(stmt), Group.match(stmt), type(stmt)
-        if not len(threads) or not effects_of(stmt).opaque:
-            return stmt
-        if isinstance(op, BulkCopy):
-            return op.replace(leader=int(threads[0]), has_helpers=together and not op.leader_scope).to_stmt()
-        if group is not None:
-            threads = threads[(group.start <= threads) & (threads < group.start + group.count)]
-        together = together and not (kind in (ir.IfThenElse, ir.For, ir.While) and uniformity.diverges(stmt))
-        if kind is ir.IfThenElse:
-            sides = zip(walk.children(stmt), (True, False), strict=False)
-            bodies = [visit(side, passing(stmt.condition, threads, outcome), together) for side, outcome in sides]
-            return walk.rebuild(stmt, bodies=bodies)
-        return walk.map_children(stmt, lambda child: visit(child, threads, together))
-
-    kernel.body = visit(kernel.body, np.arange(kernel.threads), not walk.leaves_early(kernel.body))
-
-
 def through_owner(region: Region, kernel: Kernel, facts: Facts) -> Region:
     """A region of a reshaped shared buffer as one of its owner, if it is one, so that the owner may be swizzled."""
-    owner = kernel.views.get(region.buffer)
+    owner = None if region.buffer in kernel.notes.get("safe_values", {}) else kernel.views.get(region.buffer)
     if owner is None or region.space != ir.SHARED or ir.dtype_of(owner) != region.dtype or not region.shape:
         return region
     nest = Nest.build(region.shape, lambda *_: None)
@@ -213,6 +191,10 @@ class CopyPlanner:
             tests += [ir.as_expr(index >= 0) for index in window.starts]
             # The engine clips a store at the next 16 bytes, not at the row's end.
             tests.append(ir.Or(ir.equals(row % per_chunk, 0), ir.as_expr(start + tile.shape[-1] <= row)))
+        elif _safe_value(op, self.kernel) is not None:
+            # The engine can only fill with zeros.
+            corners = window.starts, window.indices([extent - 1 for extent in tile.shape])
+            tests += [facts.inside(window.buffer, corner) for corner in corners]
         return ir.all_of(map(facts.simplify, tests))
 
     def bulk(self, op: BulkCopy, group: Group) -> list[Stmt]:
@@ -232,7 +214,7 @@ class CopyPlanner:
         if not op.has_helpers or not (can_synchronise(group) or group == kernel.all_threads):
             return [leader.to_stmt()]
         # The program orders only the leader, so the barriers extend that to the threads that help it.
-        moves = parallel(tile.shape, lambda *at: _move(op, at, self.facts), span, disable_tma=True)
+        moves = parallel(tile.shape, lambda *at: _move(op, at, kernel, self.facts), span, disable_tma=True)
         commit = [] if op.is_load else [device("commit_stores", span=span)]
         return [group_barrier(span), moves, group_barrier(span), *commit]
 
