@@ -275,8 +275,8 @@ def test_a_gemm_that_cannot_run_in_the_background_still_counts_as_a_group(on):
     torch.testing.assert_close(d, c[:16], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("pending", [0, 1])
-def test_wgmma_gemm_in_a_pipelined_loop(on, pending):
+@pytest.mark.parametrize(("pending", "skips"), [(0, False), (1, False), (1, True)])
+def test_wgmma_gemm_in_a_pipelined_loop(on, pending, skips):
     @T.prim_func
     def main(A: T.Tensor((64, 192), "float16"), C: T.Tensor((64, 64), "float32")):
         with T.Kernel(1, threads=128):
@@ -286,6 +286,8 @@ def test_wgmma_gemm_in_a_pipelined_loop(on, pending):
                 T.copy(A[0, k * 32], a)
                 T.wgmma_gemm(a, a, c, transpose_B=True)
                 T.wait_wgmma(pending)
+                if skips and k % 2 == 0:
+                    continue
             T.wait_wgmma(0)
             T.copy(c, C)
 

@@ -85,6 +85,17 @@ def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
     return tuple(found.values())
 
 
+def _before_jumps(body: Stmt, first: Stmt) -> Stmt:
+    """A loop's body with `first` before each `break` and `continue` of that loop."""
+
+    def visit(stmt: Stmt) -> Any:
+        if type(stmt) in (ir.Break, ir.Continue):
+            return [first, stmt]
+        return stmt if type(stmt) in (ir.For, ir.While) else None
+
+    return walk.rewrite_statements(body, visit)
+
+
 class WaitResolver:
     def __init__(self, kernel: Kernel, has_engines: bool) -> None:
         self.kernel, self.has_engines = kernel, has_engines
@@ -131,16 +142,16 @@ class WaitResolver:
         nests = filter(is_parallel, walk.substatements(loop.body)) if is_pipelined else ()
         filled = {buffer for nest in nests for buffer in effects_of(nest).writes if ir.space_of(buffer) == ir.SHARED}
         while True:
-            after = self.flow(loop.body, flying)
+            after = self.flow(loop.body, flying) | self.jumps
             gemms = {item for item in after if item[0] == "gemm"}
             # The compiler refills a pipelined loop's tiles, so their readers must end within the iteration.
             if any(effects_of(item[1]).reads & filled for item in gemms):
                 self.finished[loop] |= {item[1] for item in gemms}
                 after -= gemms
-            if after | self.jumps <= flying:
+            if after <= flying:
                 self.jumps = outer
                 return flying
-            flying |= after | self.jumps
+            flying |= after
 
     def ended_by(self, stmt: Stmt, work: str) -> tuple[Access, ...]:
         return _accesses(work, sorted(self.finished[stmt], key=self.order.__getitem__))
@@ -154,7 +165,7 @@ class WaitResolver:
                 return inner.run(self.rewrite(stmt.body, inner), span)
             if type(stmt) is ir.For and stmt in self.finished:
                 drain = ops.Await("gemm", 0, self.ended_by(stmt, "gemm"), span=span).to_stmt()
-                return walk.rebuild(stmt, bodies=[[self.rewrite(stmt.body, group), drain]])
+                return walk.rebuild(stmt, bodies=[[_before_jumps(self.rewrite(stmt.body, group), drain), drain]])
             if name in ("commit_gemms", "open_gemms"):
                 return (
                     device("wgmma_commit" if name == "commit_gemms" else "wgmma_fence", span=span) if has_gemms else []
