@@ -268,6 +268,21 @@ def test_an_accumulator_goes_to_a_window_of_shared_memory(on, policy, row, colum
     assert ("stmatrix" in kernel.explain()) == (column % 8 == 0)
 
 
+def test_an_accumulator_goes_to_shared_memory_of_another_type(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 32), "int32")):
+        with T.Kernel(1):
+            a, words = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 32), "int32")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, T.view(words, (64, 64), "float16"))
+            T.copy(words, C)
+
+    a = on.randint(-2, 3, 64, 64, dtype=torch.float16)
+    assert torch.equal(on.compile(main, -1)(a).view(torch.float16).float(), a.float() @ a.float())
+
+
 @pytest.mark.parametrize("scans", [False, True])
 def test_a_forwarded_tile_keeps_its_value_for_the_edge(on, scans):
     @T.prim_func

@@ -75,6 +75,7 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
             not store.is_summed
             and dtypes.bits(window.dtype) == 16
             and store.columns % BLOCK_COLUMNS == 0
+            and window.buffer not in kernel.views
             and bool(kernel.layouts[window.buffer].swizzle)
             and window.axes[-1] == len(window.starts) - 1
             and facts.is_multiple(window.starts[-1], _ROW_ELEMENTS)
