@@ -134,7 +134,9 @@ def test_a_copy_under_conditions_that_differ_between_threads_is_issued_once(on, 
     assert torch.equal(on.compile(main, [2])(a, on.zeros(1, dtype=torch.int32)), a)
 
 
-@pytest.mark.parametrize("form", ["return", "continue", "scalar", "named", "else", "unsigned", "in turn", "loaded"])
+@pytest.mark.parametrize(
+    "form", ["return", "continue", "trips", "scalar", "named", "else", "unsigned", "in turn", "loaded"]
+)
 def test_a_copy_is_issued_by_a_thread_that_gets_there(on, form):
     @T.prim_func
     def main(A: T.Tensor((2, 64), "float32"), Warps: T.Tensor((2,), "int32"), B: T.Tensor((2, 64), "float32")):
@@ -146,7 +148,7 @@ def test_a_copy_is_issued_by_a_thread_that_gets_there(on, form):
             if form == "return":
                 if tx < 32:
                     T.thread_return()
-            for k in T.serial(2):
+            for k in T.serial(T.min(warp, 1) * 2 if form == "trips" else 2):
                 if form == "continue":
                     if warp != 1:
                         continue

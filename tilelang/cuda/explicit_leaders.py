@@ -71,6 +71,10 @@ class _Leaders:
             sides = zip(walk.children(stmt), (stmt.condition, ir.negate(stmt.condition)), strict=False)
             bodies = [self.block(side, self.narrowed(path, test, names, stmt), names) for side, test in sides]
             return walk.rebuild(stmt, bodies=bodies)
+        if kind in (ir.For, ir.While):
+            path = self.narrowed(
+                path, stmt.loop_var < stmt.extent if kind is ir.For else stmt.condition, names, stmt.body
+            )
         return walk.map_children(stmt, lambda child: self.block(child, path, names))
 
     def led(self, op: BulkCopy, path: _Path) -> Stmt:
