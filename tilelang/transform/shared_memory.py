@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 from tilelang.config import PassConfigKey
 from tilelang.errors import Location, ResourceError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.effects import effects_of, may_act_unseen, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.limits import declared_at
-from tilelang.ir.nest import is_parallel
+from tilelang.ir.nest import holds_collective, is_parallel
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.context import Context
 from tilelang.transform.lookahead import lifetimes
+from tilelang.transform.uniformity import Uniformity
 
 BULK_ALIGNMENT = 128
 _NOT_WORTH_SHARING = 4096  # Bytes in all. Each overlay costs a barrier.
@@ -98,12 +100,18 @@ def _live_ranges(kernel: Kernel) -> dict[Buffer, tuple[float, float]]:
     """For each shared buffer, the first and last position in the program at which it holds something."""
     live: dict[Buffer, tuple[float, float]] = {}
     renewed = set(lifetimes(kernel, kernel.facts()))
+    uniformity = cache(lambda: Uniformity(kernel))
     position = 0
 
     def extend(buffers: frozenset[Buffer] | set[Buffer], first: float, last: float) -> None:
         for buffer in kernel.storages(buffer for buffer in buffers if ir.space_of(buffer) in (ir.SHARED, ir.BARRIER)):
             old = live.get(buffer, (first, last))
             live[buffer] = min(old[0], first), max(old[1], last)
+
+    def sets_threads_apart(stmt: Stmt) -> bool:
+        if type(stmt) not in (ir.IfThenElse, ir.For, ir.While) or holds_collective(stmt):
+            return False
+        return uniformity().diverges(stmt)
 
     def visit(stmt: Stmt) -> None:
         nonlocal position
@@ -127,8 +135,12 @@ def _live_ranges(kernel: Kernel) -> dict[Buffer, tuple[float, float]]:
                 if buffer not in renewed or buffer in kernel.stages or live.get(buffer, (start,))[0] < start
             }
             extend(carried, start, position)
-        elif Group.match(stmt) is not None and effects_of(stmt).opaque and "roles" not in kernel.notes:
+        if Group.match(stmt) is not None and effects_of(stmt).opaque and "roles" not in kernel.notes:
             extend(touched, 0, math.inf)  # Groups that synchronise by themselves run side by side.
+        elif any(ir.space_of(buffer) == ir.SHARED for buffer in touched) and sets_threads_apart(stmt):
+            # Its threads may be at different places in it, or wait there for others that have gone on.
+            may_wait = "roles" not in kernel.notes and any(map(may_act_unseen, walk.substatements(stmt)))
+            extend(touched, *((0, math.inf) if may_wait else (start, position)))
 
     visit(kernel.body)
     touched = effects_of(kernel.body).touched
