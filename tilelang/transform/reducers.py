@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,8 @@ class Settle(ops.TileOp):
     names = ("settle_reducer",)
     reducer: Region
     number: int
+    restarts: bool = True
+    """False where another group has yet to take the same partial results."""
 
     def accesses(self) -> list[Access]:
         return [self.reducer.read(), self.reducer.write()]
@@ -50,12 +53,34 @@ def defer_updates(kernel: Kernel, context: Any) -> None:
         kernel.body = ir.seq(deferrer.settled(deferrer.deferred(kernel.body), False)[0])
 
 
-def _updates(root: Stmt) -> list[Stmt]:
+def updates_in(root: Stmt) -> list[Stmt]:
     return [stmt for stmt in walk.substatements(root) if ir.call_name(stmt) == _UPDATE]
 
 
 def _number(update: Stmt) -> int:
     return ir.call_attrs(update.value)["number"]
+
+
+def without_updates(root: Stmt) -> Stmt:
+    return walk.rewrite_statements(root, lambda stmt: [] if ir.call_name(stmt) == _UPDATE else None)
+
+
+def renumbered(root: Stmt, numbers: Mapping[int, int]) -> Stmt:
+    """`root` updating and settling the partial results of other reducers."""
+
+    def visit(stmt: Stmt) -> Stmt | None:
+        op = ops.tile_op(stmt)
+        if isinstance(op, Settle) and op.number in numbers:
+            return op.replace(number=numbers[op.number]).to_stmt()
+        if ir.call_name(stmt) == _UPDATE and _number(stmt) in numbers:
+            return _update(stmt.value.args, numbers[_number(stmt)], stmt.span)
+        return None
+
+    return walk.rewrite_statements(root, visit)
+
+
+def _update(operands: Iterable[Expr], number: int, span: Span) -> Stmt:
+    return ir.Evaluate(ir.call(_UPDATE, operands, effect=ir.Effect.MEMORY, number=number), span)
 
 
 class _Deferrer:
@@ -96,11 +121,7 @@ class _Deferrer:
         if type(stmt) is not ir.BufferStore or not stmt.buffer.same_as(self.reducer):
             return None
         term = self.term(walk.substitute(stmt.value, self.old_values), ir.load(self.reducer, stmt.indices))
-        if term is None:
-            return None
-        return ir.Evaluate(
-            ir.call(_UPDATE, [term, *stmt.indices], effect=ir.Effect.MEMORY, number=self.number), stmt.span
-        )
+        return None if term is None else _update([term, *stmt.indices], self.number, stmt.span)
 
     def deferred(self, root: Stmt) -> Stmt:
         """Defer the updates in parallel loops, and those that differ between threads. The others happen once."""
@@ -116,7 +137,7 @@ class _Deferrer:
         return walk.rewrite_statements(root, visit)
 
     def is_updated(self, stmt: Stmt) -> bool:
-        return any(_number(update) == self.number for update in _updates(stmt))
+        return any(_number(update) == self.number for update in updates_in(stmt))
 
     def settled(self, body: Stmt, is_pending: bool) -> tuple[list[Stmt], bool]:
         """`body` with a `Settle` before each use that may follow an update, and whether one may be left over."""
@@ -177,7 +198,7 @@ class _Placer:
         nest = Nest.match(stmt)
         if ir.call_name(stmt) == _UPDATE:
             return self.lowered(stmt, None, group)
-        if nest is None or not _updates(stmt):
+        if nest is None or not updates_in(stmt):
             return nest and stmt
         if "layout" not in nest.notes and nest.is_static and math.prod(nest.extents) <= _MAX_PARTIALS * group.count:
             nest = nest.with_notes(layout=spread(nest.extents, group.count, self.contiguity.vectors([nest])))
@@ -250,8 +271,6 @@ class _Placer:
                 old = ir.cast(ir.load(reducer, at), ir.dtype_of(total))
                 return ir.store(reducer, at, ops.combine(operator, old, ir.load(total, at)), span)
 
-            result += [
-                parallel(shape, combine, span, layout=self.kernel.layouts[reducer]),
-                self.restart(op.number, partial, span),
-            ]
+            result.append(parallel(shape, combine, span, layout=self.kernel.layouts[reducer]))
+            result += [self.restart(op.number, partial, span)] if op.restarts else []
         return result

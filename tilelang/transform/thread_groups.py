@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,13 @@ import numpy as np
 from tilelang.errors import LanguageError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import holds_collective, is_collective, is_parallel
-from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.nest import holds_collective, is_parallel
+from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.transform.agreement import with_known_broadcasts
 from tilelang.transform.convergence import require_convergence
+from tilelang.transform.fragment_homes import house_fragments
 from tilelang.transform.thread_order import renumbered_thread
 
 
@@ -35,7 +34,7 @@ def form_thread_groups(kernel: Kernel, context: Any) -> None:
         decisions = _split(kernel, walk.substitute(written, {kernel.thread_var: thread}))
     for span, text in decisions:
         context.decide(span, text)
-    _house_fragments(kernel)
+    house_fragments(kernel)
 
 
 def _split(kernel: Kernel, body: Stmt) -> list[tuple[Span, str]]:
@@ -106,75 +105,3 @@ class _Splitter:
                 return None
             result += nested or ([] if group is None else [group.run(self.within(body, members), stmt.span)])
         return result
-
-
-def _fragments(stmt: Stmt, kernel: Kernel) -> set[Buffer]:
-    return {kernel.storage(buffer) for buffer in effects_of(stmt).touched if ir.space_of(buffer) == ir.FRAGMENT}
-
-
-def _house_fragments(kernel: Kernel) -> None:
-    """Give each fragment one group: the smallest that does tile operations on it."""
-    homes: dict[Buffer, set[Group]] = defaultdict(set)
-    writers: dict[Buffer, set[Group]] = defaultdict(set)
-    is_narrowed = False
-
-    def note(stmt: Stmt, group: Group) -> Any:
-        if is_collective(stmt):
-            for fragment in _fragments(stmt, kernel):
-                homes[fragment].add(group)
-            for fragment in kernel.storages(effects_of(stmt).writes) if not is_narrowed else ():
-                writers[fragment].add(group)
-            return stmt
-        return None
-
-    def smallest(groups: set[Group]) -> list[Group]:
-        return [group for group in groups if not any(other != group and group.contains(other) for other in groups)]
-
-    def narrow(stmt: Stmt, group: Group) -> Any:
-        if not is_collective(stmt):
-            return None
-        inner = {
-            home for fragment in _fragments(stmt, kernel) for home in smallest(homes[fragment]) if group.contains(home)
-        }
-        narrower, fragments = sorted(inner - {group}, key=lambda home: home.start), _fragments(stmt, kernel)
-        spaces = {ir.space_of(buffer) for buffer in effects_of(stmt).writes}
-        if len(narrower) > 1 and spaces - {ir.FRAGMENT}:
-            # If only the whole group wrote them, all copies are alike and one home can do this for the rest.
-            are_alike = all(writer.contains(group) for fragment in fragments for writer in writers[fragment])
-            narrower = [home for home in narrower if all(home in homes[fragment] for fragment in fragments)][:1]
-            if ir.FRAGMENT in spaces or not are_alike or not narrower:
-                message = "This mixes fragments that live in the registers of different thread groups"
-                raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
-        return [home.run(walk.with_fresh_variables(stmt), stmt.span) for home in narrower] or stmt
-
-    while True:
-        homes.clear()
-        kernel.rewrite_in_groups(note)
-        if all(set(smallest(groups)) == groups for groups in homes.values()):
-            break
-        kernel.rewrite_in_groups(narrow)
-        is_narrowed = True
-    _separate_groups(kernel, {fragment for fragment, groups in homes.items() if len(groups) > 1})
-
-
-def _separate_groups(kernel: Kernel, fragments: set[Buffer]) -> None:
-    """Groups that use the same fragment each have their own copy of it."""
-    copies: dict[tuple[Buffer, Group], Buffer] = {}
-
-    def rename(stmt: Stmt, group: Group) -> Any:
-        if not is_collective(stmt) and walk.children(stmt):
-            return None
-        own = {}
-        for fragment in _fragments(stmt, kernel) & fragments:
-            if (fragment, group) not in copies:
-                if fragment not in effects_of(stmt).writes:
-                    message = f"`{fragment.name}` was written by other threads, whose registers these cannot read"
-                    raise LanguageError(message, ir.location_of(stmt), "Pass the data through shared memory.")
-                copies[fragment, group] = kernel.allocate(
-                    fragment.name, ir.shape_of(fragment), ir.dtype_of(fragment), ir.FRAGMENT
-                )
-            own[fragment] = copies[fragment, group]
-        return walk.replace_buffers(stmt, own)
-
-    if fragments:
-        kernel.rewrite_in_groups(rename)

@@ -1,0 +1,101 @@
+"""One fragment that several thread groups use, so that each gets a copy of its own."""
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+
+def test_a_condition_reads_the_group_s_own_copy(on):
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            row, most = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.copy(X[group, :], row)
+                    T.reduce_max(row, most, dim=0)
+                    if most[0] > 3:
+                        T.copy(row, Y[group, :])
+
+    x, y = on.randint(1, 4, 2, 128), on.zeros(2, 128, dtype=torch.int32)
+    x[1, 7] = 9
+    on.compile(main)(x, y)
+    assert not y[0].any() and torch.equal(y[1], x[1])
+
+
+@pytest.mark.parametrize("is_written_first", [False, True])
+def test_a_view_names_the_group_s_own_copy(on, is_written_first):
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(1, threads=256):
+            owner = T.alloc_fragment((4, 32) if is_written_first else (128,), "int32")
+            view = T.reshape(owner, (128,) if is_written_first else (4, 32))
+            flat, rows = (view, owner) if is_written_first else (owner, view)
+            sums = T.alloc_fragment((4,), "int32")
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.copy(X[group, :], flat)
+                    T.reduce_sum(rows, sums, dim=1)
+                    T.copy(sums, Y[group, :])
+
+    x = on.randint(1, 9, 2, 128)
+    assert torch.equal(on.compile(main, -1)(x), x.view(2, 4, 32).sum(2).int())
+
+
+def test_a_store_by_the_whole_block_reaches_every_copy(on):
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 1), "int32")):
+        with T.Kernel(1, threads=256):
+            row, total = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            total[0] = 1000
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.copy(X[group, :], row)
+                    T.reduce_sum(row, total, dim=0, clear=False)
+                    T.copy(total, Y[group, :])
+
+    x = on.randint(1, 9, 2, 128)
+    assert torch.equal(on.compile(main, -1)(x), 1000 + x.sum(1, keepdim=True).int())
+
+
+@pytest.mark.parametrize("is_one_loop", [False, True])
+def test_every_group_sees_the_block_s_whole_sum_once(on, is_one_loop):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((2, 256), "int32")):
+        with T.Kernel(1, threads=256):
+            row, total = T.alloc_fragment((256,), "int32"), T.alloc_reducer((1,), "int32", op="sum")
+            T.clear(total)
+            if not is_one_loop:
+                T.copy(X, row)
+            for i in T.Parallel(256):
+                if is_one_loop:
+                    row[i] = X[i]
+                total[0] += row[i]
+            T.finalize_reducer(total)
+            for group in [0, 1]:
+                with T.ws(group):
+                    for i in T.Parallel(256):
+                        Y[group, i] = total[0] - row[i]
+
+    x = on.randint(1, 9, 256)
+    assert torch.equal(on.compile(main, -1)(x), (x.sum() - x).expand(2, 256).int())
+
+
+def test_groups_that_run_side_by_side_keep_their_sums_apart(on):
+    @T.prim_func
+    def main(X: T.Tensor((2, 4, 64), "int32"), Y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(1, threads=256):
+            sums, both = T.alloc_reducer((4,), "int32", op="sum"), T.alloc_barrier(256)
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.clear(sums)
+                    for i, j in T.Parallel(4, 64):
+                        sums[i] += X[group, i, j]
+                    T.barrier_arrive(both)
+                    T.barrier_wait(both, 0)
+                    T.finalize_reducer(sums)
+                    T.copy(sums, Y[group, :])
+
+    x = on.randint(1, 9, 2, 4, 64)
+    assert torch.equal(on.compile(main, -1)(x), x.sum(2).int())
