@@ -225,6 +225,24 @@ def test_a_window_that_follows_the_thread_is_its_own(on, share):
     assert torch.equal(y[0], x.flip(0)) and y[1].tolist() == (x * times[:, None]).tolist()
 
 
+@pytest.mark.parametrize("form", ["loaded offset", "run-time stride", "variable", "scatter"])
+def test_a_window_follows_the_thread_beside_run_time_values(on, form):
+    @T.prim_func
+    def main(Rows: T.Tensor((32,), "int32"), X: T.Tensor((32, 4), "int32"), Y: T.Tensor((2, 32, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            tx, moving = T.get_thread_binding(), T.alloc_var("int32")
+            moving = tx
+            moving += Rows[0]
+            rows = {"loaded offset": Rows[0] + tx, "run-time stride": tx * Rows[1], "variable": moving}
+            source, target = (tx, Rows[tx]) if form == "scatter" else (rows[form], rows[form])
+            T.copy(X[source, :], Y[0, target, :])
+            T.atomic_add(Y[1, target, :], X[source, :])
+
+    x, y = on.randint(1, 99, 32, 4), on.zeros(2, 32, 4, dtype=torch.int32)
+    on.compile(main)(on.tensor(range(32), torch.int32), x, y)
+    assert torch.equal(y[0], x) and torch.equal(y[1], x)
+
+
 def test_a_gemm_clears_in_all_threads_or_in_none(on):
     def gemm(clears):
         @T.prim_func

@@ -24,6 +24,7 @@ from tilelang.transform.agreement import agreed, exchange_test, with_agreed
 from tilelang.transform.expander import serial_loops
 from tilelang.transform.group_locals import separate_locals
 from tilelang.transform.own_shares import flags_tested
+from tilelang.transform.own_windows import count_windows
 from tilelang.transform.uniformity import Uniformity
 
 _CONTROL = (ir.IfThenElse, ir.For, ir.While)
@@ -139,11 +140,13 @@ class _Survey:
         for value in filter(self.uniformity.varies, values):
             simplest = ir.as_expr(self.kernel.facts().simplify(value))
             if np.ptp(self.sample(simplest, group)):
-                self.differing(stmt, self.in_each_thread(op, group))
+                self.differing(stmt, self.in_each_thread(stmt, op, group, True))
                 return
             is_constant = evaluate(simplest, {self.kernel.thread_var: _members(group)}) is not None
             unknown += [value] if self.uniformity.varies(simplest) and not is_constant else []
-        if unknown and not self.doubts:
+        if unknown and (own := self.in_each_thread(stmt, op, group, False)) is not None:
+            self.differing(stmt, own)
+        elif unknown and not self.doubts:
             self.doubts.append(_Doubt(stmt, stmt, _OPERAND, lambda at: with_agreed(stmt, unknown, self.kernel, at)))
 
     def differing(self, stmt: Stmt, own: Stmt | None) -> None:
@@ -156,10 +159,12 @@ class _Survey:
         found = evaluate(value, values)
         return np.broadcast_to(0 if found is None else found, group.count).astype(np.int64)
 
-    def in_each_thread(self, op: ops.TileOp, group: Group) -> Stmt | None:
+    def in_each_thread(self, stmt: Stmt, op: ops.TileOp, group: Group, must_differ: bool) -> Stmt | None:
         if not isinstance(op, ops.Copy | ops.Fill) or any(ir.is_tile_fragment(item.buffer) for item in op.accesses()):
             return None
-        targets = len(set(zip(*(self.sample(start, group).tolist() for start in op.dst.starts), strict=True)))
+        targets = count_windows(op.dst, stmt, self.kernel, group)
+        if targets == 1 and must_differ and isinstance(op, ops.Copy) and self.uniformity.varies(*op.dst.starts):
+            targets = count_windows(op.src, stmt, self.kernel, group)  # A scatter, to places that the threads load.
         # Threads that share a target repeat each other's work, which only a plain store can bear.
         repeats_badly = isinstance(op, ops.Copy) and (
             op.atomic or len(self.kernel.storages([op.src.buffer, op.dst.buffer])) == 1
