@@ -161,3 +161,18 @@ def test_a_loop_tests_a_reducer_after_a_continue(on):
     y = on.zeros(2, dtype=torch.int32)
     on.compile(main)(y)
     assert y.tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("clears", [0, 1])
+def test_an_integer_gemm_keeps_the_fractions_of_a_float_accumulator(on, clears):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "int8"), clear: T.int32, C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "int8"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.fill(c, 0.5)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=clear > 0)
+            T.copy(c, C)
+
+    a = on.randint(-9, 9, 64, 64, dtype=torch.int8)
+    assert torch.equal(on.compile(main, -1)(a, clears), a.float() @ a.float().T + (0 if clears else 0.5))

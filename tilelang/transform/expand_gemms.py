@@ -29,12 +29,20 @@ def expand_gemm(expander: Expander, op: ops.Gemm, group: Group) -> list[Stmt]:
     if not (_is_plain_matrix(expander, op.c) and op.c.dtype == dtype):
         c, axes, shape, span = op.c, op.matrix_axes(op.c), op.mnk[:2], op.span
         sums = expander.temporary(c, "sums", shape, dtype)
+        # Integer sums cannot start from a float's value, so they are added to it afterwards.
+        is_added, clear = dtypes.is_float(c.dtype) and not dtypes.is_float(dtype), op.clear
+
+        def put(*at: Expr) -> Stmt:
+            value = ir.load(sums.buffer, at)
+            if is_added:
+                value = ir.cast(value, "float32")
+                value = ir.choose(clear, value, ir.Add(ir.cast(c.load(at, axes), "float32"), value))
+            return ir.store(c.buffer, c.indices(at, axes), value, span)
+
+        op = op.replace(c=sums, unawaited=False, clear=ir.as_expr(True) if is_added else clear)
         load = parallel(shape, lambda *at: ir.store(sums.buffer, at, c.load(at, axes), span), span)
         before.append(ir.when(ir.negate(op.clear), load, span=span))
-        after.append(
-            parallel(shape, lambda *at: ir.store(c.buffer, c.indices(at, axes), ir.load(sums.buffer, at), span), span)
-        )
-        op = op.replace(c=sums, unawaited=False)
+        after.append(parallel(shape, put, span))
     return [*before, *([op.to_stmt()] if has_instruction else _multiply_adds(expander, op, group)), *after]
 
 
