@@ -54,3 +54,17 @@ def test_a_vector_loop_tests_what_it_stores_through_a_view(on):
             T.copy(words, Y)
 
     assert on.compile(main, -1)().tolist() == [7, 7, 0, 0]
+
+
+def test_a_loop_counts_past_the_end_of_a_view(on):
+    @T.prim_func
+    def main(X: T.Tensor((4, 16), "int32"), Y: T.Tensor((48,), "int32")):
+        with T.Kernel(1, threads=32):
+            flat = T.alloc_fragment((48,), "int32")
+            rows = T.reshape(flat, (4, 12))
+            for i, j in T.Parallel(4, 16):
+                rows[i, j] = X[i, j]
+            T.copy(flat, Y)
+
+    x = on.randint(1, 99, 4, 16)
+    assert torch.equal(on.compile(main, -1)(x), x[:, :12].flatten())

@@ -12,7 +12,8 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.limits import declared_at
-from tilelang.ir.nodes import Buffer, Expr
+from tilelang.ir.nest import is_parallel
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 
 
 def resolve_views(kernel: Kernel) -> None:
@@ -34,7 +35,18 @@ def resolve_views(kernel: Kernel) -> None:
         offset = sum(index * stride for index, stride in zip(indices, ir.strides_of(buffer), strict=True))
         return owner, [facts.simplify(index) for index in ir.unflatten(offset, ir.shape_of(owner))]
 
-    kernel.body = walk.redirect_elements(kernel.body, redirect)
+    counters = {stmt.loop_var for stmt in walk.substatements(kernel.body) if is_parallel(stmt)}
+
+    def clipped(stmt: Stmt) -> Stmt | None:
+        """A parallel loop may count past the end of a view, which the owner's indices would no longer show."""
+        is_on_view = type(stmt) is ir.BufferStore and stmt.buffer in kernel.views
+        if not is_on_view or ir.space_of(stmt.buffer) != ir.FRAGMENT:
+            return None
+        dims = zip(stmt.indices, ir.shape_of(stmt.buffer), strict=True)
+        tests = [index < extent for index, extent in dims if index in counters and not facts.is_less(index, extent)]
+        return ir.when(ir.all_of(tests), stmt, span=stmt.span)
+
+    kernel.body = walk.redirect_elements(walk.rewrite_statements(kernel.body, clipped), redirect)
     used = effects_of(kernel.body).touched
     kernel.views = {
         view: owner for view, owner in kernel.views.items() if view in used or ir.space_of(view) == ir.GLOBAL
