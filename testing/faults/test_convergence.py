@@ -57,6 +57,27 @@ def test_a_broadcast_warp_index_selects_who_issues_a_copy(on):
     assert torch.equal(on.compile(main, -1)(x), x)
 
 
+def test_a_broadcast_warp_index_selects_roles_that_wait_for_each_other(on):
+    @T.prim_func
+    def main(X: T.Tensor((4, 32), "int32"), Y: T.Tensor((4, 32), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, full, empty = T.alloc_shared((32,), "int32"), T.alloc_barrier(32), T.alloc_barrier(32)
+            warp, lane = T.shfl_sync(T.get_warp_idx(), 0), T.get_lane_idx()
+            if warp == 0:
+                for turn in T.serial(4):
+                    T.barrier_wait(empty, turn & 1 ^ 1)
+                    tile[lane] = X[turn, lane]
+                    T.barrier_arrive(full)
+            if warp == 1:
+                for turn in T.serial(4):
+                    T.barrier_wait(full, turn & 1)
+                    T.copy(tile, Y[turn, :])
+                    T.barrier_arrive(empty)
+
+    x = on.randint(1, 99, 4, 32)
+    assert torch.equal(on.compile(main, -1)(x), x)
+
+
 EXCHANGES = {
     "shuffle": lambda count: T.shfl_sync(count, 3),
     "vote": lambda count: T.any_sync(count > 0) + T.all_sync(count > 1),

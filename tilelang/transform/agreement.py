@@ -29,7 +29,7 @@ _EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")
 
 
 def with_known_broadcasts(kernel: Kernel) -> Stmt:
-    """The body, with the thread index itself in the tests of its broadcasts that tile operations depend on."""
+    """The body, with the thread index itself in the tests of its broadcasts that give threads their roles."""
     thread, threads = kernel.thread_var, np.arange(kernel.threads)
     known: dict[Expr, Expr] = {}
     for bind in (stmt for stmt in walk.substatements(kernel.body) if type(stmt) is ir.Bind):
@@ -48,11 +48,16 @@ def with_known_broadcasts(kernel: Kernel) -> Stmt:
         if is_parallel(stmt):
             return stmt
         stmt = walk.map_children(stmt, visit)
-        if type(stmt) is ir.IfThenElse and any(is_parallel(op) or ops.tile_op(op) for op in walk.substatements(stmt)):
+        if type(stmt) is ir.IfThenElse and any(map(_needs_group, walk.substatements(stmt))):
             return walk.map_own_expressions(stmt, lambda test: walk.substitute(test, known))
         return stmt
 
     return visit(kernel.body)
+
+
+def _needs_group(stmt: Stmt) -> bool:
+    is_handshake = ir.call_name(stmt).startswith(("mbarrier_", "named_barrier_"))
+    return is_handshake or is_parallel(stmt) or ops.tile_op(stmt) is not None
 
 
 def exchange_test(body: Stmt) -> Callable[[Stmt], bool]:
