@@ -1,9 +1,10 @@
-"""One fragment that several thread groups use, so that each gets a copy of its own."""
+"""Fragments that live in a thread group, or in several, each with a copy of its own."""
 
 import pytest
 import torch
 
 import tilelang.language as T
+from tilelang.errors import LanguageError
 
 
 def test_a_condition_reads_the_group_s_own_copy(on):
@@ -99,3 +100,85 @@ def test_groups_that_run_side_by_side_keep_their_sums_apart(on):
 
     x = on.randint(1, 9, 2, 4, 64)
     assert torch.equal(on.compile(main, -1)(x), x.sum(2).int())
+
+
+@pytest.mark.parametrize("writers", [1, 32])
+def test_the_block_reads_a_sum_that_a_few_threads_store(on, writers):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32"), Total: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, row, total = T.get_thread_binding(), T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            T.copy(X, row)
+            T.reduce_sum(row, total, dim=0)
+            Y[tx] = total[0] - X[tx]
+            if tx < writers:
+                T.copy(total, Total)
+
+    x = on.randint(1, 9, 128)
+    y, total = on.compile(main, [1, 2])(x)
+    assert torch.equal(y, (x.sum() - x).int()) and total.item() == x.sum()
+
+
+def test_one_group_reads_as_a_tile_what_another_reads_by_elements(on):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            row, total = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            T.copy(X, row)
+            T.reduce_sum(row, total, dim=0)
+            with T.ws(0):
+                for i in T.Parallel(128):
+                    Y[0, i] = total[0]
+            with T.ws(1):
+                T.fill(Y[1, :], total[0])
+
+    x = on.randint(1, 9, 128)
+    assert on.compile(main, -1)(x).eq(x.sum()).all()
+
+
+@pytest.mark.parametrize("thread", [0, 200])
+def test_a_group_sees_what_one_thread_has_stored(on, thread):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256):
+            first = T.alloc_fragment((1,), "int32")
+            if T.get_thread_binding() == thread:
+                first[0] = X[0]
+            with T.ws(0):
+                for i in T.Parallel(128):
+                    Y[i] = X[i] + first[0]
+
+    x = on.randint(1, 9, 128)
+    assert torch.equal(on.compile(main, -1)(x), x + x[0])
+
+
+def test_a_group_cannot_update_what_another_has_written(on):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256):
+            row = T.alloc_fragment((128,), "int32")
+            with T.ws(0):
+                T.copy(X, row)
+            with T.ws(1):
+                for i in T.Parallel(128):
+                    row[i] += 1
+                T.copy(row, Y)
+
+    with pytest.raises(LanguageError, match="written by other threads"):
+        on.compile(main)
+
+
+def test_a_group_uses_by_elements_what_another_uses_as_a_tile(on):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            value = T.alloc_fragment((1,), "int32")
+            with T.ws(0):
+                T.copy(X[0:1], value)
+                T.fill(Y[0, :], value[0])
+            with T.ws(1):
+                value[0] = X[1]
+                T.fill(Y[1, :], value[0])
+
+    x = on.randint(1, 999, 128)
+    assert torch.equal(on.compile(main, -1)(x), x[:2, None].expand(2, 128))

@@ -15,7 +15,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts
-from tilelang.ir.nest import holds_collective
+from tilelang.ir.nest import holds_collective, is_collective
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
 MAX_BLOCKS = 2**31 - 1
@@ -45,6 +45,13 @@ class Group:
 
     def contains(self, other: Group) -> bool:
         return self.start <= other.start and other.start + other.count <= self.start + self.count
+
+
+def statements_by_group(root: Stmt, group: Group) -> Iterator[tuple[Stmt, Group]]:
+    """`root` and the statements in it, but not those inside parallel loops, each with the threads that run it."""
+    yield root, group
+    for child in () if is_collective(root) else walk.children(root):
+        yield from statements_by_group(child, Group.match(root) or group)
 
 
 @dataclass(eq=False)

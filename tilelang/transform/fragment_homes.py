@@ -10,7 +10,7 @@ from tilelang.errors import LanguageError
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import Effects, effects_of, own_effects
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nest import is_collective
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.reducers import Settle, renumbered, updates_in, without_updates
@@ -22,6 +22,7 @@ def house_fragments(kernel: Kernel) -> None:
     homes: dict[Buffer, set[Group]] = defaultdict(set)
     writers: dict[Buffer, set[Group]] = defaultdict(set)
     pooled: set[int] = set()  # The reducers whose partial results come from outside the home that takes them.
+    readers: dict[Buffer, set[Group]] = defaultdict(set)  # In per-thread code.
     is_narrowed = False
 
     def note(stmt: Stmt, group: Group) -> Any:
@@ -31,6 +32,8 @@ def house_fragments(kernel: Kernel) -> None:
             for fragment in kernel.storages(effects_of(stmt).writes) if not is_narrowed else ():
                 writers[fragment].add(group)
             return stmt
+        for fragment in _fragments(own_effects(stmt), kernel) & kernel.storages(own_effects(stmt).reads):
+            readers[fragment].add(group)
         return None
 
     def narrow(stmt: Stmt, group: Group) -> Any:
@@ -60,12 +63,49 @@ def house_fragments(kernel: Kernel) -> None:
     while True:
         homes.clear()
         kernel.rewrite_in_groups(note)
+        for fragment, groups in homes.items():
+            # A group that only reads single elements needs a copy too, if no home shares a thread with it.
+            for reader in sorted(readers[fragment], key=lambda reader: (-reader.count, reader.start)):
+                if not any(home.meets(reader) for home in _smallest(groups)):
+                    groups.add(reader)
         if all(set(_smallest(groups)) == groups for groups in homes.values()):
             break
         kernel.rewrite_in_groups(narrow)
         is_narrowed = True
     if several := {fragment: _in_order(groups) for fragment, groups in homes.items() if len(groups) > 1}:
+        _require_first_values(kernel, several)
         kernel.body = _Separator(kernel, several, pooled).renamed(kernel.body, kernel.all_threads)
+
+
+def _require_first_values(kernel: Kernel, homes: Mapping[Buffer, list[Group]]) -> None:
+    """Refuse a group that does nothing but update its copy of a fragment that another group began."""
+    begun: dict[Buffer, set[Group]] = defaultdict(set)
+    updates: dict[tuple[Buffer, Group], Stmt] = {}
+    for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
+        effects = effects_of(stmt) if is_collective(stmt) else own_effects(stmt)
+        for fragment in kernel.storages(effects.writes) & homes.keys():
+            first = next(access for access in effects.accesses if kernel.storage(access.buffer) in {fragment})
+            if first.is_write or _may_skip_reads(stmt):
+                begun[fragment].add(group)
+            else:
+                updates.setdefault((fragment, group), stmt)
+    for (fragment, group), stmt in updates.items():
+        home = next((home for home in homes[fragment] if home.contains(group)), group)
+        if begun[fragment] and not any(other.meets(home) for other in begun[fragment]):
+            raise _foreign(fragment, stmt)
+
+
+def _may_skip_reads(stmt: Stmt) -> bool:
+    op = ops.tile_op(stmt)
+    if op is not None:
+        return isinstance(op, ops.Gemm) and ir.static(op.clear) is None
+    has_choice = any(type(node) is ir.Select or ir.call_name(node) == "if_then_else" for node in walk.expressions(stmt))
+    return has_choice or any(type(inner) is ir.IfThenElse for inner in walk.substatements(stmt))
+
+
+def _foreign(fragment: Buffer, stmt: Stmt) -> LanguageError:
+    message = f"`{fragment.name}` was written by other threads, whose registers these cannot read"
+    return LanguageError(message, ir.location_of(stmt), _HINT)
 
 
 def _fragments(effects: Effects, kernel: Kernel) -> set[Buffer]:
@@ -115,8 +155,7 @@ class _Separator:
             if fragment in self.kernel.storages(effects.writes):
                 self.written.add((fragment, home))
             if (fragment, home) not in self.written:
-                message = f"`{fragment.name}` was written by other threads, whose registers these cannot read"
-                raise LanguageError(message, ir.location_of(stmt), _HINT)
+                raise _foreign(fragment, stmt)
             names |= self.copy(fragment, home)
         return names
 

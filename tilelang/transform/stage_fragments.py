@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,10 @@ from tilelang.errors import UnsupportedError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import Nest, holds_collective, parallel
+from tilelang.ir.kernel import Group, Kernel, statements_by_group
+from tilelang.ir.nest import Nest, holds_collective, is_collective, parallel
 from tilelang.ir.nodes import Buffer, Span, Stmt
-from tilelang.ir.region import Region
+from tilelang.ir.region import Access, Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.transform.context import Context
 from tilelang.transform.own_shares import verify_own_shares
@@ -35,6 +36,13 @@ class _Stager:
         self.kernel = kernel
         self.context = context
         self.counters = static_loops(kernel.body)
+        self.homes: dict[Buffer, Group] = {}
+        self.writers: dict[Buffer, set[Group]] = defaultdict(set)
+        for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
+            effects = effects_of(stmt) if is_collective(stmt) else own_effects(stmt)
+            self.homes |= dict.fromkeys(effects.touched if is_collective(stmt) else (), group)
+            for buffer in effects.writes:
+                self.writers[buffer].add(group)
 
     @cached_property
     def uniformity(self) -> Uniformity:
@@ -56,17 +64,43 @@ class _Stager:
             access.buffer for access in accesses if access.indices is not None and ir.is_tile_fragment(access.buffer)
         ]
         written = {access.buffer for access in accesses if access.is_write}
-        spread = [buffer for buffer in dict.fromkeys(loose) if not self.is_at_hand(buffer, buffer in written, group)]
+        parts = [(stmt, group)] if is_compound else statements_by_group(stmt, group)
+        missed = {
+            access.buffer
+            for part, threads in parts
+            for access in own_effects(part).accesses
+            if self.misses_home(access, threads)
+        }
+        spread = [
+            buffer
+            for buffer in dict.fromkeys(loose)
+            if buffer in missed or not self.is_at_hand(buffer, buffer in written, group)
+        ]
         if not spread:
             return None if is_compound else stmt
         return self.staged(stmt, spread, group, is_compound)
+
+    def misses_home(self, access: Access, threads: Group) -> bool:
+        """Whether threads outside a fragment's home would keep a store to themselves, or read without the home's."""
+        fragment, home = access.buffer, self.homes.get(access.buffer, threads)
+        if not ir.is_tile_fragment(fragment) or home.contains(threads) or self.uniformity.is_private(fragment):
+            return False
+        if access.is_write:
+            return not threads.meets(home)
+        return not all(writers.contains(threads) for writers in self.writers[fragment])
+
+    def home(self, fragment: Buffer, group: Group) -> Group | None:
+        """The threads that hold a fragment, if they are all in this group."""
+        home = self.homes.get(fragment, group)
+        return home if group.contains(home) and self.kernel.layouts[fragment].threads == home.count else None
 
     def is_at_hand(self, fragment: Buffer, is_written: bool, group: Group) -> bool:
         """Whether each thread can use its own registers for any element."""
         layout = self.kernel.layouts[fragment]
         if layout.replicas < layout.threads:
             return False
-        is_scattered = is_written and layout.threads == group.count > 1 and fragment in self.uniformity.scattered
+        has_holders = layout.threads > 1 and self.home(fragment, group) is not None
+        is_scattered = is_written and has_holders and fragment in self.uniformity.scattered
         return not is_scattered or self.uniformity.is_private(fragment)
 
     def staged(self, stmt: Stmt, fragments: list[Buffer], group: Group, is_compound: bool) -> list[Stmt]:
@@ -80,15 +114,18 @@ class _Stager:
                 f"Threads that write to the fragment `{written[0].name}` here may leave the loop at different times"
             )
             raise UnsupportedError(message, ir.location_of(stmt), "Make it a T.alloc_shared.")
-        if any(self.kernel.layouts[fragment].threads != group.count for fragment in fragments):
+        if any(self.home(fragment, group) is None for fragment in fragments):
             message = f"These threads read elements of `{fragments[0].name}` that other threads hold"
             raise UnsupportedError(message, ir.location_of(stmt), "Copy the fragment to shared memory first.")
         copies = self.shared_copies(fragments, stmt.span)
-        loads = [
-            copy_loop(fragment, copy, self.kernel.layouts[fragment], stmt.span) for fragment, copy in copies.items()
-        ]
+
+        def moved(fragment: Buffer, src: Buffer, dst: Buffer) -> Stmt:
+            loop, home = copy_loop(src, dst, self.kernel.layouts[fragment], stmt.span), self.homes.get(fragment, group)
+            return loop if home == group else home.run(loop, stmt.span)
+
+        loads = [moved(fragment, fragment, copy) for fragment, copy in copies.items()]
         if not is_compound:
-            stores = [copy_loop(copies[item], item, self.kernel.layouts[item], stmt.span) for item in written]
+            stores = [moved(fragment, copies[fragment], fragment) for fragment in written]
             return [*loads, walk.replace_buffers(self.stored_once(stmt, set(written), group), copies), *stores]
         head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), copies).value)
         return [
