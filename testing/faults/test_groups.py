@@ -44,12 +44,14 @@ def test_a_view_names_the_group_s_own_copy(on, is_written_first):
     assert torch.equal(on.compile(main, -1)(x), x.view(2, 4, 32).sum(2).int())
 
 
-def test_a_store_by_the_whole_block_reaches_every_copy(on):
+@pytest.mark.parametrize("writers", [1, 256])
+def test_a_store_outside_the_groups_reaches_every_copy(on, writers):
     @T.prim_func
     def main(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 1), "int32")):
         with T.Kernel(1, threads=256):
             row, total = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
-            total[0] = 1000
+            if T.get_thread_binding() < writers:
+                total[0] = 1000
             for group in [0, 1]:
                 with T.ws(group):
                     T.copy(X[group, :], row)
@@ -182,3 +184,22 @@ def test_a_group_uses_by_elements_what_another_uses_as_a_tile(on):
 
     x = on.randint(1, 999, 128)
     assert torch.equal(on.compile(main, -1)(x), x[:2, None].expand(2, 128))
+
+
+def test_the_block_tests_a_maximum_that_each_group_has_a_copy_of(on):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1, threads=256):
+            row, most = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            T.copy(X, row)
+            T.reduce_max(row, most, dim=0)
+            if most[0] == 77:
+                for group in [0, 1]:
+                    with T.ws(group):
+                        for i in T.Parallel(128):
+                            Y[group, i] = most[0] - row[i]
+
+    x, y = on.randint(1, 9, 128), on.zeros(2, 128, dtype=torch.int32)
+    x[100] = 77
+    on.compile(main)(x, y)
+    assert torch.equal(y, (77 - x).expand(2, 128))

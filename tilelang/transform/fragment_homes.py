@@ -11,7 +11,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import Effects, effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
-from tilelang.ir.nest import is_collective
+from tilelang.ir.nest import holds_collective, is_collective
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.reducers import Settle, renumbered, updates_in, without_updates
 
@@ -23,7 +23,7 @@ def house_fragments(kernel: Kernel) -> None:
     writers: dict[Buffer, set[Group]] = defaultdict(set)
     pooled: set[int] = set()  # The reducers whose partial results come from outside the home that takes them.
     readers: dict[Buffer, set[Group]] = defaultdict(set)  # In per-thread code.
-    is_narrowed = False
+    is_narrowed, apart = False, _written_apart(kernel)
 
     def note(stmt: Stmt, group: Group) -> Any:
         if is_collective(stmt):
@@ -74,7 +74,21 @@ def house_fragments(kernel: Kernel) -> None:
         is_narrowed = True
     if several := {fragment: _in_order(groups) for fragment, groups in homes.items() if len(groups) > 1}:
         _require_first_values(kernel, several)
-        kernel.body = _Separator(kernel, several, pooled).renamed(kernel.body, kernel.all_threads)
+        separator = _Separator(kernel, several, pooled, apart)
+        kernel.body = separator.renamed(kernel.body, kernel.all_threads, kernel.all_threads)
+
+
+def _written_apart(kernel: Kernel) -> set[Buffer]:
+    """The storages that anything but a tile operation of the whole block writes."""
+    found: set[Buffer] = set()
+    for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
+        if not is_collective(stmt) or group != kernel.all_threads:
+            found |= kernel.storages(_direct_effects(stmt).writes)
+    return found
+
+
+def _direct_effects(stmt: Stmt) -> Effects:
+    return effects_of(stmt) if is_collective(stmt) else own_effects(stmt)
 
 
 def _require_first_values(kernel: Kernel, homes: Mapping[Buffer, list[Group]]) -> None:
@@ -82,11 +96,11 @@ def _require_first_values(kernel: Kernel, homes: Mapping[Buffer, list[Group]]) -
     begun: dict[Buffer, set[Group]] = defaultdict(set)
     updates: dict[tuple[Buffer, Group], Stmt] = {}
     for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
-        effects = effects_of(stmt) if is_collective(stmt) else own_effects(stmt)
+        effects = _direct_effects(stmt)
         for fragment in kernel.storages(effects.writes) & homes.keys():
             first = next(access for access in effects.accesses if kernel.storage(access.buffer) in {fragment})
             if first.is_write or _may_skip_reads(stmt):
-                begun[fragment].add(group)
+                begun[fragment].add(group if is_collective(stmt) or group in homes[fragment] else kernel.all_threads)
             else:
                 updates.setdefault((fragment, group), stmt)
     for (fragment, group), stmt in updates.items():
@@ -123,8 +137,10 @@ def _in_order(groups: Iterable[Group]) -> list[Group]:
 class _Separator:
     """Groups that use the same fragment each have their own copy of it."""
 
-    def __init__(self, kernel: Kernel, homes: Mapping[Buffer, list[Group]], pooled: set[int]) -> None:
-        self.kernel, self.homes = kernel, homes
+    def __init__(
+        self, kernel: Kernel, homes: Mapping[Buffer, list[Group]], pooled: set[int], apart: set[Buffer]
+    ) -> None:
+        self.kernel, self.homes, self.apart = kernel, homes, apart
         self.copies: dict[tuple[Buffer, Group], dict[Buffer, Buffer]] = {}
         """What stands for a fragment and for its views in a group."""
         self.written: set[tuple[Buffer, Group]] = set()
@@ -133,20 +149,25 @@ class _Separator:
         self.unpooled = {number: reducer for number, reducer in reducers if reducer in homes and number not in pooled}
         """The reducers that each home settles by itself. They may do so side by side, and so share nothing."""
 
-    def renamed(self, stmt: Stmt, group: Group) -> Stmt:
+    def renamed(self, stmt: Stmt, group: Group, around: Group) -> Stmt:
+        """`group` runs the statement, and `around` the nearest tile operations."""
         if not is_collective(stmt) and walk.children(stmt):
-            names = self.names(own_effects(stmt), group, stmt)
+            names, inner = self.names(own_effects(stmt), group, stmt), Group.match(stmt)
             head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), names).value)
-            return walk.map_children(head, lambda child: self.renamed(child, Group.match(stmt) or group))
+            around = inner if inner is not None and holds_collective(stmt) else around
+            return walk.map_children(head, lambda child: self.renamed(child, inner or group, around))
         homes = self.homes.get(self.kernel.storage(stmt.buffer), ()) if type(stmt) is ir.BufferStore else ()
-        # A store by the threads of several homes goes to the copy of each.
-        groups = [group, *(home for home in homes if home != group and group.contains(home))]
+        # A store that is no one home's goes to the copy of each.
+        others = [] if group in homes else [home for home in homes if not home.contains(group)]
+        groups = [group, *filter(around.contains, others)]
         stmt = renumbered(stmt, self.numbers(group)) if self.unpooled else stmt
         return ir.seq(walk.replace_buffers(stmt, self.names(effects_of(stmt), each, stmt)) for each in groups)
 
     def home(self, fragment: Buffer, group: Group) -> Group:
-        """Threads of no one home, which do no tile operation on the fragment, share a further copy."""
-        return next((home for home in self.homes[fragment] if home.contains(group)), self.kernel.all_threads)
+        """Threads of no one home read any copy if all are alike, and otherwise share a further one."""
+        homes = self.homes[fragment]
+        alike = [] if fragment in self.apart else [home for home in homes if group.meets(home)] + homes
+        return next((home for home in homes if home.contains(group)), [*alike, self.kernel.all_threads][0])
 
     def names(self, effects: Effects, group: Group, stmt: Stmt) -> dict[Buffer, Buffer]:
         names: dict[Buffer, Buffer] = {}
