@@ -305,3 +305,20 @@ def test_a_group_that_leaves_a_loop_takes_no_part_in_its_other_tile_operations(o
     assert torch.equal(y, 5 * x)
     with pytest.raises(LanguageError, match="Only some threads"):
         looping(128)
+
+
+def test_the_threads_must_agree_on_an_inner_parallel_extent(on):
+    @T.prim_func
+    def main(Counts: T.Tensor((64,), "int32"), Y: T.Tensor((4, 32), "int32")):
+        with T.Kernel(1, threads=64):
+            count = Counts[T.get_thread_binding()]
+            for i, j in T.Parallel(4, count):
+                Y[i, j] = 1
+
+    counts, y, kernel = on.tensor([21] * 64, torch.int32), on.zeros(4, 32, dtype=torch.int32), on.compile(main)
+    kernel(counts, y)
+    assert y.tolist() == [[1] * 21 + [0] * 11] * 4
+    if on.target == "sim":
+        counts[40] = 3
+        with pytest.raises(SimulationError, match="threads disagree"):
+            kernel(counts, y)

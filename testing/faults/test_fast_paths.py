@@ -302,3 +302,49 @@ def test_a_guarded_store_after_other_statements_stays_wide(on, first):
     on.compile(main)(x, first, y)
     assert torch.equal(y[:, first:], x[:, first:] * 2) and not y[:, :first].any()
     assert "st.global.v4" in tilelang.compile(main, target={"kind": "cuda", "arch": "sm_90a"}).get_ptx()
+
+
+@pytest.mark.parametrize("is_explicit", [False, True])
+def test_a_64_bit_table_gathers_tiles_by_tma_and_never_wraps(on, is_explicit):
+    @T.prim_func
+    def main(
+        Pages: T.Tensor((3, 16, 64), "float16"), Table: T.Tensor((9, 3), "int64"), Y: T.Tensor((8, 16, 64), "float16")
+    ):
+        with T.Kernel(1):
+            tile = T.alloc_shared((16, 64), "float16")
+            full = T.alloc_barrier(128) if is_explicit else None
+            for k in T.Pipelined(Table[8, 0], num_stages=0 if is_explicit else 2):
+                window = Pages[Table[k, 0], Table[k, 1], Table[k, 2] * 8]
+                if is_explicit:
+                    T.tma_copy(window, tile, barrier=full)
+                    T.barrier_arrive(full)
+                    T.barrier_wait(full, T.int32(k) & 1)
+                else:
+                    T.copy(window, tile)
+                T.copy(tile, Y[k, :, :])
+                if is_explicit:
+                    T.sync_threads()
+
+    outside = [[2**32, 0, 0], [1, 2**32 + 1, 0], [1, 0, 2**29], [-(2**32), 0, 0], [1, 2**31 - 2, 0]]
+    table = on.tensor([[2, 0, 0], [0, -4, 0], [1, 0, 1], *outside, [8, 0, 0]])
+    pages, kernel = on.randn(3, 16, 64, dtype=torch.float16), on.compile(main, -1)
+    want = on.zeros(8, 16, 64, dtype=torch.float16)
+    want[0], want[1, 4:], want[2, :, :56] = pages[2], pages[0, :12], pages[1, :, 8:]
+    assert "tma_load" in kernel.get_kernel_source() and torch.equal(kernel(pages, table), want)
+
+
+@pytest.mark.parametrize("wait", [lambda _: T.pdl_sync(), lambda flag: T.atomic_load(flag[0], "acquire")])
+def test_no_load_runs_ahead_of_a_wait_for_another_launch(on, wait):
+    @T.prim_func
+    def main(X: T.Tensor((256, 64), "float16"), Flag: T.Tensor((1,), "int32"), Y: T.Tensor((256, 64), "float16")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((16, 64), "float16")
+            for k in T.Pipelined(16, num_stages=2):
+                if k == 0:
+                    wait(Flag)
+                T.copy(X[k * 16, 0], tile)
+                T.copy(tile, Y[k * 16, 0])
+
+    x, kernel = on.randn(256, 64, dtype=torch.float16), on.compile(main, -1)
+    assert "iterations ahead" not in kernel.explain() and "producer warp," not in kernel.explain()
+    assert torch.equal(kernel(x, on.zeros(1, dtype=torch.int32)), x)

@@ -203,3 +203,28 @@ def test_the_block_tests_a_maximum_that_each_group_has_a_copy_of(on):
     x[100] = 77
     on.compile(main)(x, y)
     assert torch.equal(y, (77 - x).expand(2, 128))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_roles_of_alternate_warps_pass_data_by_their_own_barriers(on, first):
+    @T.prim_func
+    def main(X: T.Tensor((4, 128), "int32"), Y: T.Tensor((4, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, full, empty = T.get_thread_binding(), T.alloc_barrier(64), T.alloc_barrier(64)
+            slot, bias = T.alloc_shared((128,), "int32"), T.alloc_shared((128,), "int32")
+            bias[127 - tx] = 1
+            for parity in [first, 1 - first]:
+                if tx // 32 % 2 == parity:
+                    for k in range(4):
+                        if parity:
+                            T.barrier_wait(empty, (k & 1) ^ 1)
+                            slot[tx] = X[k, tx]
+                            T.barrier_arrive(full)
+                        else:
+                            T.barrier_wait(full, k & 1)
+                            Y[k, tx] = slot[tx + 32] + bias[tx]
+                            T.barrier_arrive(empty)
+
+    x, y = on.randint(0, 99, 4, 2, 2, 32), on.zeros(4, 2, 2, 32, dtype=torch.int32)
+    on.compile(main)(x.view(4, 128), y.view(4, 128))
+    assert torch.equal(y[:, :, 0], x[:, :, 1] + 1) and not y[:, :, 1].any()

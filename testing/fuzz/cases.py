@@ -34,13 +34,15 @@ FEATURES = {
 
 def generate(seed: int) -> tuple[Program, dict[str, np.ndarray]]:
     """The seed's program and its expected tensors. Every third one is built around pipelined gemms."""
-    rng = random.Random(seed)
+    rng, index_type = random.Random(seed), "int64" if seed % 7 == 3 else "int32"
     while True:
         if seed % 3 == 0:
-            program = Program(rng, rng.choice((128, 128, 128, 256, 256, 384)))
+            program = Program(rng, rng.choice((128, 128, 128, 256, 256, 384)), index_type)
             pipeline_program(program)
         else:
-            program = Program(rng, rng.choice((1, 20, 32, 32, 48, 64, 64, 96, 128, 128, 128, 160, 256, 512)))
+            program = Program(
+                rng, rng.choice((1, 20, 32, 32, 48, 64, 64, 96, 128, 128, 128, 160, 256, 512)), index_type
+            )
             tile_program(program)
         program.configs = {f"tl.disable_{switch}": True for switch in _SWITCHES if rng.random() < 0.06}
         try:

@@ -79,7 +79,7 @@ class _Builder:
         p, name = self.p, self.p.name("k")
         trips = p.pick(most, most, most, p.scalar(0, most), f"T.min(by + 1, {most})", f"(bx + by) % {most + 1}", None)
         trips = p.pick(most, p.scalar(0, most), f"T.min(by + 1, {most})") if self.is_regular else trips
-        trips = trips or f"{p.tensor([self.rows], 'int32', 0, most).name}[by]"
+        trips = trips or f"{p.tensor([self.rows], p.index_type, 0, most).name}[by]"
         head = f"for {name} in T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 2, 3, 3, 4)}):"
         with p.block(head, f"for {name} in range(int({trips})):", [name]):
             yield name
@@ -151,8 +151,10 @@ class _Builder:
     def store_guarded(self, tile: Array) -> None:
         """As for sequences of varying length: rows start at a run-time place, and a condition ends them."""
         p, out = self.p, self.out
-        shift = p.pick("0", p.scalar(-9, 9), f"{p.tensor([1], 'int32', -9, 9).name}[0]")
-        end = p.pick(p.scalar(self.M - self.m, self.M), f"{p.tensor([self.rows], 'int32', 0, self.M + 9).name}[by]")
+        shift = p.pick("0", p.scalar(-9, 9), f"{p.tensor([1], p.index_type, -9, 9).name}[0]")
+        end = p.pick(
+            p.scalar(self.M - self.m, self.M), f"{p.tensor([self.rows], p.index_type, 0, self.M + 9).name}[by]"
+        )
         names = [f"row = by * {self.m} + i + {shift}", f"column = bx * {self.n} + j"]
         guard = p.pick(f"row < {end}", f"row < {end}", f"(row < {end}) & (column < {self.N - 5})", "column <= row")
         value, atomic = f"{tile.name}[i, j]", p.pick("", "", "add")

@@ -68,6 +68,8 @@ class Window:
 class Program:
     rng: random.Random
     threads: int
+    index_type: str = "int32"
+    """Of scalar parameters, and of the offsets and lengths that the kernel loads."""
     blocks: int = 1
     launch: str = ""
     tensors: dict[str, tuple[Array, np.ndarray]] = field(default_factory=dict)
@@ -158,7 +160,7 @@ class Program:
             "@T.prim_func",
             "def main(",
             *parameters,
-            *(f"    {name}: T.int32,  # {value}" for name, value in self.scalars.items()),
+            *(f"    {name}: T.{self.index_type},  # {value}" for name, value in self.scalars.items()),
             "):",
             f"    {self.launch}",
             *(f"        {line}" for line in [_THREAD, *self.allocations, *self.kernel]),

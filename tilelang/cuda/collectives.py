@@ -65,7 +65,8 @@ def allocate_scratch(kernel: Kernel, context: Context) -> None:
             return stmt
         if group != kernel.all_threads and not can_synchronise(group):
             message = f"Threads {group.start} to {group.start + group.count - 1} cannot reduce or scan on their own"
-            raise UnsupportedError(message, ir.location_of(stmt), "Select whole warps, or the whole block.")
+            hint = "Select whole warps, or the whole block: here, and wherever a tile operation uses these fragments."
+            raise UnsupportedError(message, ir.location_of(stmt), hint)
         layout = SharedLayout((size,), dtypes.bits(op.dst.dtype))
         return op.replace(
             scratch=Region.whole(kernel.allocate("scratch", (size,), op.dst.dtype, ir.SHARED, layout))

@@ -171,7 +171,7 @@ class CopyPlanner:
             return "the tile's shape is not static"
         # Where the window starts in its row is tested at run time.
         from_row_start = dataclasses.replace(window, starts=(*window.starts[:-1], window.starts[-1] * 0))
-        found = tma.tensor_obstacle(from_row_start, kernel, self.context, self.facts)
+        found = tma.tensor_obstacle(from_row_start, kernel, self.context, self.facts, op.is_load)
         layout = _layout(kernel, tile)
         is_aligned = alignment_of(kernel, kernel.storage(tile.buffer)) >= BULK_ALIGNMENT
         if not found and not (isinstance(layout, SharedLayout) and is_aligned and _box(tile, layout)):

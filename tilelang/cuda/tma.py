@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
-from tilelang.ir.facts import Facts
+from tilelang.ir.facts import INDEX_TYPES, Facts
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -22,6 +22,7 @@ from tilelang.transform.shared_memory import BULK_ALIGNMENT
 MAX_BOX = 256
 _MAX_BOXES = 64
 _MAX_RANK = 5
+_FAR_OUTSIDE = -(2**30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +45,25 @@ class TensorMap:
 
 def coordinates(indices: Sequence[Expr]) -> list[Expr]:
     """Indices as the instructions take them: the fastest first."""
-    return [ir.cast(index, "int32") for index in reversed(indices)]
+    return [_in_32_bits(index) for index in reversed(indices)]
 
 
-def tensor_obstacle(window: Region, kernel: Kernel, context: Context, facts: Facts) -> str:
+def _in_32_bits(index: Expr) -> Expr:
+    """An index that does not fit is outside every tensor that the engine takes, and must not wrap into one."""
+    if ir.dtype_of(index) != "int64":
+        return ir.cast(index, "int32")
+    fits = ir.And(ir.as_expr(index >= -(2**31)), ir.as_expr(index < 2**31))
+    return ir.cast(ir.Select(fits, ir.as_expr(index), ir.const(_FAR_OUTSIDE, "int64")), "int32")
+
+
+def tensor_obstacle(window: Region, kernel: Kernel, context: Context, facts: Facts, is_load: bool = False) -> str:
     """Why the engine cannot address this window of a global tensor, or ""."""
     bits, shape = dtypes.bits(window.dtype), ir.shape_of(window.buffer)
     if bits not in (8, 16, 32, 64) or len(shape) > _MAX_RANK or any(ir.dtype_of(extent) != "int32" for extent in shape):
         return "the tensor's type, rank or size is beyond TMA"
+    handled = INDEX_TYPES if is_load else ("int32",)  # A store cannot start outside the tensor.
     if any(
-        ir.dtype_of(start) != "int32" and not -(2**31) <= facts.bounds(start)[0] <= facts.bounds(start)[1] < 2**31
+        ir.dtype_of(start) not in handled and not -(2**31) <= facts.bounds(start)[0] <= facts.bounds(start)[1] < 2**31
         for start in window.starts
     ):
         return "a 64-bit index may not fit TMA's coordinates"
@@ -133,6 +143,6 @@ def match_load(stmt: Stmt, kernel: Kernel, context: Context, facts: Facts) -> Ti
     load = TileLoad(
         window, store.buffer, kernel.layouts[store.buffer], nest.notes.get("eviction_policy", ""), stmt.span
     )
-    return tensor_obstacle(window, kernel, context, facts) or (
+    return tensor_obstacle(window, kernel, context, facts, True) or (
         load if load.boxes() else "the shared tile's rows do not suit TMA's boxes"
     )

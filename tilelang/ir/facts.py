@@ -38,6 +38,23 @@ def _plain(expr: Expr) -> Expr:
     return bool(expr.value) if type(expr) is ir.IntImm and ir.dtype_of(expr) == "bool" else ir.folded(expr)
 
 
+def _linear_terms(expr: Expr, variables: Sequence[Expr]) -> list[Expr]:
+    """Each variable's coefficient and then the rest, or nothing. TVM cannot see an int32 variable in a 64-bit sum."""
+    narrow = [var for var in variables if ir.dtype_of(var) == "int32"] if ir.dtype_of(expr) == "int64" else []
+    twins = {var: ir.variable(var.name, "int64") for var in narrow}
+
+    def widened(node: Expr) -> Expr:
+        if walk.variables(node).isdisjoint(twins):
+            return ir.cast(node, "int64")
+        if type(node) in (ir.Add, ir.Sub, ir.Mul):
+            return type(node)(widened(node.a), widened(node.b))
+        return widened(node.value) if type(node) is ir.Cast else ir.cast(twins.get(node, node), "int64")
+
+    if twins and not walk.variables(expr := widened(expr)).isdisjoint(twins):
+        return []
+    return list(sym.detect_linear_equation(expr, [twins.get(var, var) for var in variables]))
+
+
 class Facts:
     """TVM's analyser, shielded from memory reads and from arithmetic that wraps."""
 
@@ -146,9 +163,7 @@ class Facts:
         hidden, unknowns = self._hide_unknowns(expr)
         if any(var in walk.variables(*unknowns.values()) for var in variables):
             return None
-        terms = sym.detect_linear_equation(hidden, list(variables))
-        if not terms:
-            terms = sym.detect_linear_equation(self._analyzer.simplify(hidden), list(variables))
+        terms = _linear_terms(hidden, variables) or _linear_terms(self._analyzer.simplify(hidden), variables)
         coefficients = [self.simplify(term) for term in terms[:-1]]
         if not terms or not all(isinstance(term, int) for term in coefficients):
             return None

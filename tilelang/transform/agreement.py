@@ -6,6 +6,7 @@ such value the threads compare their copies at run time, and stop the kernel if 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,12 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import is_parallel
+from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
 from tilelang.transform.barriers import can_synchronise, is_in_one_warp
+from tilelang.transform.hazards import is_handshake
 from tilelang.transform.lock_step import group_barrier
 from tilelang.transform.uniformity import AGREE
 
@@ -56,8 +58,7 @@ def with_known_broadcasts(kernel: Kernel) -> Stmt:
 
 
 def _needs_group(stmt: Stmt) -> bool:
-    is_handshake = ir.call_name(stmt).startswith(("mbarrier_", "named_barrier_"))
-    return is_handshake or is_parallel(stmt) or ops.tile_op(stmt) is not None
+    return is_handshake(stmt) or is_parallel(stmt) or ops.tile_op(stmt) is not None
 
 
 def exchange_test(body: Stmt) -> Callable[[Stmt], bool]:
@@ -112,6 +113,14 @@ def with_agreed(operation: Stmt, values: list[Expr], kernel: Kernel, group: Grou
         return next((found for value, found in common.items() if ir.same(value, operand)), operand)
 
     return ir.seq(checks, ir.Evaluate(walk.map_operands(operation.value, replace), operation.span))
+
+
+def with_agreed_extent(nest: Nest, dim: int, kernel: Kernel, group: Group) -> Stmt:
+    """Parallel loops, after a check that all threads of the group give one of them the same extent."""
+    check, count = _common(ir.maximum(nest.extents[dim], 0), kernel, group, nest.span)
+    return ir.seq(
+        check, dataclasses.replace(nest, extents=(*nest.extents[:dim], count, *nest.extents[dim + 1 :])).to_stmt()
+    )
 
 
 def _common(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[Stmt, Expr]:

@@ -14,7 +14,7 @@ from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.layout.spread import WARP
 from tilelang.transform.context import Context
-from tilelang.transform.hazards import Hazards, Touch, may_signal, summarised
+from tilelang.transform.hazards import Hazards, Touch, summarised
 from tilelang.transform.lock_step import BARRIER, LockStep, group_barrier, holds
 from tilelang.transform.shared_memory import require_room
 
@@ -35,14 +35,6 @@ def _may_wait(stmt: Stmt) -> bool:
     """Whether it holds a call that could wait for other threads, or end this one."""
     inner = walk.substatements(stmt) if effects_of(stmt).opaque else ()
     return any(own_effects(item).opaque and ir.call_name(item) not in ("check", "print") for item in inner)
-
-
-def _peers(items: list[Stmt], place: int) -> list[Stmt]:
-    """The later groups that a self-managed group may wait for. A barrier between it and them would hang."""
-    if Group.match(items[place]) is None or not may_signal(items[place]):
-        return []
-    later = itertools.takewhile(lambda stmt: ir.call_name(stmt) not in _FULL_SYNCS, items[place + 1 :])
-    return [stmt for stmt in later if Group.match(stmt) is not None]
 
 
 class _Placer:
@@ -68,6 +60,13 @@ class _Placer:
         needed = any(self.hazards.overlap(buffer, other) for buffer in buffers for other in self.engine_buffers)
         return [ir.Evaluate(ir.call("fence_proxy_async", effect=ir.Effect.MEMORY), span)] if needed else []
 
+    def peers(self, items: list[Stmt], place: int, group: Group) -> list[Stmt]:
+        """The later roles that one which synchronises itself may wait for. A barrier between them would hang."""
+        if not self.hazards.roles(items[place], group):
+            return []
+        later = itertools.takewhile(lambda stmt: ir.call_name(stmt) not in _FULL_SYNCS, items[place + 1 :])
+        return [stmt for stmt in later if Group.match(stmt) is not None or self.hazards.roles(stmt, group)]
+
     def block(self, body: Any, pending: list[Touch], group: Group) -> tuple[list[Stmt], list[Touch]]:
         """`body` with barriers, and the accesses that no barrier has followed at its end."""
         result: list[Stmt] = []
@@ -84,7 +83,7 @@ class _Placer:
                 continue
             is_scope = type(stmt) is ir.AttrStmt and Group.match(stmt) is None
             touches = [] if is_scope else list(self.hazards.touches(stmt, group))
-            beside = [touch for peer in _peers(items, place) for touch in self.hazards.touches(peer, group)]
+            beside = [touch for peer in self.peers(items, place, group) for touch in self.hazards.touches(peer, group)]
             if self.automatic and any(
                 self.hazards.conflict(earlier, later) for earlier in pending for later in touches + beside
             ):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from tilelang.ir import ops, walk
 from tilelang.ir.effects import own_effects
 from tilelang.ir.facts import conjuncts, evaluate
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import holds_collective, is_collective
+from tilelang.ir.nest import Nest, holds_collective, is_collective
 from tilelang.ir.nodes import Expr, Span, Stmt
-from tilelang.transform.agreement import agreed, exchange_test, with_agreed
+from tilelang.transform.agreement import agreed, exchange_test, with_agreed, with_agreed_extent
 from tilelang.transform.expander import serial_loops
 from tilelang.transform.group_locals import separate_locals
 from tilelang.transform.own_shares import flags_tested
@@ -125,12 +125,24 @@ class _Survey:
         op = ops.tile_op(stmt)
         if op is None and self.uniformity.varies(stmt.extent):
             self.doubt(stmt, stmt, _EXTENT, self.is_exchanged(stmt))
-        elif op is not None and group.count > 1:
+        elif op is None:
+            self.inner_extents(stmt, group)
+        elif group.count > 1:
             self.operands(stmt, op, group)
         for test, threads, is_on_data in self.departures:
             leaves_as_one = (leaving := Group.match(test)) is not None and leaving.contains(group)
             if np.isin(threads, _members(group)).any() and not leaves_as_one:
                 self.doubt(test, stmt, _MISSED, is_on_data)
+
+    def inner_extents(self, outer: Stmt, group: Group) -> None:
+        """The loops of a nest are shared out as one, unless an extent follows an outer index."""
+        nest = Nest.match(outer)
+        if nest is None or group.count == 1:
+            return
+        for dim, extent in enumerate(nest.extents):
+            if self.uniformity.varies(extent) and walk.variables(extent).isdisjoint(nest.vars):
+                self.doubts.append(_Doubt(outer, outer, _EXTENT, partial(with_agreed_extent, nest, dim, self.kernel)))
+                return
 
     def operands(self, stmt: Stmt, op: ops.TileOp, group: Group) -> None:
         regions = [access.region for access in own_effects(stmt).accesses if access.region is not None]

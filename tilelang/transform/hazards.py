@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -36,6 +37,10 @@ def _defined(loop: Stmt) -> frozenset[Expr]:
     return frozenset(walk.defined_variables(loop))
 
 
+def is_handshake(stmt: Stmt) -> bool:
+    return ir.call_name(stmt).startswith(("mbarrier_", "named_barrier_"))
+
+
 def may_signal(stmt: Stmt) -> bool:
     """Whether it holds a call through which a group of threads could order itself against another."""
     if not effects_of(stmt).opaque:
@@ -56,8 +61,8 @@ class Touch:
     nest: Nest | None
     starts: bool = True
     ends: bool = True
-    self_managed: bool = False
-    """In a group that the program synchronises with other groups itself."""
+    role: Hashable = None
+    """Set where the program synchronises these threads with others itself. It is equal for the same threads."""
     update: str = ""
     """For the statement's atomics on the buffer, their one operator, or "ordered" if their order shows."""
     polls: bool = False
@@ -106,7 +111,7 @@ def summarised(touches: list[Touch]) -> list[Touch]:
             access.asynchronous,
             touch.group,
             touch.ends,
-            touch.self_managed,
+            touch.role,
             touch.update,
             touch.polls,
             access.atomic and touch.nest is None,
@@ -153,7 +158,7 @@ class Hazards:
         return sources
 
     def touches(
-        self, stmt: Stmt, group: Group, nested: bool = True, self_managed: bool = False, in_while: bool = False
+        self, stmt: Stmt, group: Group, nested: bool = True, role: Hashable = None, in_while: bool = False
     ) -> Iterator[Touch]:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
         in_while = in_while or (nested and type(stmt) is ir.While)
@@ -168,18 +173,32 @@ class Hazards:
                 in_flight = nest is not None and bool(nest.notes.get("unawaited")) and access.is_write
                 update = _update(stmt, access.buffer) if op is None and access.atomic else ""
                 polls = in_while and nest is None and bool(access.atomic)
-                yield Touch(access, group, nest, starts, ends and not in_flight, self_managed, update, polls)
+                yield Touch(access, group, nest, starts, ends and not in_flight, role, update, polls)
         if nest is None and nested:
-            self_managed = self_managed or (inner is not None and may_signal(stmt))
-            for child in walk.children(stmt):
-                yield from self.touches(child, inner or group, True, self_managed, in_while)
+            roles = self.roles(stmt, group) if role is None else ()
+            for child, own in zip(walk.children(stmt), itertools.chain(roles, itertools.repeat(role)), strict=False):
+                yield from self.touches(child, inner or group, True, own, in_while)
+
+    def roles(self, stmt: Stmt, group: Group) -> tuple[Hashable, ...]:
+        """For each side of a choice of threads that may signal, who takes it. `Touch.group` tells that for a group."""
+        if Group.match(stmt) is not None:
+            return ("group",) * may_signal(stmt)
+        if (
+            type(stmt) is not ir.IfThenElse
+            or not may_signal(stmt)
+            or not any(map(is_handshake, walk.substatements(stmt)))
+        ):
+            return ()
+        taken = evaluate(stmt.condition, {self.kernel.thread_var: np.arange(group.start, group.start + group.count)})
+        return () if np.ndim(taken) == 0 else ((taken != 0).tobytes(), (taken == 0).tobytes())
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
         a, b = earlier.access, later.access
         if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or _commute(earlier, later):
             return False
+        are_managed = earlier.role is not None and later.role is not None
         if not self.overlap(a.buffer, b.buffer) or (
-            earlier.self_managed and later.self_managed and earlier.group != later.group
+            are_managed and (earlier.group, earlier.role) != (later.group, later.role)
         ):
             return False
         if b.is_write and a.buffer.same_as(b.buffer) and b.buffer in self.alternating:

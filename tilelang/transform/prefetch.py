@@ -85,13 +85,23 @@ def _await_copies(pending: int, loads: list[Stmt]) -> Stmt:
     return ops.Await("copy", pending, _written(loads), span=loads[0].span).to_stmt()
 
 
+def _waits_for_other_launches(loop: Stmt) -> bool:
+    """After such a wait, even a tensor that this kernel never writes may have changed."""
+    calls = walk.expressions(loop) if effects_of(loop).opaque else ()
+    return any(
+        ir.call_name(call) == "await_previous_grid"
+        or (ir.call_name(call) == "ordered_atomic" and ir.call_attrs(call)["order"] != "release")
+        for call in calls
+    )
+
+
 def _pipeline_loops(kernel: Kernel, limit: int) -> list[tuple[ir.Span, str]]:
     fills = {life.fill: life.buffer for lives in lifetimes(kernel, kernel.facts()).values() for life in lives}
     decisions = []
 
     def visit(loop: Stmt) -> Stmt | None:
         stages = min(limit, ir.notes_of(loop).get("num_stages", 0)) if type(loop) is ir.For else 0
-        if stages < 2:
+        if stages < 2 or _waits_for_other_launches(loop):
             return None
         # A loop that may synchronise can see what other threads and blocks store anywhere in the kernel.
         written = kernel.storages(effects_of(kernel.body if effects_of(loop).opaque else loop).writes)
