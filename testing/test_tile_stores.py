@@ -317,3 +317,23 @@ def test_a_lone_row_that_ends_inside_a_chunk_is_not_stored_by_tma(on):
     kernel(a, memory[None, :50])
     assert torch.equal(memory.float(), torch.nn.functional.pad((a.float() @ a.float())[0, :50], (0, 14)))
     assert "store: TMA" not in kernel.explain()
+
+
+def test_a_64_bit_row_is_stored_by_tma_and_never_wraps(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((100, 64), "float16"), row: T.int64):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C[row, 0])
+
+    kernel, a = on.compile(main), on.randint(-2, 3, 64, 64, dtype=torch.float16)
+    assert "store: TMA" in kernel.explain()
+    for row in (3, 70, -5, 2**31 - 70, 2**31 - 8, 2**32 + 3, 3 - 2**32):
+        got, want = on.zeros(2, 100, 64, dtype=torch.float16)
+        kernel(a, got, row)
+        for i, values in enumerate(a.float() @ a.float()):
+            if 0 <= row + i < 100:
+                want[row + i] = values
+        assert torch.equal(got, want)

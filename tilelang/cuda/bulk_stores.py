@@ -179,10 +179,6 @@ class _Targets:
             and not tma.tensor_obstacle(window, self.kernel, self.context, facts)
         )
 
-    def starts_inside(self, window: Region) -> Expr:
-        """The engine clips a store at the far ends of a tensor only."""
-        return ir.all_of(start >= 0 for start in window.starts if not self.facts.is_nonnegative(start))
-
 
 def forward_tiles(kernel: Kernel, context: Context) -> None:
     """Drop the program's own trips through shared memory where the compiler has a better way."""
@@ -198,7 +194,7 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
         is_whole_tile = ir.same(copy.src.shape, copy.dst.shape) and not copy.disable_tma
         if not has_gemm or not is_whole_tile or targets is None:
             return not has_gemm
-        return targets.allow(copy.dst, False) and ir.static(targets.starts_inside(copy.dst)) == 1
+        return targets.allow(copy.dst, False) and ir.static(tma.can_store_at(copy.dst, targets.facts)) == 1
 
     forward_copies(kernel, is_wanted)
 
@@ -256,7 +252,7 @@ class _Stores:
         window, is_summed = store.window, store.is_summed
         if not self.targets.allow(window, is_summed):
             return stmt
-        test = ir.all_of([is_whole, self.targets.starts_inside(window)])
+        test = ir.all_of([is_whole, tma.can_store_at(window, self.targets.facts)])
         # The engine does not order two stores to one place, which a loop could make.
         may_meet, is_certain = stmt in self.repeated and not is_summed, ir.static(test) == 1
         if not is_certain and (may_meet or not self.can_branch_on(test)):

@@ -171,7 +171,7 @@ class CopyPlanner:
             return "the tile's shape is not static"
         # Where the window starts in its row is tested at run time.
         from_row_start = dataclasses.replace(window, starts=(*window.starts[:-1], window.starts[-1] * 0))
-        found = tma.tensor_obstacle(from_row_start, kernel, self.context, self.facts, op.is_load)
+        found = tma.tensor_obstacle(from_row_start, kernel, self.context, self.facts)
         layout = _layout(kernel, tile)
         is_aligned = alignment_of(kernel, kernel.storage(tile.buffer)) >= BULK_ALIGNMENT
         if not found and not (isinstance(layout, SharedLayout) and is_aligned and _box(tile, layout)):
@@ -188,7 +188,7 @@ class CopyPlanner:
         tests += [ir.equals(a, b) for a, b in zip(tile.shape, window.shape, strict=True)]
         tests += [ir.And(ir.as_expr(start > -(2**31)), ir.as_expr(start < 2**31))] * (ir.dtype_of(start) != "int32")
         if not op.is_load:
-            tests += [ir.as_expr(index >= 0) for index in window.starts]
+            tests.append(tma.can_store_at(window, facts))
             # The engine clips a store at the next 16 bytes, not at the row's end.
             tests.append(ir.Or(ir.equals(row % per_chunk, 0), ir.as_expr(start + tile.shape[-1] <= row)))
         elif _safe_value(op, self.kernel) is not None:

@@ -56,17 +56,26 @@ def _in_32_bits(index: Expr) -> Expr:
     return ir.cast(ir.Select(fits, ir.as_expr(index), ir.const(_FAR_OUTSIDE, "int64")), "int32")
 
 
-def tensor_obstacle(window: Region, kernel: Kernel, context: Context, facts: Facts, is_load: bool = False) -> str:
+def can_store_at(window: Region, facts: Facts) -> Expr:
+    """A store's coordinates cannot be negative: the engine clips it at the far ends of a tensor only."""
+    tests = [start >= 0 for start in window.starts if not facts.is_nonnegative(start)]
+    ends = zip(window.starts, window.extents, strict=True)
+    return ir.all_of(
+        tests + [facts.simplify(start < 2**31 - 1 - extent) for start, extent in ends if ir.dtype_of(start) == "int64"]
+    )
+
+
+def tensor_obstacle(window: Region, kernel: Kernel, context: Context, facts: Facts) -> str:
     """Why the engine cannot address this window of a global tensor, or ""."""
     bits, shape = dtypes.bits(window.dtype), ir.shape_of(window.buffer)
     if bits not in (8, 16, 32, 64) or len(shape) > _MAX_RANK or any(ir.dtype_of(extent) != "int32" for extent in shape):
         return "the tensor's type, rank or size is beyond TMA"
-    handled = INDEX_TYPES if is_load else ("int32",)  # A store cannot start outside the tensor.
     if any(
-        ir.dtype_of(start) not in handled and not -(2**31) <= facts.bounds(start)[0] <= facts.bounds(start)[1] < 2**31
+        ir.dtype_of(start) not in INDEX_TYPES
+        and not -(2**31) <= facts.bounds(start)[0] <= facts.bounds(start)[1] < 2**31
         for start in window.starts
     ):
-        return "a 64-bit index may not fit TMA's coordinates"
+        return "an unsigned index may not fit TMA's coordinates"
     if window.axes[-1:] != (len(shape) - 1,):
         return "the tile does not run along the tensor's last dim"
     if not context.can_align(kernel, window.buffer, 128 // bits, facts) or not facts.is_multiple(
@@ -143,6 +152,6 @@ def match_load(stmt: Stmt, kernel: Kernel, context: Context, facts: Facts) -> Ti
     load = TileLoad(
         window, store.buffer, kernel.layouts[store.buffer], nest.notes.get("eviction_policy", ""), stmt.span
     )
-    return tensor_obstacle(window, kernel, context, facts, True) or (
+    return tensor_obstacle(window, kernel, context, facts) or (
         load if load.boxes() else "the shared tile's rows do not suit TMA's boxes"
     )
