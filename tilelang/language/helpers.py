@@ -6,9 +6,11 @@ They stay as they are for TVM and tilelang themselves, and whenever no kernel is
 
 from __future__ import annotations
 
+import dis
 import numbers
 import sys
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import tvm
@@ -18,6 +20,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.facts import INDEX_TYPES
 from tilelang.language import values
+from tilelang.language.buffers import Variable, store
 from tilelang.language.builder import active, current, user_location
 
 _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (tvm.__file__, Path(__file__).parent))
@@ -58,6 +61,27 @@ def _redefine_binary(name: str, is_reflected: bool = False) -> None:
     setattr(_EXPRESSION, attribute, method)
 
 
+def _updates_outer_state(frame: FrameType) -> bool:
+    """Whether the running `target += ...` has an attribute, an item or a nonlocal name as its target."""
+    later = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    target = next((step for step in later if step.opname.startswith("STORE_")), None)
+    if target is None or target.opname == "STORE_DEREF":
+        return target is not None and target.argval in frame.f_code.co_freevars
+    return target.opname in ("STORE_ATTR", "STORE_SUBSCR")
+
+
+def _define_update(name: str) -> None:
+    """`self.count += 1` stores to the variable. A local name may be a parameter, which passes by value."""
+
+    def method(own: Variable, other: Any) -> Any:
+        if not _is_used_by_program() or not _updates_outer_state(sys._getframe(1)):
+            return NotImplemented
+        store(own, values.binary(name, own, other))
+        return own
+
+    setattr(Variable, f"__i{name.rstrip('_')}__", method)
+
+
 def _redefine_unary(attribute: str, function: Any) -> None:
     usual = getattr(_EXPRESSION, attribute)
 
@@ -65,6 +89,11 @@ def _redefine_unary(attribute: str, function: Any) -> None:
         return function(values.scalar(own)) if _is_used_by_program() and ir.is_expr(own) else usual(own)
 
     setattr(_EXPRESSION, attribute, method)
+
+
+def _divide(a: Any, b: Any) -> tuple[Any, Any]:
+    a, b = values.once(a), values.once(b)
+    return values.binary("floordiv", a, b), values.binary("mod", a, b)
 
 
 def _redefine_astype() -> None:
@@ -108,10 +137,13 @@ def redefine_operators() -> None:
     for name in (*_ARITHMETIC, *_BITWISE):
         _redefine_binary(name)
         _redefine_binary(name, is_reflected=True)
+        _define_update(name)
     for name in ("lt", "le", "gt", "ge", "eq", "ne"):
         _redefine_binary(name)
     _redefine_unary("__neg__", values.negative)
     _redefine_unary("__invert__", values.inverted)
+    _EXPRESSION.__divmod__ = _divide
+    _EXPRESSION.__rdivmod__ = lambda own, other: _divide(other, own)
     _redefine_astype()
     _diagnose_truth(tvm.tirx.expr.EqualOp)
     _diagnose_truth(tvm.tirx.expr.NotEqualOp)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from tilelang.errors import warn
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
@@ -74,6 +75,8 @@ class Readings:
         if ir.call_name(expr) == "address":
             return walk.with_operands(expr, [walk.map_operands(expr.args[0], lambda item: self._as_read_at(now, item))])
         then = self._moments.get(expr)
+        if then is not None and not then.frame.is_open:
+            self._diagnose_escape(expr, then.frame)
         if then is None or not then.frame.is_open or not self._may_have_changed(expr, then, now):
             return walk.map_operands(expr, lambda operand: self._as_read_at(now, operand))
         if expr not in self._names:
@@ -82,6 +85,20 @@ class Readings:
             self._statements_at(then).append(self._builder.binding(self._names[expr], value))
             self.note_origin(self._names[expr], value, then)
         return self._names[expr]
+
+    def _diagnose_escape(self, expr: Expr, frame: Frame) -> None:
+        """In a plain function `self.n = self.n + 1` stores nothing, and its result outlives the loop that ran it."""
+        from tilelang.language.builder import user_location
+
+        is_variable = isinstance(expr, ir.TensorLoad) and ir.scope_of(expr.source) == "local.var"
+        if is_variable and any(
+            not at.is_open and (at.kind in ("loop", "parallel") or at.guard is not None) for at in frame.path()
+        ):
+            warn(
+                "This value was computed from a T.alloc_var inside a run-time `if` or loop that has ended; "
+                "a plain function stores to a variable with `variable[0] = value`",
+                user_location(),
+            )
 
     def _may_have_changed(self, expr: Expr, then: _Moment, now: _Moment) -> bool:
         entered = takewhile(lambda frame: frame is not then.frame, now.frame.path())
