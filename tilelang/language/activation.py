@@ -164,6 +164,8 @@ class Activation:
                     "This item is a T.alloc_var that also has a name of its own",
                     "Assign to that name, or keep the values in a T.alloc_local.",
                 )
+        if isinstance(container, list) or (isinstance(container, dict) and key in container):
+            self._diagnose_change(container, container[key], value)
         container[key] = value if isinstance(container, Buffer | Variable) else self.hold(value)
 
     def set_attribute(self, value: Any, owner: Any, name: str) -> None:
@@ -175,10 +177,25 @@ class Activation:
         if isinstance(old, Variable) and (not is_new_variable or old.source in self.builder.kernel("A store").buffers):
             store(old, value)
             return
+        self._diagnose_change(owner, old, value)
         held = self.hold(value, name)
         if isinstance(held, Variable):
             held.is_named = True
         setattr(owner, name, held)
+
+    def _diagnose_change(self, owner: Any, old: Any, new: Any) -> None:
+        """A number in a list or an object changes once, however often the run-time body around the change runs."""
+        if not isinstance(old, int | float) or not isinstance(new, int | float) or old == new:
+            return
+        body = next((frame for frame in reversed(self.builder.frames) if frame.is_control), None)
+        for name, binding in self.bindings.items() if body is not None else ():
+            if binding.value is owner and binding.frame.is_open and body not in binding.frame.path():
+                warn(
+                    f"`{name}` changes once while the kernel is built, not each time that this line runs; "
+                    "hold a T.alloc_var in it instead",
+                    user_location(),
+                )
+                return
 
     def item(self, container: Any, key: Any) -> tuple[Any, Any, Any]:
         """The target of `container[key] += ...`, with its old value."""
@@ -323,6 +340,10 @@ class Activation:
 
     def range(self, function: Any) -> Any:
         return serial if function is builtins.range else function
+
+    def reversible_range(self, function: Any) -> Any:
+        """The `range` of `reversed(range(...))`, which stays Python's unless a bound is a run-time value."""
+        return lambda *bounds: (self.range(function) if is_run_time(bounds) else function)(*bounds)
 
     @contextlib.contextmanager
     def loop(self, source: Any, names: tuple[str, ...]) -> Iterator[control.Loop]:

@@ -54,6 +54,15 @@ class LoopSpec:
         with self.open() as indices:
             yield indices
 
+    def __reversed__(self) -> LoopSpec:
+        extents = [current().snapshot(values.simplified(extent), "extent") for extent in self.extents]
+
+        def indices(*counters: Expr) -> Any:
+            mirrored = tuple(extent - 1 - counter for extent, counter in zip(extents, counters, strict=True))
+            return self.indices(*mirrored) if self.indices else mirrored if len(mirrored) > 1 else mirrored[0]
+
+        return LoopSpec(extents, self.kind, self.notes, indices)
+
 
 def _stepping(start: Any, stop: Any, step: Any, kind: int = ir.ForKind.SERIAL, **notes: Any) -> LoopSpec:
     if stop is None:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 from tilelang.errors import LanguageError, Location
 from tilelang.language.source import definition_of
@@ -150,6 +150,10 @@ def _used_as_variables(function: ast.AST) -> set[str]:
     return {node.id for node in (*stored, *indexed) if isinstance(node, ast.Name)}
 
 
+def _calls(node: ast.AST, name: str) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
+
+
 def _has_call(*nodes: ast.AST) -> bool:
     return any(isinstance(inner, ast.Call) for node in nodes for inner in ast.walk(node))
 
@@ -264,8 +268,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def statement_For(self, node: ast.For) -> list[ast.stmt]:
         source = node.iter
-        if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
+        if _calls(source, "range"):
             source.func = _hook("range", source.func)
+        elif _calls(source, "reversed") and source.args and _calls(forward := source.args[0], "range"):
+            forward.func = _hook("reversible_range", forward.func)
         item = next(self.temporaries)
         head = [self.located(stmt, node) for stmt in self.assign(node.target, _name(item), "bind")]
         return self.loop(node, _hook("loop", self.visit(source), _names_in(node.target)), item, head)

@@ -189,7 +189,8 @@ class ValueActivation(Activation):
             if not cell.accepts(value):
                 raise refuse(
                     f"This loop carries `{name}` as {describe(cell.example)}, but its body makes it {describe(value)}",
-                    "Only tiles and scalars can vary, each with one shape and dtype. Start with tile.full, or rename.",
+                    "Only tiles and scalars can vary, each with one shape and dtype. "
+                    "Start with tile.full or a typed scalar such as T.int64(0), or rename.",
                     DTypeError,
                 )
         new = {name: settled(self.names[name]) for name in cells}

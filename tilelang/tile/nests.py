@@ -28,6 +28,12 @@ _PREFETCH_BYTES = 160 << 10  # For each iteration. Further loads go to registers
 class Nest:
     open: Callable[[], contextlib.AbstractContextManager[Any]]
     carries: bool = True
+    backwards: Callable[[], Nest] | None = None
+
+    def __reversed__(self) -> Nest:
+        if self.backwards is None:
+            raise refuse("Only tile.serial, tile.pipeline and `range` can be reversed")
+        return self.backwards()
 
     def __iter__(self) -> Any:
         raise refuse(
@@ -80,7 +86,22 @@ def _counting(start: Any, stop: Any, step: Any) -> loop.LoopSpec:
 
 def serial(start: Any, stop: Any = None, step: Any = None) -> Nest:
     """Iterations in order, with the arguments of `range`."""
-    return Nest(_counting(start, stop, step).open)
+    return _in_order(_counting(start, stop, step))
+
+
+def _in_order(spec: loop.LoopSpec) -> Nest:
+    @contextlib.contextmanager
+    def prefetching() -> Iterator[Any]:
+        known = temporaries()
+        outer_room = known.prefetch_room
+        known.prefetch_room = _PREFETCH_BYTES if outer_room is None else outer_room
+        with spec.open() as index:
+            yield index
+        known.prefetch_room = outer_room
+
+    return Nest(
+        prefetching if "num_stages" in spec.notes else spec.open, backwards=lambda: _in_order(spec.__reversed__())
+    )
 
 
 def pipeline(
@@ -91,22 +112,11 @@ def pipeline(
     stages = values.constant(num_stages or _DEFAULT_STAGES, "`num_stages`")
     if stages < 1:
         raise refuse(f"`num_stages` cannot be {stages}")
-    if stages == 1:
-        if loop_unroll_factor is not None:
-            spec.kind, spec.notes["unroll_factor"] = ir.ForKind.UNROLLED, loop_unroll_factor
-        return Nest(spec.open)
-    spec.notes["num_stages"] = stages
-
-    @contextlib.contextmanager
-    def prefetching() -> Iterator[Any]:
-        known = temporaries()
-        outer_room = known.prefetch_room
-        known.prefetch_room = _PREFETCH_BYTES if outer_room is None else outer_room
-        with spec.open() as index:
-            yield index
-        known.prefetch_room = outer_room
-
-    return Nest(prefetching)
+    if stages > 1:
+        spec.notes["num_stages"] = stages
+    elif loop_unroll_factor is not None:
+        spec.kind, spec.notes["unroll_factor"] = ir.ForKind.UNROLLED, loop_unroll_factor
+    return _in_order(spec)
 
 
 def reduce(
