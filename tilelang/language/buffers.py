@@ -133,7 +133,7 @@ class Buffer(tvm.runtime.ObjectConvertible):
         if item.stop is None or self._counts_from_end(stop):
             start = start if item.start is None else self._position(start, dim)
             stop = stop if item.stop is None else self._position(stop, dim)
-        length = stop - start if step > 0 else start - stop
+        length = _distance(start, stop) if step > 0 else _distance(stop, start)
         extent = values.simplified(ir.ceildiv(length, abs(step)))
         return start, max(extent, 0) if isinstance(extent, int) else extent, step
 
@@ -180,6 +180,23 @@ class Variable(ir.TensorLoad):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         store(self, value)
+
+
+def _distance(start: Expr, stop: Expr) -> Expr:
+    """`stop - start`. Unsigned bounds a constant apart, as in `[n * 16 : (n + 1) * 16]`, are taken not to wrap."""
+    if all(type(bound) is ir.Cast and ir.dtype_of(bound.value) in ("uint32", "uint64") for bound in (start, stop)):
+        known = values.simplified(_without_wrapping(stop.value) - _without_wrapping(start.value))
+        if isinstance(known, int):
+            return known
+    return stop - start
+
+
+def _without_wrapping(value: Expr) -> Expr:
+    if type(value) in (ir.Add, ir.Sub, ir.Mul):
+        return type(value)(_without_wrapping(value.a), _without_wrapping(value.b))
+    if type(value) is ir.Cast and ir.dtype_of(value.value) in INDEX_TYPES:
+        return _without_wrapping(value.value)
+    return ir.cast(value, "int64")
 
 
 def _is_negative_by_size(index: Expr, facts: Facts) -> bool:

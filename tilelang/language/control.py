@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tilelang.errors import DTypeError
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.language import values
@@ -99,21 +100,27 @@ def while_loop(builder: Builder, test: Callable[[], Any]) -> Iterator[Loop]:
 
 
 def conditional_value(condition: Expr, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Expr:
-    """A run-time choice. Whatever a side emits while it is built runs only if that side is chosen."""
+    """A run-time choice of a scalar or a tuple of them. Whatever a side emits runs only if that side is chosen."""
     builder, span = current(), user_span()
-    sides = []
+    sides, lengths = [], set()
     for make in (if_true, if_false):
         with builder.frame("branch") as frame:
-            sides.append((frame.statements, values.as_read(values.unwrap(make()))))
+            made = make()
+            lengths.add(len(made) if type(made) is tuple else None)
+            items = made if type(made) is tuple else [made]
+            sides.append((frame.statements, [values.as_read(values.unwrap(item)) for item in items]))
+    if len(lengths) > 1:
+        raise refuse("The sides of a run-time choice must be two scalars, or two tuples of one length", "", DTypeError)
     (first, a), (second, b) = sides
-    a, b = values.unify(a, b)
-    if not first and not second:
-        return values.evaluated(ir.choose(condition, a, b))
-    result = builder.kernel("This expression").allocate("chosen", (1,), ir.dtype_of(a), ir.LOCAL)
-    builder.emit(
-        ir.when(condition, [*first, ir.store(result, [0], a, span)], [*second, ir.store(result, [0], b, span)], span)
-    )
-    return builder.snapshot(ir.load(result, [0]), "chosen")
+    pairs = list(map(values.unify, a, b))
+    if not first and not second and None in lengths:
+        return values.evaluated(ir.choose(condition, *pairs[0]))
+    kernel = builder.kernel("This expression")
+    results = [kernel.allocate("chosen", (1,), ir.dtype_of(pair[0]), ir.LOCAL) for pair in pairs]
+    stores = [[ir.store(to, [0], pair[side], span) for to, pair in zip(results, pairs, strict=True)] for side in (0, 1)]
+    builder.emit(ir.when(condition, [*first, *stores[0]], [*second, *stores[1]], span))
+    chosen = tuple(builder.snapshot(ir.load(result, [0]), "chosen") for result in results)
+    return chosen[0] if None in lengths else chosen
 
 
 class If:

@@ -99,7 +99,8 @@ def all_sync(predicate: Any, mask: Any = FULL_MASK) -> Expr:
 def _warp_reduce(kind: str, value: Any) -> Expr:
     builder = current()
     kernel = builder.kernel(f"T.warp_reduce_{kind}")
-    value = builder.snapshot(values.scalar(value))
+    value = values.scalar(value)
+    value = builder.snapshot(values.convert(value, "int32") if (kind, ir.dtype_of(value)) == ("sum", "bool") else value)
     if kernel.threads % 32 == 0:
         for distance in (16, 8, 4, 2, 1):
             value = builder.snapshot(ops.combine(kind, value, shfl_xor(value, distance)))
