@@ -188,7 +188,9 @@ class Activation:
         if not isinstance(old, int | float) or not isinstance(new, int | float) or old == new:
             return
         body = next((frame for frame in reversed(self.builder.frames) if frame.is_control), None)
-        for name, binding in self.bindings.items() if body is not None else ():
+        if body is None:
+            return
+        for name, binding in self.bindings.items():
             if binding.value is owner and binding.frame.is_open and body not in binding.frame.path():
                 warn(
                     f"`{name}` changes once while the kernel is built, not each time that this line runs; "
