@@ -156,3 +156,31 @@ def test_a_slice_at_an_unsigned_offset_has_a_static_shape(on, dtype):
     x = on.randn(32, 8)
     y = on.compile(main, -1)(x, on.tensor([3, 5], dtype))
     torch.testing.assert_close(y, torch.stack([x[3:7] + x[12:16], x[9:13] + x[20:24]]).sum(1))
+
+
+def test_a_plain_function_changes_its_own_list_and_not_the_callers_variable(on):
+    def shifted(row, column):
+        place = [row, column]
+        place[0] += 2
+        return place[0] * 10 + place[1]
+
+    def body(X, Y):
+        row = T.alloc_var(T.int32, X[0])
+        Y[0] = shifted(row, 1)
+        Y[1] = row
+
+    assert run(on, body, 2) == [51, 3]
+
+
+def test_a_comprehension_goes_over_every_index_of_a_loop(on):
+    def body(X, Y):
+        Y[0], Y[1] = sum(X[i] for i in T.serial(8)), sum([X[i] for i in T.unroll(1, 8, 2) if i != 3])
+        Y[2] = sum(X[i] * j for i, j in T.grid(2, 3))
+
+    assert run(on, body, 3) == [29, 16, 12]
+    with pytest.warns(TileLangWarning, match="comprehension over a run-time loop"):
+        kernel_of(_sums_a_run_time_count)
+
+
+def _sums_a_run_time_count(X, Y):
+    Y[0] = sum(1 for _ in T.serial(X[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -342,6 +343,16 @@ class Activation:
 
     def range(self, function: Any) -> Any:
         return serial if function is builtins.range else function
+
+    def unrolled(self, source: Any) -> Any:
+        """What a comprehension goes over. It needs each item now, whereas a run-time loop's body is built once."""
+        if not isinstance(source, LoopSpec):
+            return source
+        extents = [values.simplified(extent) for extent in source.extents]
+        if source.kind == ir.ForKind.PARALLEL or not all(isinstance(extent, int) for extent in extents):
+            warn("A comprehension over a run-time loop gives one item; use a `for` statement", user_location())
+            return source
+        return (source.seen(at) for at in itertools.product(*map(range, extents)))
 
     def reversible_range(self, function: Any) -> Any:
         """The `range` of `reversed(range(...))`, which stays Python's unless a bound is a run-time value."""

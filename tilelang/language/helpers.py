@@ -61,20 +61,20 @@ def _redefine_binary(name: str, is_reflected: bool = False) -> None:
     setattr(_EXPRESSION, attribute, method)
 
 
-def _updates_outer_state(frame: FrameType) -> bool:
-    """Whether the running `target += ...` has an attribute, an item or a nonlocal name as its target."""
+def _updates_outer_state(variable: Variable, frame: FrameType) -> bool:
+    """Whether the running `target += ...` is on a nonlocal name, or on the attribute or item that owns the variable."""
     later = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     target = next((step for step in later if step.opname.startswith("STORE_")), None)
     if target is None or target.opname == "STORE_DEREF":
         return target is not None and target.argval in frame.f_code.co_freevars
-    return target.opname in ("STORE_ATTR", "STORE_SUBSCR")
+    return target.opname in ("STORE_ATTR", "STORE_SUBSCR") and not variable.is_named
 
 
 def _define_update(name: str) -> None:
     """`self.count += 1` stores to the variable. A local name may be a parameter, which passes by value."""
 
     def method(own: Variable, other: Any) -> Any:
-        if not _is_used_by_program() or not _updates_outer_state(sys._getframe(1)):
+        if not _is_used_by_program() or not _updates_outer_state(own, sys._getframe(1)):
             return NotImplemented
         store(own, values.binary(name, own, other))
         return own

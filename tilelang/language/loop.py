@@ -35,13 +35,16 @@ class LoopSpec:
             counters = [builder.define(builder.take_name("i"), ir.dtype_of(extent)) for extent in extents]
             for counter, extent in zip(counters, extents, strict=True):
                 builder.facts.bind_range(counter, max(extent, 1) if isinstance(extent, int) else extent)
-            yield self.indices(*counters) if self.indices else tuple(counters) if len(counters) > 1 else counters[0]
+            yield self.seen(counters)
         if any(isinstance(extent, int) and extent <= 0 for extent in extents):
             return
         stmt = ir.seq(frame.statements)
         for depth in reversed(range(len(extents))):
             stmt = ir.loop(counters[depth], extents[depth], stmt, self.kind, span, **({} if depth else self.notes))
         builder.emit(stmt)
+
+    def seen(self, counters: Sequence[Expr]) -> Any:
+        return self.indices(*counters) if self.indices else tuple(counters) if len(counters) > 1 else counters[0]
 
     def __enter__(self) -> Any:
         self._opened = self.open()
@@ -58,8 +61,7 @@ class LoopSpec:
         extents = [current().snapshot(values.simplified(extent), "extent") for extent in self.extents]
 
         def indices(*counters: Expr) -> Any:
-            mirrored = tuple(extent - 1 - counter for extent, counter in zip(extents, counters, strict=True))
-            return self.indices(*mirrored) if self.indices else mirrored if len(mirrored) > 1 else mirrored[0]
+            return self.seen([extent - 1 - counter for extent, counter in zip(extents, counters, strict=True)])
 
         return LoopSpec(extents, self.kind, self.notes, indices)
 

@@ -381,6 +381,10 @@ class _Rewriter(ast.NodeTransformer):
         positional = _hook("positional", names, *self.in_order([*node.args, *named]))
         return ast.Call(function, [_spread(positional)], [ast.keyword(None, _hook("keywords"))])
 
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter, node.ifs = _hook("unrolled", self.visit(node.iter)), [self.visit(test) for test in node.ifs]
+        return node
+
     def visit_inner_scope(self, node: ast.AST) -> ast.AST:
         own = {item.arg for item in ast.walk(node) if isinstance(item, ast.arg)}
         own |= {
