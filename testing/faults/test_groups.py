@@ -228,3 +228,25 @@ def test_roles_of_alternate_warps_pass_data_by_their_own_barriers(on, first):
     x, y = on.randint(0, 99, 4, 2, 2, 32), on.zeros(4, 2, 2, 32, dtype=torch.int32)
     on.compile(main)(x.view(4, 128), y.view(4, 128))
     assert torch.equal(y[:, :, 0], x[:, :, 1] + 1) and not y[:, :, 1].any()
+
+
+@pytest.mark.parametrize("shape", ["both arrive", "both wait", "share threads"])
+def test_branches_that_cannot_order_each_other_keep_their_barrier(on, shape):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=128):
+            tx, ready, unused = T.get_thread_binding(), T.alloc_barrier(128), T.alloc_barrier(128)
+            slot = T.alloc_shared((4,), "int32")
+            T.barrier_arrive(ready)
+            for is_reader in [False, True]:
+                if tx % 32 == (0 if shape == "share threads" else int(is_reader)):
+                    if shape != "both arrive":
+                        T.barrier_wait(ready, 0)
+                    if is_reader:
+                        Y[tx // 32] = slot[3 - tx // 32]
+                    else:
+                        slot[tx // 32] = X[tx]
+                    if shape != "both wait":
+                        T.barrier_arrive(unused)
+
+    assert on.compile(main, -1)(on.tensor(range(128), torch.int32)).tolist() == [96, 64, 32, 0]

@@ -23,8 +23,8 @@ from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
 from tilelang.transform.barriers import can_synchronise, is_in_one_warp
-from tilelang.transform.hazards import is_handshake
 from tilelang.transform.lock_step import group_barrier
+from tilelang.transform.signals import is_handshake
 from tilelang.transform.uniformity import AGREE
 
 _EXCHANGES = ("shuffle", "shuffle_xor", "ballot", "call_extern")

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,7 @@ from tilelang.ir.region import Access
 from tilelang.layout import FragmentLayout
 from tilelang.transform.ownership import enumerate_points, replicas_run, static_loops
 from tilelang.transform.shared_memory import total_bytes
+from tilelang.transform.signals import Role, roles_in
 from tilelang.transform.uniformity import Uniformity
 
 _MAX_ENUMERATED_LOOPS = 64
@@ -37,21 +38,6 @@ def _defined(loop: Stmt) -> frozenset[Expr]:
     return frozenset(walk.defined_variables(loop))
 
 
-def is_handshake(stmt: Stmt) -> bool:
-    return ir.call_name(stmt).startswith(("mbarrier_", "named_barrier_"))
-
-
-def may_signal(stmt: Stmt) -> bool:
-    """Whether it holds a call through which a group of threads could order itself against another."""
-    if not effects_of(stmt).opaque:
-        return False
-    # An external function that yields an element of a tile is arithmetic.
-    if is_parallel(stmt):
-        return any(may_signal(inner) for inner in walk.substatements(stmt) if type(inner) is ir.Evaluate)
-    is_call = own_effects(stmt).opaque and ir.call_name(stmt) not in ("check", "sync_warp")
-    return is_call or any(map(may_signal, walk.children(stmt)))
-
-
 @dataclass(frozen=True, eq=False)
 class Touch:
     """An access to shared or global memory, and the threads that make it."""
@@ -61,8 +47,8 @@ class Touch:
     nest: Nest | None
     starts: bool = True
     ends: bool = True
-    role: Hashable = None
-    """Set where the program synchronises these threads with others itself. It is equal for the same threads."""
+    role: Role | None = None
+    """Set where the program synchronises these threads with others itself."""
     update: str = ""
     """For the statement's atomics on the buffer, their one operator, or "ordered" if their order shows."""
     polls: bool = False
@@ -95,6 +81,16 @@ def _commute(earlier: Touch, later: Touch) -> bool:
         return False
     is_free = earlier.polls or (earlier.nest is None and later.nest is None) or "" in (earlier.update, later.update)
     return is_free or earlier.update == later.update != _ORDERED
+
+
+def _are_ordered_by_hand(earlier: Touch, later: Touch) -> bool:
+    a, b = earlier.role, later.role
+    if a is None or b is None:
+        return False
+    if a.is_group and b.is_group:
+        return earlier.group != later.group
+    can_order = (a.signals and b.waits) or (a.waits and b.signals)
+    return can_order and a.threads_in(earlier.group).isdisjoint(b.threads_in(later.group))
 
 
 def summarised(touches: list[Touch]) -> list[Touch]:
@@ -158,7 +154,7 @@ class Hazards:
         return sources
 
     def touches(
-        self, stmt: Stmt, group: Group, nested: bool = True, role: Hashable = None, in_while: bool = False
+        self, stmt: Stmt, group: Group, nested: bool = True, role: Role | None = None, in_while: bool = False
     ) -> Iterator[Touch]:
         nest, op, inner = Nest.match(stmt), ops.tile_op(stmt), Group.match(stmt)
         in_while = in_while or (nested and type(stmt) is ir.While)
@@ -175,31 +171,18 @@ class Hazards:
                 polls = in_while and nest is None and bool(access.atomic)
                 yield Touch(access, group, nest, starts, ends and not in_flight, role, update, polls)
         if nest is None and nested:
-            roles = self.roles(stmt, group) if role is None else ()
+            roles = self.roles(stmt, group) if role is None or (inner and not role.is_group) else ()
             for child, own in zip(walk.children(stmt), itertools.chain(roles, itertools.repeat(role)), strict=False):
                 yield from self.touches(child, inner or group, True, own, in_while)
 
-    def roles(self, stmt: Stmt, group: Group) -> tuple[Hashable, ...]:
-        """For each side of a choice of threads that may signal, who takes it. `Touch.group` tells that for a group."""
-        if Group.match(stmt) is not None:
-            return ("group",) * may_signal(stmt)
-        if (
-            type(stmt) is not ir.IfThenElse
-            or not may_signal(stmt)
-            or not any(map(is_handshake, walk.substatements(stmt)))
-        ):
-            return ()
-        taken = evaluate(stmt.condition, {self.kernel.thread_var: np.arange(group.start, group.start + group.count)})
-        return () if np.ndim(taken) == 0 else ((taken != 0).tobytes(), (taken == 0).tobytes())
+    def roles(self, stmt: Stmt, group: Group) -> tuple[Role, ...]:
+        return roles_in(stmt, group, self.kernel.thread_var)
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
         a, b = earlier.access, later.access
         if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or _commute(earlier, later):
             return False
-        are_managed = earlier.role is not None and later.role is not None
-        if not self.overlap(a.buffer, b.buffer) or (
-            are_managed and (earlier.group, earlier.role) != (later.group, later.role)
-        ):
+        if not self.overlap(a.buffer, b.buffer) or _are_ordered_by_hand(earlier, later):
             return False
         if b.is_write and a.buffer.same_as(b.buffer) and b.buffer in self.alternating:
             return False
