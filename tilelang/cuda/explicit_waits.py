@@ -85,17 +85,6 @@ def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
     return tuple(found.values())
 
 
-def _before_jumps(body: Stmt, first: Stmt) -> Stmt:
-    """A loop's body with `first` before each `break` and `continue` of that loop."""
-
-    def visit(stmt: Stmt) -> Any:
-        if type(stmt) in (ir.Break, ir.Continue):
-            return [first, stmt]
-        return stmt if type(stmt) in (ir.For, ir.While) else None
-
-    return walk.rewrite_statements(body, visit)
-
-
 class WaitResolver:
     def __init__(self, kernel: Kernel, has_engines: bool) -> None:
         self.kernel, self.has_engines = kernel, has_engines
@@ -165,7 +154,7 @@ class WaitResolver:
                 return inner.run(self.rewrite(stmt.body, inner), span)
             if type(stmt) is ir.For and stmt in self.finished:
                 drain = ops.Await("gemm", 0, self.ended_by(stmt, "gemm"), span=span).to_stmt()
-                return walk.rebuild(stmt, bodies=[[_before_jumps(self.rewrite(stmt.body, group), drain), drain]])
+                return walk.rebuild(stmt, bodies=[walk.ending_with(self.rewrite(stmt.body, group), [drain], True)])
             if name in ("commit_gemms", "open_gemms"):
                 return (
                     device("wgmma_commit" if name == "commit_gemms" else "wgmma_fence", span=span) if has_gemms else []

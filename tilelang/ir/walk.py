@@ -252,5 +252,16 @@ def leaves_early(body: Stmt, counts_exits: bool = True) -> bool:
     return any(leaves_early(child, counts_exits) for child in inner)
 
 
+def ending_with(body: Any, last: list[Stmt], counts_breaks: bool = False) -> list[Stmt]:
+    """A loop body with `last` at its end and before each of that loop's `continue`s."""
+
+    def visit(stmt: Stmt) -> Any:
+        if type(stmt) is ir.Continue or (counts_breaks and type(stmt) is ir.Break):
+            return [*last, stmt]
+        return stmt if type(stmt) in (ir.For, ir.While) else None
+
+    return [rewrite_statements(ir.seq(body), visit), *last]
+
+
 def holds_exit(root: Stmt) -> bool:
     return any(ir.call_name(stmt) == "thread_return" for stmt in substatements(root))

@@ -137,7 +137,7 @@ class _Placer:
             if type(stmt) is ir.While and any(
                 self.hazards.conflict(earlier.aged(stmt, True), later) for earlier in left for later in head
             ):
-                body = before_each_repeat(body, [*self.fence(left, stmt.span), group_barrier(stmt.span)])
+                body = walk.ending_with(body, [*self.fence(left, stmt.span), group_barrier(stmt.span)])
         return walk.rebuild(stmt, bodies=[body]), [touch.aged(stmt, False) for touch in head + left]
 
     def divergent(self, stmt: Stmt, condition: Expr, group: Group, members: Group | None) -> Stmt:
@@ -173,12 +173,3 @@ def is_in_one_warp(group: Group) -> bool:
 def can_synchronise(group: Group) -> bool:
     """Hardware barriers count whole warps, or work within one."""
     return is_in_one_warp(group) or (group.start % WARP == 0 and group.count % WARP == 0)
-
-
-def before_each_repeat(body: list[Stmt], last: list[Stmt]) -> list[Stmt]:
-    """A loop body with `last` at its end and before each `continue`."""
-
-    def visit(stmt: Stmt) -> Any:
-        return [*last, stmt] if type(stmt) is ir.Continue else stmt if type(stmt) in (ir.For, ir.While) else None
-
-    return [walk.rewrite_statements(ir.seq(body), visit), *last]

@@ -21,7 +21,7 @@ from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.layout.spread import spread
-from tilelang.transform.barriers import before_each_repeat, can_synchronise
+from tilelang.transform.barriers import can_synchronise
 from tilelang.transform.context import Context
 from tilelang.transform.contiguity import Contiguity
 from tilelang.transform.ownership import Use, static_loops
@@ -153,7 +153,7 @@ class _Deferrer:
                 if type(stmt) in (ir.For, ir.While) and (sides[0][1] or walk.leaves_early(stmt.body)):
                     again = self.settled(stmt.body, True)[0]
                     is_tested = self.reads(*walk.own_expressions(stmt))
-                    sides = [(before_each_repeat(again, [settle]) if is_tested else again, True)]
+                    sides = [(walk.ending_with(again, [settle]) if is_tested else again, True)]
                 stmt = walk.rebuild(stmt, bodies=[side for side, _ in sides])
                 updates = any(is_left for _, is_left in sides)
             is_pending = is_pending or updates
