@@ -191,3 +191,43 @@ def test_equal_numbers_that_act_differently_are_told_apart_in_any_wrapping(on):
     for wrap in (Settings, np.float32):
         assert [factory(wrap(zero))().signbit().all() for zero in (0.0, -0.0)] == [False, True]
         assert factory(wrap(0.0)) is factory(wrap(0.0))
+
+
+def test_optional_arguments_and_annotations_in_branches_share_one_build(on):
+    builds = []
+
+    @tilelang.jit(target=on.target)
+    def first(X, scale, is_matrix):
+        if scale is not None:
+            scale: T.float32
+        if is_matrix:
+            X: T.Tensor((T.dynamic("rows"), T.dynamic("columns")), T.float32)
+            place = (0,) * len(X.shape)
+        else:
+            X: T.Tensor((T.dynamic("size"),), T.float32)
+            place = (0,)
+        Y = T.empty((1,), T.float32)
+        builds.append(is_matrix)
+        with T.Kernel(1, threads=1):
+            Y[0] = X[place] * (1 if scale is None else scale)
+        return Y
+
+    assert [first(on.zeros(size, 2) + 1, float(size), True).item() for size in (1, 2, 3)] == [1, 2, 3]
+    assert len(builds) == 1
+    assert first(on.zeros(2) + 5, None, False).item() == 5
+
+
+def test_equal_settings_share_a_kernel_however_they_print(on):
+    class Size:
+        def __eq__(self, other):
+            return isinstance(other, Size)
+
+        def __hash__(self):
+            return 0
+
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        size: Size
+
+    factory = tilelang.jit(out_idx=[0], target=on.target)(lambda _: fill(3, 1.0))
+    assert factory(Settings(Size())) is factory(Settings(Size()))

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import Any
@@ -33,8 +33,11 @@ def _key(value: Any) -> Any:
         return type(value), *map(_key, value)
     if isinstance(value, dict):
         return dict, *((_key(name), _key(item)) for name, item in value.items())
-    if isinstance(value, frozenset) or dataclasses.is_dataclass(value):
-        return value, repr(value)
+    if isinstance(value, frozenset):
+        return type(value), frozenset(map(_key, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and type(value).__eq__ is not object.__eq__:
+        compared = (getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
+        return type(value), value, *(_key(item) for item in compared if isinstance(item, Hashable))
     return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 

@@ -206,12 +206,32 @@ class EagerFunction:
 
 def _read_before_annotation(root: ast.AST) -> set[str]:
     nodes = list(ast.walk(root))
-    annotations = (node for node in nodes if isinstance(node, ast.AnnAssign) and node.value is None)
-    declared = {ast.unparse(node.target): node.end_lineno or 0 for node in sorted(annotations, key=lambda n: n.lineno)}
-    # Every build is chosen by its tensors' types.
-    typed = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "dtype"}
-    reads = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
-    return {node.id for node in reads if node not in typed and node.lineno <= declared.get(node.id, 0)}
+    found: set[str] = set()
+    last = {name: node.end_lineno or 0 for name, node in sorted(_annotations(nodes), key=lambda pair: pair[1].lineno)}
+    # Every build is chosen by its tensors' types, and by which arguments are None.
+    known = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "dtype"}
+    known |= {node.left for node in nodes if isinstance(node, ast.Compare) and _is_test_for_none(node)}
+
+    def visit(node: ast.AST, annotated: set[str]) -> None:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in known:
+            found.update({node.id} - annotated if node.lineno <= last.get(node.id, 0) else ())
+        for _, value in ast.iter_fields(node):
+            before = annotated
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, ast.AST):
+                    visit(child, before)
+                    before = before | {name for name, _ in _annotations([child])}
+
+    visit(root, set())
+    return found
+
+
+def _annotations(nodes: list[ast.AST]) -> list[tuple[str, ast.AnnAssign]]:
+    return [(ast.unparse(node.target), node) for node in nodes if isinstance(node, ast.AnnAssign) and not node.value]
+
+
+def _is_test_for_none(test: ast.Compare) -> bool:
+    return isinstance(test.ops[0], ast.Is | ast.IsNot) and ast.unparse(test.comparators[0]) == "None"
 
 
 def _own_nodes(root: ast.AST) -> list[ast.AST]:
