@@ -62,3 +62,19 @@ def test_a_branch_that_waits_for_a_later_one(on):
 
     x = on.randint(1, 999, 128)
     assert torch.equal(on.compile(main, -1)(x), x)
+
+
+def test_external_arithmetic_in_an_uneven_loop_keeps_no_buffer_alive(on):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=128):
+            first, second = T.alloc_shared((32768,), "float32"), T.alloc_shared((32768,), "float32")
+            for i in T.serial(T.get_thread_binding(), 256, 128):
+                first[i] = T.call_extern("float32", "fabsf", X[i])
+            T.copy(first[:256], Y)
+            T.copy(Y, second[:256])
+            for i in T.Parallel(256):
+                Y[i] = second[255 - i]
+
+    x = on.randn(256)
+    assert torch.equal(on.compile(main, -1)(x), x.abs().flip(0))

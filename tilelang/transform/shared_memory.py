@@ -96,6 +96,11 @@ def place_buffers(kernel: Kernel, reuse: bool) -> tuple[dict[Buffer, int], int]:
     return offsets, max((offsets[buffer] + sizes[buffer] for buffer in offsets), default=0)
 
 
+def _may_wait(stmt: Stmt) -> bool:
+    """An external function that yields an element of a tile or a tensor is arithmetic."""
+    return may_act_unseen(stmt) and (type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) == ir.LOCAL)
+
+
 def _live_ranges(kernel: Kernel) -> dict[Buffer, tuple[float, float]]:
     """For each shared buffer, the first and last position in the program at which it holds something."""
     live: dict[Buffer, tuple[float, float]] = {}
@@ -139,7 +144,7 @@ def _live_ranges(kernel: Kernel) -> dict[Buffer, tuple[float, float]]:
             extend(touched, 0, math.inf)  # Groups that synchronise by themselves run side by side.
         elif any(ir.space_of(buffer) == ir.SHARED for buffer in touched) and sets_threads_apart(stmt):
             # Its threads may be at different places in it, or wait there for others that have gone on.
-            may_wait = "roles" not in kernel.notes and any(map(may_act_unseen, walk.substatements(stmt)))
+            may_wait = "roles" not in kernel.notes and any(map(_may_wait, walk.substatements(stmt)))
             extend(touched, *((0, math.inf) if may_wait else (start, position)))
 
     visit(kernel.body)
