@@ -322,3 +322,34 @@ def test_the_threads_must_agree_on_an_inner_parallel_extent(on):
         counts[40] = 3
         with pytest.raises(SimulationError, match="threads disagree"):
             kernel(counts, y)
+
+
+@pytest.mark.parametrize("form", ["shuffled", "loaded"])
+def test_a_window_on_which_the_threads_come_to_agree_is_added_once(on, form):
+    @T.prim_func
+    def main(Rows: T.Tensor((32,), "int32"), X: T.Tensor((64,), "int32"), Y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(1, threads=32):
+            tx, row = T.get_thread_binding(), T.alloc_var("int32")
+            row = tx if form == "shuffled" else Rows[tx] - tx
+            for step in T.serial(5 if form == "shuffled" else 0):
+                row = T.max(row, T.shfl_xor(row, 1 << step))
+            T.atomic_add(Y[row - 30, :], X)
+
+    x, y = on.randint(1, 99, 64), on.zeros(2, 64, dtype=torch.int32)
+    on.compile(main)(on.tensor(range(31, 63), torch.int32), x, y)
+    assert torch.equal(y[1], x) and not y[0].any()
+
+
+def test_a_threads_own_copy_may_follow_shifts_and_hashes_of_loaded_values(on):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), "int64"), Y: T.Tensor((32, 4), "int64")):
+        with T.Kernel(1, threads=32):
+            tx, mixed = T.get_thread_binding(), T.alloc_var("int64")
+            half = 1 << (X[0, 2] - 1)
+            mixed = X[0, 0] * 6364136223846793005
+            mixed = mixed * 6364136223846793005 + tx
+            T.copy(X[tx, :], Y[tx, :])
+            Y[tx, 0] = half + mixed
+
+    y = on.compile(main, -1)(on.tensor([[0, 1, 2, 3]] * 32))
+    assert y.tolist() == [[2 + row, 1, 2, 3] for row in range(32)]

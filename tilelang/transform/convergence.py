@@ -174,9 +174,11 @@ class _Survey:
     def in_each_thread(self, stmt: Stmt, op: ops.TileOp, group: Group, must_differ: bool) -> Stmt | None:
         if not isinstance(op, ops.Copy | ops.Fill) or any(ir.is_tile_fragment(item.buffer) for item in op.accesses()):
             return None
-        targets = count_windows(op.dst, stmt, self.kernel, group)
+        may_cancel = (lambda _: False) if must_differ else self.uniformity.varies
+        targets = count_windows(op.dst, stmt, self.kernel, group, may_cancel)
         if targets == 1 and must_differ and isinstance(op, ops.Copy) and self.uniformity.varies(*op.dst.starts):
-            targets = count_windows(op.src, stmt, self.kernel, group)  # A scatter, to places that the threads load.
+            # A scatter, to places that the threads load.
+            targets = count_windows(op.src, stmt, self.kernel, group, may_cancel)
         # Threads that share a target repeat each other's work, which only a plain store can bear.
         repeats_badly = isinstance(op, ops.Copy) and (
             op.atomic or len(self.kernel.storages([op.src.buffer, op.dst.buffer])) == 1
