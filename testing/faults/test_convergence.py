@@ -353,3 +353,14 @@ def test_a_threads_own_copy_may_follow_shifts_and_hashes_of_loaded_values(on):
 
     y = on.compile(main, -1)(on.tensor([[0, 1, 2, 3]] * 32))
     assert y.tolist() == [[2 + row, 1, 2, 3] for row in range(32)]
+
+
+def test_many_copies_of_each_threads_own_window(on):
+    @T.prim_func
+    def main(X: T.Tensor((40, 32, 4), "int32"), Order: T.Tensor((40,), "int32"), Y: T.Tensor((40, 32, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            for row in list(range(40)):
+                T.copy(X[Order[row], T.get_thread_binding(), :], Y[row, T.get_thread_binding(), :])
+
+    x, order = on.randint(0, 99, 40, 32, 4), on.tensor(torch.randperm(40), torch.int32)
+    assert torch.equal(on.compile(main, -1)(x, order), x[order])

@@ -220,6 +220,19 @@ def test_a_hash_of_an_index_wraps(on, hashed):
     assert torch.equal(on.compile(main, -1)(table), torch.stack([expected, table[expected]]))
 
 
+def test_a_64_bit_hash_wraps(on):
+    def hashed(seed, i):
+        return ((seed * 6364136223846793005 + i) * 6364136223846793005 + 1442695040888963407) // 1000 % 997
+
+    @T.prim_func
+    def main(seed: T.int64, Out: T.Tensor((64,), "int64")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                Out[i] = hashed(seed, i)
+
+    assert torch.equal(on.compile(main, -1)(3), hashed(on.tensor(3), on.tensor(range(64))))
+
+
 def test_constants_convert_and_fold_as_run_time_values_do(on):
     numbers = [0.1, 0.7, 16777217.0, 3e9, -1.0, -3e9]
 

@@ -220,8 +220,9 @@ def cast(value: Expr, dtype: str) -> Expr:
 
 
 def wrapping(operation: Expr) -> Expr:
-    """A binary int32 operation done unsigned. The analyser and the C++ compiler assume that signed ones never wrap."""
-    return Cast("int32", type(operation)(cast(operation.a, "uint32"), cast(operation.b, "uint32")))
+    """A binary operation done unsigned. The analyser and the C++ compiler assume that signed ones never wrap."""
+    dtype = dtype_of(operation)
+    return Cast(dtype, type(operation)(cast(operation.a, f"u{dtype}"), cast(operation.b, f"u{dtype}")))
 
 
 def choose(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:

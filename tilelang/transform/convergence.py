@@ -6,9 +6,10 @@ thread's own. What is left is refused.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -35,6 +36,7 @@ _MISSED = (
 _EXTENT = "The extent of T.Parallel differs between threads", "Use T.serial."
 _OPERAND = "An operand of this tile operation differs between threads", "Select a warp with `if`, or use a loop."
 _CHECKED = "the threads check at run time that they agree on this"
+_OWN = "each thread does all of this, on its own window"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,15 +62,17 @@ def require_convergence(kernel: Kernel) -> list[tuple[Span, str]]:
         if doubt is None:
             message, hint = doubts[0].complaint
             raise LanguageError(message, ir.location_of(doubts[0].operation), hint)
-        kernel.body = _remedied(kernel.body, kernel.all_threads, doubt)
-        decisions.append((doubt.stmt.span, doubt.decision))
+        # Giving each thread its own window settles nothing else, so a run of those needs no survey in between.
+        chosen = list(takewhile(lambda doubt: doubt.remedy and doubt.decision == _OWN, doubts)) or [doubt]
+        kernel.body = _remedied(kernel.body, kernel.all_threads, {doubt.stmt: doubt.remedy for doubt in chosen})
+        decisions += [(doubt.stmt.span, doubt.decision) for doubt in chosen]
     return decisions
 
 
-def _remedied(root: Stmt, group: Group, doubt: _Doubt) -> Stmt:
-    if doubt.remedy is not None and root.same_as(doubt.stmt):
-        return doubt.remedy(group)
-    return walk.map_children(root, lambda child: _remedied(child, Group.match(root) or group, doubt))
+def _remedied(root: Stmt, group: Group, remedies: Mapping[Stmt, Callable[[Group], Stmt] | None]) -> Stmt:
+    if (remedy := remedies.get(root)) is not None:
+        return remedy(group)
+    return walk.map_children(root, lambda child: _remedied(child, Group.match(root) or group, remedies))
 
 
 class _Survey:
@@ -163,7 +167,7 @@ class _Survey:
 
     def differing(self, stmt: Stmt, own: Stmt | None) -> None:
         remedy = None if own is None else lambda _: own
-        self.doubts.append(_Doubt(stmt, stmt, _OPERAND, remedy, "each thread does all of this, on its own window"))
+        self.doubts.append(_Doubt(stmt, stmt, _OPERAND, remedy, _OWN))
 
     def sample(self, value: Expr, group: Group) -> np.ndarray:
         """Its value in each thread when all other variables are 0, or zeros if that cannot be told."""

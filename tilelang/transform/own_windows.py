@@ -12,7 +12,7 @@ import numpy as np
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import own_effects
+from tilelang.ir.effects import effects_of, expression_effects, own_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Expr, Stmt
@@ -26,11 +26,24 @@ def count_windows(region: Region, at: Stmt, kernel: Kernel, group: Group, may_ca
 
     An unknown for which `may_cancel` holds could undo the thread index, as a shuffle does in a warp's maximum.
     """
-    return max(_count(region, at, kernel, group, may_cancel, unknown) for unknown in _TRIED)
+    steps = _leading_to(region, at, kernel)
+    return max(_count(region, steps, kernel, group, may_cancel, unknown) for unknown in _TRIED)
+
+
+def _leading_to(region: Region, at: Stmt, kernel: Kernel) -> list[Stmt]:
+    """The statements before `at` that set the names and scalars on which the region's start depends."""
+    needed, steps = walk.variables(*region.starts) | expression_effects(*region.starts).reads, []
+    for stmt in reversed(list(itertools.takewhile(lambda stmt: not stmt.same_as(at), walk.substatements(kernel.body)))):
+        if type(stmt) not in (ir.Bind, ir.BufferStore, ir.Evaluate):
+            continue
+        if stmt.var in needed if type(stmt) is ir.Bind else not needed.isdisjoint(effects_of(stmt).writes):
+            steps.append(stmt)
+            needed = needed | walk.variables(stmt) | effects_of(stmt).reads
+    return steps[::-1]
 
 
 def _count(
-    region: Region, at: Stmt, kernel: Kernel, group: Group, may_cancel: Callable[[Expr], bool], unknown: int
+    region: Region, steps: list[Stmt], kernel: Kernel, group: Group, may_cancel: Callable[[Expr], bool], unknown: int
 ) -> int:
     values: dict[Expr, Any] = {kernel.thread_var: np.arange(group.start, group.start + group.count)}
     scalars: dict[ir.Buffer, Expr] = defaultdict(lambda: ir.variable("scalar"))
@@ -53,7 +66,7 @@ def _count(
         found = evaluate(known(ir.as_expr(expr)), values) if is_integer else None
         return tried(ir.as_expr(expr)) if found is None else np.atleast_1d(found)
 
-    for stmt in itertools.takewhile(lambda stmt: not stmt.same_as(at), walk.substatements(kernel.body)):
+    for stmt in steps:
         if type(stmt) is ir.Bind:
             values[stmt.var] = value_of(stmt.value)
         elif type(stmt) is ir.BufferStore and _is_scalar(stmt.buffer):

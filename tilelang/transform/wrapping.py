@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr
 from tilelang.transform.context import Context
 from tilelang.transform.wide_indices import with_wide_indices
 
-_LARGE_FACTOR = 2**16
+_LARGE_FACTORS = {"int32": 2**16, "int64": 2**32}
 
 
 def wrap_hashes(kernel: Kernel, context: Context) -> None:
-    """An int32 product with a large constant that may overflow is computed unsigned, as is what builds on it."""
+    """A signed product with a large constant that may overflow is computed unsigned, as is what builds on it."""
     if not any(map(_has_large_factor, walk.expressions(kernel.body))):
         return
     kernel.body = with_wide_indices(kernel.body)  # A place in a very long tensor is no hash.
@@ -21,11 +21,12 @@ def wrap_hashes(kernel: Kernel, context: Context) -> None:
     wrapped: set[Expr] = set()
 
     def may_overflow(product: Expr) -> bool:
-        return any(not -(2**31) <= a * b < 2**31 for a in facts.bounds(product.a) for b in facts.bounds(product.b))
+        least, most = dtypes.limits(ir.dtype_of(product))
+        return any(not least <= a * b <= most for a in facts.bounds(product.a) for b in facts.bounds(product.b))
 
     def visit(expr: Expr) -> Expr:
         expr = walk.map_operands(expr, visit)
-        if type(expr) not in (ir.Add, ir.Sub, ir.Mul) or ir.dtype_of(expr) != "int32":
+        if type(expr) not in (ir.Add, ir.Sub, ir.Mul) or ir.dtype_of(expr) not in _LARGE_FACTORS:
             return expr
         if not wrapped & {expr.a, expr.b} and not (_has_large_factor(expr) and may_overflow(expr)):
             return expr
@@ -38,5 +39,7 @@ def wrap_hashes(kernel: Kernel, context: Context) -> None:
 
 def _has_large_factor(expr: Expr) -> bool:
     """An odd one. Even ones are strides, whose products the checks of bounds and alignment must see through."""
-    factors = (ir.static(side) or 0 for side in (expr.a, expr.b)) if type(expr) is ir.Mul else ()
-    return any(abs(factor) >= _LARGE_FACTOR and factor % 2 for factor in factors)
+    if type(expr) is not ir.Mul or ir.dtype_of(expr) not in _LARGE_FACTORS:
+        return False
+    factors = (ir.static(side) or 0 for side in (expr.a, expr.b))
+    return any(abs(factor) >= _LARGE_FACTORS[ir.dtype_of(expr)] and factor % 2 for factor in factors)
