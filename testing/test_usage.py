@@ -108,7 +108,7 @@ def test_reversed_loops_with_run_time_bounds(on):
 
 
 def test_a_reversed_nest_carries_its_values(on):
-    @tile.kernel
+    @tile.kernel(target=on.target)
     def digits(X, Y):
         for _ in tile.parallel(1):
             total = tile.zeros((1,), "int32")
