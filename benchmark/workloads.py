@@ -70,6 +70,12 @@ def _gemm(M: int, N: int, K: int, transposed: bool, dtype: torch.dtype, fast_acc
     return Problem((a, stored), baseline, [a.float() @ b.float()], 1e-2 if fast_accum else BFLOAT16_TOLERANCE)
 
 
+def _fast_accum_matmul(*arguments: Any) -> Any:
+    # The original has no such switch: it always accumulates this way.
+    switches = {key: True for key in tilelang.PassConfigKey if key == "tl.enable_fp8_fast_accum"}
+    return tilelang.compile(matmul.get_tir(*arguments), out_idx=[-1], pass_configs=switches)
+
+
 def gemm_workload(
     family: str,
     shape: tuple[int, int, int],
@@ -84,7 +90,7 @@ def gemm_workload(
     name = f"{M}x{N}x{K} {'NT' if transposed else 'NN'}{', dynamic M' * is_dynamic}"
     name += ", fast accumulation" * fast_accum + note
     out_dtype = "float32" if dtype == "float32" else "bfloat16"
-    build = tilelang.jit(matmul.__wrapped__, out_idx=[-1], pass_configs={"tl.enable_fp8_fast_accum": fast_accum})
+    build = _fast_accum_matmul if fast_accum else matmul
     return Workload(
         family,
         name,
@@ -170,6 +176,11 @@ def _backward(batch: int, heads: int, length: int, dim: int, causal: bool) -> Pr
     return Problem((q, k, v, out, lse, grad), baseline, list(expected), BFLOAT16_TOLERANCE)
 
 
+def _backward_kernel(batch: int, heads: int, length: int, dim: int, causal: bool) -> Any:
+    attention(batch, heads, heads, length, dim, causal)  # It makes the inputs, so it is compiled ahead too.
+    return attention_backward(batch, heads, length, dim, causal)
+
+
 def _forward_tile(length: int, dim: int, causal: bool) -> tuple[int, int, int, int]:
     """(block_M, block_N, stages, threads). Long sequences afford wider tiles, which waste more at the diagonal."""
     if dim == 128:
@@ -191,7 +202,7 @@ def _attentions() -> Iterator[Workload]:
             flops = 4.0 * batch * heads * length**2 * dim / (1 + causal)
             yield Workload("Attention forward", name, "cuDNN", build, partial(_forward, *shape, causal), flops)
     for causal in (False, True):
-        build, prepare = (partial(make, 4, 32, 4096, 128, causal) for make in (attention_backward, _backward))
+        build, prepare = (partial(make, 4, 32, 4096, 128, causal) for make in (_backward_kernel, _backward))
         flops = 10.0 * 4 * 32 * 4096**2 * 128 / (1 + causal)
         yield Workload("Attention backward", "B4 H32 S4096 D128" + ", causal" * causal, "cuDNN", build, prepare, flops)
 
