@@ -9,7 +9,6 @@ import itertools
 import os
 import random
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -610,6 +609,55 @@ def test_sizes_as_keys_in_an_eager_function(on):
     assert "BLOCKS.get(n, 0)" in caught.value.location.text
 
 
+def added(m, n):
+    seen = set()
+    seen.add(m), seen.add(n)
+    return len(seen)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda m, n: len({m, n}),
+        lambda m, n: len({size for size in (m, n)}),
+        lambda m, n: len(set([m, 4])),
+        lambda m, n: len(dict.fromkeys((m, n))),
+        lambda m, n: collections.Counter([m, n]).total(),
+        lambda m, n: (lambda table: table.get(n, 0))({m: 1}),
+        added,
+    ],
+)
+def test_two_sizes_of_a_function_may_be_equal(count):
+    m, n = T.dynamic("m, n")
+    with pytest.raises(LanguageError, match="only at each call") as caught:
+
+        @T.prim_func
+        def main(A: T.Tensor(m, T.int32), B: T.Tensor(n, T.int32)):
+            count(m, n)
+
+    assert caught.value.location.file == __file__
+
+
+def test_a_set_of_sizes_is_searched_at_each_call(on):
+    m, n = T.dynamic("m, n")
+    with pytest.raises(LanguageError, match="only at each call"):
+
+        @T.prim_func
+        def counted(A: T.Tensor(m, T.int32), B: T.Tensor(n, T.int32)):
+            assert len(set(A.shape + B.shape)) == 2
+
+    @T.prim_func
+    def main(A: T.Tensor(m, T.int32), B: T.Tensor(n, T.int32)):
+        is_among = m in {n, 7}
+        with T.Kernel(1, threads=1):
+            A[0] = is_among
+
+    kernel, a = on.compile(main), on.zeros(2, dtype=torch.int32)
+    for length in (2, 3):
+        kernel(a, on.zeros(length, dtype=torch.int32))
+        assert a[0] == (length == 2)
+
+
 def test_shapes_are_compared_at_each_call(on):
     m, n = T.dynamic("m"), T.dynamic("n")
 
@@ -633,55 +681,3 @@ def test_a_buffers_name_may_be_reused_for_an_element(on):
             Y[i] = X
 
     assert on.compile(kernel_of(body, 4), -1)(on.tensor(INPUT, torch.int32)).tolist() == INPUT
-
-
-@pytest.mark.parametrize("form", range(9))
-def test_text_that_spells_a_run_time_value_is_no_key(form):
-    table = {"k3": 1, "3": 1}
-
-    def body(X, Y):
-        T.print(X[0], msg=f"first {X[0]!s:>{4}} of {len(table)}")
-        if form == 0:
-            Y[0] = table.get(f"k{X[0]}", 0)
-        elif form == 1:
-            Y[0] = "k" + str(X[0]) in table
-        elif form == 2:
-            Y[0] = f"{X[0]}" == "3"
-        elif form == 5:
-            Y[0] = table.get("k%s" % (X[0],), 0)  # noqa: UP031
-        elif form == 6:
-            Y[0] = table.get("k{}".format(X[0]), 0)  # noqa: UP032
-        elif form == 7:
-            Y[0] = "".join(part for part in ("k", str(X[0]))) in table
-        elif form == 8:
-            Y[0] = looked_up_with_a_prefix(X[0])
-        else:
-            Y[0] = (looked_up_by_text if form == 3 else table.get)(X[0] if form == 3 else f"{f'k{X[0]}'}")
-
-    with pytest.raises(LanguageError, match="got a run-time value"):
-        kernel_of(body, 1)
-
-
-def test_a_warning_may_spell_a_run_time_value():
-    def body(X, Y):
-        warnings.warn(f"{X[0]} is not known", stacklevel=1)
-        Y[0] = X[0]
-
-    with pytest.warns(UserWarning, match="is not known"):
-        kernel_of(body, 1)
-
-
-def looked_up_with_a_prefix(value):
-    return {"k3": 1}.get(f"k{value}", 0)
-
-
-def test_a_short_loop_spells_its_numbers(on):
-    def body(X, Y):
-        for i in range(3):
-            Y[i] = {"k1": 5}.get("k%s" % i, 0) + {"k2": 7}.get("k{}".format(i), 0)  # noqa: UP031, UP032
-
-    check(on, body, 3)
-
-
-def looked_up_by_text(value):
-    return {"3": 1}.get(str(value), 0)

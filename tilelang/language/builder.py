@@ -27,6 +27,7 @@ from tilelang.language.readings import Readings
 from tilelang.language.side_effects import SideEffects
 
 _LIBRARY_FILES = (str(Path(__file__).parent.parent) + "/", contextlib.__file__, functools.__file__)
+_AGENTS = ("tilelang.language.plain_calls", "tilelang.language.expressions")
 _INLINE_LIMIT = 32  # Nodes. Larger index expressions get a name, so that chains cannot grow exponentially.
 _EXPRESSION_CLASSES = "|".join(kind.__name__ for kind in (*walk.BINARY, ir.Var, ir.TensorLoad, ir.Cast, ir.Call))
 _NEEDS_PYTHON_VALUE = re.compile(rf"operator to Expr|(not |'|not ')({_EXPRESSION_CLASSES}|Value|Variable)('|$)")
@@ -40,6 +41,11 @@ def _raised_at(error: Exception) -> Location | None:
 
 def is_library(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_LIBRARY_FILES)
+
+
+def is_program(frame: FrameType) -> bool:
+    """Whether the frame is the user's, or makes a call or applies an operator for a rewritten function."""
+    return not is_library(frame) or frame.f_globals["__name__"] in _AGENTS
 
 
 def user_location() -> Location | None:

@@ -13,7 +13,6 @@ from tilelang.language import control, math_op, plain_calls, values, vectors
 from tilelang.language.bindings import is_run_time
 from tilelang.language.buffers import Buffer, Slice, Variable
 from tilelang.language.builder import Builder, refuse
-from tilelang.language.run_time_text import formatted, joined
 from tilelang.language.scalars import Value, as_value, to_program
 
 
@@ -68,8 +67,6 @@ class Expressions:
         return self.binary(name, a, b)
 
     def binary(self, name: str, a: Any, b: Any) -> Any:
-        if name == "mod" and type(a) is str:
-            return formatted(a.__mod__, b)
         if name in ("is_", "is_not"):
             if type(a) is Value:
                 self.builder.require_in_scope(a.asobject())
@@ -156,8 +153,6 @@ class Expressions:
         if ir.static(other) is not None:  # A Python flag either decides, or leaves it to the condition.
             return condition if bool(other.value) is is_and else not is_and
         return values.evaluated((ir.And if is_and else ir.Or)(condition, other))
-
-    text = staticmethod(joined)
 
     def compare(self, names: tuple[str, ...], left: Any, *rights: Callable[[], Any]) -> Any:
         left, right = self.in_order(self.mark(left), rights[0]())

@@ -11,7 +11,6 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,6 @@ from tilelang.language import control, debug, python_state, staging, values
 from tilelang.language.bindings import is_run_time
 from tilelang.language.buffers import Variable
 from tilelang.language.builder import Builder, needs_python_value, refuse, user_location
-from tilelang.language.run_time_text import formatted, shown
 from tilelang.language.scalars import as_value, exposed, to_program
 
 MAX_PATHS = 64
@@ -40,9 +38,6 @@ def callee(builder: Builder, function: Any) -> Any:
         return functools.partial(_quantified, function)
     if function is builtins.bool:
         return lambda value=False: as_value(values.truth(value))
-    if type(getattr(function, "__self__", None)) is str and function.__name__ in ("format", "join"):
-        builder.side_effects.expect()
-        return functools.partial(formatted, function)
     if package == "builtins":
         if function not in _WITHOUT_EFFECT:
             builder.side_effects.expect()
@@ -54,8 +49,6 @@ def callee(builder: Builder, function: Any) -> Any:
 
 def _call(builder: Builder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tuple(map(_by_value, args)), {name: _by_value(item) for name, item in kwargs.items()}
-    if function is warnings.warn:  # It hashes its text, but only so as not to repeat it.
-        args = tuple(map(shown, args))
     paths = itertools.count(1)
 
     def run(*answers: bool) -> Any:

@@ -359,10 +359,6 @@ class _Rewriter(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         return _hook("binary", _OPERATORS[type(node.op)], *self.in_order([node.left, node.right]))
 
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        self.generic_visit(node)
-        return _hook("text", *(ast.JoinedStr([part]) for part in node.values))
-
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
         if not isinstance(node, ast.BoolOp):
@@ -378,9 +374,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         operators = tuple(_OPERATORS[type(operator)] for operator in node.ops)
-        return _hook(
-            "compare", operators, self.visit(node.left), *(_thunk(self.visit(item)) for item in node.comparators)
-        )
+        rights = list(node.comparators)
+        if operators[-1] in ("in", "not in") and isinstance(last := rights[-1], ast.Set):  # It could hold no size.
+            rights[-1] = ast.copy_location(ast.Tuple(last.elts, ast.Load()), last)
+        return _hook("compare", operators, self.visit(node.left), *(_thunk(self.visit(item)) for item in rights))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return _hook("choose", self.test(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))

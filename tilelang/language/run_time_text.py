@@ -1,70 +1,86 @@
-"""Text that spells a run-time value, such as `f"row {i}"`. It may be shown, but as a key it would never be found."""
+"""The text of a run-time value, as in `f"row {i}"`, names the value and holds no number.
+
+As a key or a piece of code it would be silently wrong, and a `str` cannot be followed through plain Python. So
+while a function is built, only a statement that shows its text may ask for it.
+"""
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Callable, Iterator
+import ast
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import dropwhile, takewhile
 from types import FrameType
-from typing import Any
 
-from tilelang.language.builder import needs_python_value, user_location
-from tilelang.language.symbol_keys import Symbol
+from tilelang.errors import LanguageError, Location
+from tilelang.language.builder import active, is_library, is_program
 
-
-class RunTimeText(str):
-    __slots__ = ()
-
-    def __hash__(self) -> int:
-        raise needs_python_value(user_location())
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, str) and not (type(other) is RunTimeText and str.__eq__(self, other)):
-            raise needs_python_value(user_location())
-        return isinstance(other, str)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __str__(self) -> str:
-        return self
-
-    def __format__(self, spec: str) -> str:
-        return RunTimeText(str.__format__(self, spec))
-
-    def __add__(self, other: str) -> str:
-        return joined(self, other)
-
-    def __radd__(self, other: str) -> str:
-        return joined(other, self)
+_SHOWS = re.compile(r"\w*print|device_assert|warn(ing)?(_once)?|debug|info|error|critical|log")
+_VIEWERS = ("logging", "warnings", "bdb", "_pydevd_bundle")
 
 
-def spelled(value: str, asker: FrameType) -> str:
-    """A run-time value's text. A plain function can build on it unseen, so one that also searches tables is refused."""
-    code = asker.f_code
-    is_plain = not any(name.startswith("_tl") for name in (*code.co_varnames, *code.co_freevars))
-    if is_plain and (
-        "get" in code.co_names or any(step.opname == "CONTAINS_OP" for step in dis.get_instructions(code))
-    ):
-        raise needs_python_value(user_location())
-    return RunTimeText(value)
+def is_only_shown(asker: FrameType) -> bool:
+    """Whether the text that this frame asks for is for a reader, and not for the program."""
+    builder = active()
+    if builder is None or builder.seeks_signature:
+        return True
+    stack = (frame for frame, _ in traceback.walk_stack(asker))
+    frames = list(takewhile(lambda frame: frame.f_globals.get("__name__") != "tilelang.language.activation", stack))
+    first = next(dropwhile(_passes_text_on, frames), None)
+    return first is None or not is_program(first) or any(map(_shows, frames))
 
 
-def formatted(function: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
-    """The result of `str.format`, `str.join` or `%`, which is such text if any operand gives some."""
-    args = tuple(list(item) if isinstance(item, Iterator) else item for item in args)
-    text = function(*args, **kwargs)
-    return RunTimeText(text) if any(map(_gives_text, (*args, kwargs))) else text
+def require_only_shown(what: str, asker: FrameType) -> None:
+    if not is_only_shown(asker):
+        stack = traceback.walk_stack(asker)
+        frame, line = next(item for item in stack if not (is_library(item[0]) or _passes_text_on(item[0])))
+        raise LanguageError(
+            f"Python needs the text of {what} while the kernel is built, but got a run-time value",
+            Location(frame.f_code.co_filename, line),
+            "Index a buffer with it. To show it, format it inside the T.print, print, assert or raise itself.",
+        )
 
 
-def _gives_text(item: Any) -> bool:
-    if type(item) in (tuple, list, dict):
-        return any(map(_gives_text, item.values() if type(item) is dict else item))
-    return type(item) is RunTimeText or (issubclass(type(item), Symbol) and not getattr(item, "is_known", True))
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def joined(*parts: Any) -> str:
-    return RunTimeText("".join(parts)) if RunTimeText in map(type, parts) else "".join(parts)
+def _passes_text_on(frame: FrameType) -> bool:
+    return _package(frame) in sys.stdlib_module_names or frame.f_code.co_name in ("__repr__", "__str__", "__format__")
 
 
-def shown(value: Any) -> Any:
-    return str.__str__(value) if type(value) is RunTimeText else value
+def _shows(frame: FrameType) -> bool:
+    if _package(frame) in _VIEWERS:
+        return True
+    text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)) if is_program(frame) else ""
+    return frame.f_lineno in _showing_lines(text.removeprefix("\ufeff"))
+
+
+@lru_cache(maxsize=16)
+def _showing_lines(text: str) -> set[int]:
+    """The lines on which every statement is a message."""
+    try:
+        statements = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
+    except SyntaxError:  # The file was edited, or is a cell with magics.
+        return set()
+    lines: dict[bool, set[int]] = {False: set(), True: set()}
+    for stmt in statements:
+        lines[_is_message(stmt)].update(_own_lines(stmt))
+    return lines[True] - lines[False]
+
+
+def _is_message(stmt: ast.stmt) -> bool:
+    if isinstance(stmt, ast.Expr) and isinstance(stmt.value, ast.Call):
+        return bool(_SHOWS.fullmatch(ast.unparse(stmt.value.func).rpartition(".")[2]))
+    return isinstance(stmt, ast.Raise) or (isinstance(stmt, ast.Assert) and stmt.msg is not None)
+
+
+def _own_lines(stmt: ast.stmt) -> Iterator[int]:
+    yield stmt.lineno
+    for part in ast.iter_child_nodes(stmt):
+        if isinstance(part, ast.expr):
+            yield from range(part.lineno, (part.end_lineno or 0) + 1)

@@ -18,8 +18,8 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Expr
 from tilelang.ir.pickling import reduce_node
 from tilelang.language import staging, symbol_keys, values, vectors
-from tilelang.language.builder import active, is_library
-from tilelang.language.run_time_text import spelled
+from tilelang.language.builder import active
+from tilelang.language.run_time_text import is_only_shown, require_only_shown
 from tilelang.language.types import ir_dtype, type_name
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -167,21 +167,12 @@ class Value(values.Wrapper, symbol_keys.Symbol):
         if builder is not None and (known := builder.unrolled_value(self._node, may_unroll=True)) is not None:
             return hash(known)
         if builder is None or not builder.seeks_signature:
-            symbol_keys.require_table_of_symbols(self, sys._getframe(1))
+            symbol_keys.require_table_of_symbols(self, sys._getframe(1), None if builder is None else self.same_as)
         return hash(self._node)
 
-    @property
-    def is_known(self) -> bool:
-        builder = active()
-        return (
-            builder is None
-            or builder.open_kernel is None
-            or values.is_constant(self._node)
-            or builder.unrolled_value(self._node, may_unroll=True) is not None
-        )
-
     def __repr__(self) -> str:
-        return str(self._node)
+        asker = sys._getframe(1)
+        return str(self._node) if is_only_shown(asker) else self._text("", asker)
 
     def __str__(self) -> str:
         return self._text("", sys._getframe(1))
@@ -191,14 +182,13 @@ class Value(values.Wrapper, symbol_keys.Symbol):
 
     def _text(self, spec: str, asker: FrameType) -> str:
         """The text may be a key or a piece of code, so the index of a short loop gives its number."""
-        builder = active()
-        known = None if builder is None else builder.unrolled_value(self._node, may_unroll=True)
-        if known is None and values.is_constant(self._node):
+        if values.is_constant(self._node):
             return format(self._node.value, spec)
-        if known is not None:
+        builder = active()
+        if builder is not None and (known := builder.unrolled_value(self._node, may_unroll=True)) is not None:
             return format(bool(known) if self.dtype == "bool" else known, spec)
-        is_in_kernel = builder is not None and builder.open_kernel is not None and not is_library(asker)
-        return format(spelled(repr(self), asker) if is_in_kernel else repr(self), spec)
+        require_only_shown(f"`{self._node}`", asker)
+        return format(str(self._node), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _reopened, reduce_node(self.asobject())

@@ -9,17 +9,18 @@ from __future__ import annotations
 import dis
 import inspect
 import numbers
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Set
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from types import BuiltinMethodType, FrameType
 from typing import Any
 
-from tilelang.language.builder import is_library, refuse
+from tilelang.language.builder import is_program, refuse
 
 _LOOKUPS = ("get", "pop", "__getitem__", "__contains__", "isdisjoint", "issuperset", "intersection", "difference")
 _NAMES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _OPERATORS = ("BINARY_OP", "COMPARE_OP", "BINARY_AND", "BINARY_SUBTRACT", "BINARY_XOR")
+_SET_MAKERS = (set, frozenset, set.add, set.update, set.union, vars(dict)["fromkeys"])
 _NEW_SET = object()
 """Among an operand's parts, the set that the key is being put in."""
 
@@ -39,25 +40,38 @@ class _Operand:
     """Whether it is a method such as `get`, and the rest describes its owner."""
 
 
-def require_table_of_symbols(symbol: Symbol, frame: FrameType) -> None:
-    """Refuse if `frame` is searching a dict or a set whose keys may be numbers."""
-    if is_library(frame) and frame.f_globals["__name__"] != "tilelang.language.plain_calls":  # That calls for a kernel.
+def require_table_of_symbols(symbol: Symbol, frame: FrameType, is_same: Callable[[Any], bool] | None = None) -> None:
+    """Refuse if `frame` is searching a dict or a set whose keys may be numbers.
+
+    `is_same` is given for a size in the function that is built. There another size may be equal to it at a call, so
+    a search that finds only others has no answer, and a set has no length.
+    """
+    if not is_program(frame):
         return
-    searched, filled = _tables(frame)
+    searched, filled, makes_set = _tables(frame)
+    is_open = is_same is not None and (makes_set or frame.f_code is Counter.update.__code__)
     for operand in searched:
         # A cache makes the entry that it lacks.
         tables = [table for table in _tables_in(operand) if not any(table is other for other in filled)]
         has_numbers = any(_holds(key, numbers.Number) and not _holds_symbol(key) for table in tables for key in table)
         is_seen = operand.is_known or any(not table or any(map(_holds_symbol, table)) for table in _tables_in(operand))
-        if has_numbers or not is_seen:
-            raise refuse(
-                f"Whether `{symbol!r}` is among these keys is known only at each call, but Python needs it now",
-                "Look up a Python int or a T.const, or compare with `==` in the kernel's function.",
-            )
+        others = [item for table in tables for key in table for item in _items(key, Symbol)]
+        is_open |= has_numbers or not is_seen or bool(is_same and others and not any(map(is_same, others)))
+    if is_open:
+        raise refuse(
+            f"Whether `{symbol!r}` is among these keys is known only at each call, but Python needs it now",
+            "Look up a Python int or a T.const, or compare with `==` in the kernel's function.",
+        )
+
+
+def _items(key: Any, kind: type) -> list[Any]:
+    if isinstance(key, tuple):
+        return [item for part in key for item in _items(part, kind)]
+    return [key] if issubclass(type(key), kind) else []
 
 
 def _holds(key: Any, kind: type) -> bool:
-    return any(_holds(item, kind) for item in key) if isinstance(key, tuple) else issubclass(type(key), kind)
+    return bool(_items(key, kind))
 
 
 def _holds_symbol(key: Any) -> bool:
@@ -71,12 +85,13 @@ def _tables_in(operand: _Operand) -> Iterator[Any]:
             yield from (item for item in table.values() if isinstance(item, Mapping | Set))
 
 
-def _tables(frame: FrameType) -> tuple[list[_Operand], list[Any]]:
-    """What the current instruction searches, and what the function stores to under a symbol."""
+def _tables(frame: FrameType) -> tuple[list[_Operand], list[Any], bool]:
+    """What the current instruction searches, what the function stores to under a symbol, and whether it fills a set."""
     scope = ChainMap(dict(frame.f_locals), frame.f_globals, frame.f_builtins)
     stack: list[_Operand] = []
     searched: list[_Operand] = []
     filled: list[Any] = []
+    makes_set = False
     for step in dis.get_instructions(frame.f_code):
         name = step.opname
         is_call = name == "PRECALL" or (name.startswith("CALL") and "INTRINSIC" not in name)
@@ -90,6 +105,8 @@ def _tables(frame: FrameType) -> tuple[list[_Operand], list[Any]]:
             is_item = name == "BINARY_SUBSCR" or (name == "BINARY_OP" and step.argrepr == "[]")
             searched = operands[:1] if is_item else operands[1:] if name == "CONTAINS_OP" else []
             searched += [item for item in operands if item.is_lookup and (is_call or name == "UNPACK_SEQUENCE")]
+            called = [part for item in operands for part in item.parts] if is_call else []
+            makes_set = "SET" in name.split("_") or any(part is maker for part in called for maker in _SET_MAKERS)
         elif name in _OPERATORS and step.argrepr not in ("|", "[]") and any(map(_is_new_set, operands)):
             searched += [item for item in operands if not _is_new_set(item)]
         if name == "STORE_SUBSCR" and any(map(_holds_symbol, stack[-1].parts)):
@@ -98,7 +115,7 @@ def _tables(frame: FrameType) -> tuple[list[_Operand], list[Any]]:
             stack[-len(operands) :] = _results(step, growth, operands, scope, is_call)
         if name == "BUILD_SET" and step.offset == frame.f_lasti:
             stack[-1] = _Operand((_NEW_SET,))
-    return searched, filled
+    return searched, filled, makes_set
 
 
 def _is_new_set(operand: _Operand) -> bool:

@@ -19,6 +19,7 @@ from tilelang.ir.nodes import Expr, Stmt
 from tilelang.language import gemm_op, math_op, scalars, values
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse, user_span
+from tilelang.language.run_time_text import require_only_shown
 from tilelang.language.subtile import Elements, Window, require_same_dtype
 from tilelang.language.symbol_keys import Symbol, require_table_of_symbols
 from tilelang.tile import arithmetic
@@ -267,7 +268,9 @@ class Tile(Symbol):
         raise refuse("A tile cannot be changed", "tile.insert_tile and tile.where make a new one.")
 
     def __repr__(self) -> str:
-        return f"the {self.shape} {self.dtype} tile" + (f" `{self._name}`" if self._name else "")
+        text = f"the {self.shape} {self.dtype} tile" + (f" `{self._name}`" if self._name else "")
+        require_only_shown(text, sys._getframe(1))
+        return text
 
 
 def _spread(arguments: tuple[Any, ...]) -> Sequence[Any]:
