@@ -85,6 +85,18 @@ def test_writes_through_pointers_count_and_pointers_to_const_do_not(on):
     assert [tensor._version > version for tensor, version in zip(tensors, before, strict=True)] == [False, True, False]
 
 
+def test_a_store_through_a_pointer_to_const_counts(on):
+    @T.prim_func
+    def main(X: T.Tensor((1,), T.float32)):
+        with T.Kernel(1, threads=1, prelude="__device__ inline void bump(const float* p) { *(float*)p += 1; }"):
+            T.call_extern("handle", "bump", X)
+
+    x = on.zeros(1)
+    before = x._version
+    on.compile(main)(x)
+    assert x.item() == 1 and x._version > before
+
+
 def test_a_pointer_that_is_declared_written_counts(on):
     one = T.Tensor((1,), T.float32)
 

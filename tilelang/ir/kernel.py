@@ -93,6 +93,9 @@ class Kernel:
     thread_shape: tuple[int, ...] = ()
     prelude: tuple[str, ...] = ()
     """CUDA text that goes before the kernel."""
+    functions_by_thread: frozenset[str] = frozenset()
+    """The CUDA functions that read the thread's index or meet other threads."""
+    functions_read_grid: bool = False
     postprocess: Callable[..., str] | None = None
     declared_at: dict[Buffer, Span] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)

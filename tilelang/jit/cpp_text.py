@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 _CUDA = "".join(f"T __ld{hint}(const T*) {{}}" for hint in ("g", "ca", "cg", "cs", "lu", "cv")) + (
@@ -26,6 +28,16 @@ _POINTER_ALIAS = re.compile(
 _REFERENCE = re.compile(r"[\w>]\s*&+\s*(\w+)\s*(?:[=,:]|$)")
 _STORING_PTX = re.compile(r'\bR"|"\s*(?:st|red|atom)\.')  # A raw string is not read, and a macro may hold the address.
 _HARMLESS_PTX = re.compile(r"[^[]*$|\W*(@!?\w+\s+)?(ld|ldu|ldmatrix|prefetch|cp\.async\.(c[ag]|bulk\.prefetch))\.")
+_MACRO = re.compile(r"#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*")
+_HEAD = re.compile(
+    rf"\b(?=(?:(?:struct|class)\s+(\w+)\b|(\w+)\s*(?:<[^;{{}}()]*>\s*)?{_PARAMETERS})"
+    rf"(?:[^;{{}}()]|{_PARAMETERS})*(\{{))"
+)
+# The thread's index, and what the threads of a warp or a block do together: in C++, and then in PTX.
+_BY_THREAD = re.compile(
+    r"\b(threadIdx|thread_rank|__(shfl\w*|ballot|any|all|uni|match_\w+|reduce_\w+)_sync|__activemask|__syncthreads\w*)\b"
+    r"|%(tid|laneid|warpid|lanemask_\w+)\b|\b(shfl|vote|redux|elect|match\.a..|bar(rier)?(\.cta)?)\.(sync|red)\b"
+)
 _KEYWORDS = {"if", "constexpr", "for", "while", "switch", "return", "else", "do"}
 
 
@@ -47,30 +59,57 @@ class CppText:
 
     def respects_const(self, function: str) -> bool:
         """Whether neither it nor anything that it names could store through a pointer to const, by a cast or in PTX."""
-        names = [_plain_name(function)]
-        if not any(self._definitions(names[0])):
-            return False
         aliases = {name for groups in _POINTER_ALIAS.findall(self.code) for name in groups}
-        for name in names:
-            for parameters, start, end in self._definitions(name):
-                if _may_drop_const(self.code[start:end], parameters) or _may_store_in_ptx(self.text[start:end]):
-                    return False
-                names += sorted(set(re.findall(r"[A-Za-z_]\w*", self.code[start:end])) - _KEYWORDS - set(names))
-        return aliases.isdisjoint(names)
+        return _plain_name(function) in self._definitions and not any(
+            _may_drop_const(self.code[extent], parameters)
+            or _may_store_in_ptx(self.text[extent])
+            or not aliases.isdisjoint(_words(self.code[extent]))
+            for parameters, extent in self._reached(function)
+        )
 
-    def _definitions(self, name: str) -> Iterator[tuple[str, int, int]]:
-        """The parameters and the extent of each function, class or macro of this name."""
-        word = re.escape(name)
-        for macro in re.finditer(rf"#[ \t]*define[ \t]+{word}\b(?:\\\n|.)*", self.code):
-            yield "", *macro.span()
-        heads = rf"\b(?:{word}\s*(?:<[^;{{}}()]*>\s*)?{_PARAMETERS}|(?:struct|class)\s+{word}\b)"
-        for head in re.finditer(rf"{heads}(?:[^;{{}}()]|{_PARAMETERS})*\{{", self.code):
-            depth = 1
-            for brace in re.compile("[{}]").finditer(self.code, head.end()):
-                depth += 1 if brace[0] == "{" else -1
-                if not depth:
-                    yield head[1] or "", head.end(), brace.end()
-                    break
+    def only_reads(self, function: str, position: int) -> bool:
+        return self.takes_const(function, position) and self.respects_const(function)
+
+    def acts_by_thread(self, function: str) -> bool:
+        """Whether it, or anything that it names, reads the thread's index or meets other threads."""
+        texts = (self.text[extent] for _, extent in self._reached(function))
+        return bool(_BY_THREAD.search(function)) or any(map(_BY_THREAD.search, texts))
+
+    @property
+    def reads_grid(self) -> bool:
+        return re.search(r"\b(blockIdx|gridDim|n?ctaid)\b", self.text) is not None
+
+    def _reached(self, function: str) -> Iterator[tuple[str, slice]]:
+        """Its definitions, and those of all that they name."""
+        names = [_plain_name(function)]
+        seen = {*names, *_KEYWORDS}
+        for name in names:
+            for parameters, extent in self._definitions.get(name, ()):
+                yield parameters, extent
+                new = _words(self.code[extent]) - seen
+                names += new
+                seen |= new
+
+    @cached_property
+    def _definitions(self) -> dict[str, list[tuple[str, slice]]]:
+        """The parameters and the extent of the functions, classes and macros of each name."""
+        ends: dict[int, int] = {}
+        opened: list[int] = []
+        for brace in re.finditer("[{}]", self.code):
+            if brace[0] == "{":
+                opened.append(brace.end())
+            elif opened:
+                ends[opened.pop()] = brace.end()
+        found = defaultdict(list)
+        for macro in _MACRO.finditer(self.code):
+            found[macro[1]].append(("", slice(*macro.span())))
+        for head in _HEAD.finditer(self.code):
+            found[head[1] or head[2]].append((head[3] or "", slice(head.end(5), ends.get(head.end(5)))))
+        return dict(found)
+
+
+def _words(code: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", code))
 
 
 def _plain_name(function: str) -> str:

@@ -17,7 +17,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.jit import builds, inspection
 from tilelang.jit.program import Program
-from tilelang.jit.prototypes import with_read_only_loans, with_read_only_pointers
+from tilelang.jit.prototypes import with_functions_declared, with_read_only_loans
 from tilelang.jit.targets import Target
 from tilelang.runtime.gpu import runs_on
 from tilelang.transform.context import Variant
@@ -47,12 +47,12 @@ class _CudaTarget(Target):
         variant: Variant = Variant(),
         observer: Observer | None = None,
     ) -> backend.Lowered:
-        return backend.lower(with_read_only_pointers(func, flags), self.arch, config, variant, observer)
+        return backend.lower(with_functions_declared(func, flags), self.arch, config, variant, observer)
 
     def lower_through_cache(
         self, func: ir.PrimFunc, config: Config, flags: Sequence[str], variant: Variant = Variant()
     ) -> backend.Lowered:
-        return builds.lower(with_read_only_pointers(func, flags), self.arch, config, variant)
+        return builds.lower(with_functions_declared(func, flags), self.arch, config, variant)
 
     def settings(self, func: ir.PrimFunc) -> dict[PassConfigKey, Callable[[], bool]]:
         operations = map(ops.tile_op, walk.substatements(func.body))

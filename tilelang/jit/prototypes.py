@@ -1,4 +1,4 @@
-"""Which of the tensors that a kernel lends to CUDA functions are only read, going by those functions' text."""
+"""What the CUDA functions that a kernel calls do, going by their text and by the headers that it includes."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from tilelang.ir.nodes import Expr
 from tilelang.jit.cpp_text import CppText
 
 
-def with_read_only_pointers(func: ir.PrimFunc, flags: Sequence[str]) -> ir.PrimFunc:
+def with_functions_declared(func: ir.PrimFunc, flags: Sequence[str]) -> ir.PrimFunc:
     """The program, in which a pointer into a tensor is declared "r" if the function cannot store through it.
 
-    Otherwise each call that loads would need a barrier against the last.
+    Otherwise each call that loads would need a barrier against the last. Each kernel also learns which functions
+    tell its threads apart, and whether any sees the grid.
     """
     text = cache(lambda: CppText("\n".join(part for kernel in kernels_of(func) for part in kernel.prelude), flags))
-    only_reads = cache(lambda name, position: text().takes_const(name, position) and text().respects_const(name))
+    only_reads = cache(lambda name, position: text().only_reads(name, position))
 
     def declared(expr: Expr) -> Expr:
         expr = walk.map_operands(expr, declared)
@@ -36,6 +37,9 @@ def with_read_only_pointers(func: ir.PrimFunc, flags: Sequence[str]) -> ir.PrimF
     def edit(kernel: Kernel) -> None:
         if effects_of(kernel.body).has(Effect.FOREIGN):
             kernel.body = walk.map_expressions(kernel.body, declared)
+            calls = (node for node in walk.expressions(kernel.body) if ir.call_name(node) == "call_extern")
+            kernel.functions_by_thread = frozenset(filter(text().acts_by_thread, {str(c.args[0].value) for c in calls}))
+            kernel.functions_read_grid = text().reads_grid
 
     return map_kernels(func, edit)
 
@@ -46,13 +50,13 @@ def _is_undeclared(operand: Expr) -> bool:
 
 
 def with_read_only_loans(plan: dict[str, Any], source: str, flags: Sequence[str]) -> dict[str, Any]:
-    """The plan, in which a parameter that is only ever passed as a pointer to const is not changed."""
+    """The plan, in which a parameter that is only lent to functions that cannot store through it is not changed."""
     if not any(entry.get("lent_to") for entry in plan["parameters"]):
         return plan
     text = CppText(source, flags)
 
     def settled(entry: dict[str, Any]) -> dict[str, Any]:
-        is_read = entry.get("lent_to") and all(text.takes_const(*loan) for loan in entry["lent_to"])
+        is_read = entry.get("lent_to") and all(text.only_reads(*loan) for loan in entry["lent_to"])
         return entry | {"change": None} if is_read else entry
 
     return plan | {"parameters": list(map(settled, plan["parameters"]))}

@@ -48,10 +48,14 @@ def is_program(frame: FrameType) -> bool:
     return not is_library(frame) or frame.f_globals["__name__"] in _AGENTS
 
 
+def package_of_frame(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def user_location() -> Location | None:
-    """The innermost line on the Python stack that is not tilelang's own."""
+    """The innermost line on the Python stack that is neither tilelang's nor Python's own."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame):
+    while frame is not None and (is_library(frame) or package_of_frame(frame) in sys.stdlib_module_names):
         frame = frame.f_back
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 

@@ -16,8 +16,7 @@ from functools import lru_cache
 from itertools import dropwhile, takewhile
 from types import FrameType
 
-from tilelang.errors import LanguageError, Location
-from tilelang.language.builder import active, is_library, is_program
+from tilelang.language.builder import active, is_program, package_of_frame, refuse
 
 _SHOWS = re.compile(r"\w*print|device_assert|warn(ing)?(_once)?|debug|info|error|critical|log")
 _VIEWERS = ("logging", "warnings", "bdb", "_pydevd_bundle")
@@ -36,25 +35,22 @@ def is_only_shown(asker: FrameType) -> bool:
 
 def require_only_shown(what: str, asker: FrameType) -> None:
     if not is_only_shown(asker):
-        stack = traceback.walk_stack(asker)
-        frame, line = next(item for item in stack if not (is_library(item[0]) or _passes_text_on(item[0])))
-        raise LanguageError(
+        raise refuse(
             f"Python needs the text of {what} while the kernel is built, but got a run-time value",
-            Location(frame.f_code.co_filename, line),
             "Index a buffer with it. To show it, format it inside the T.print, print, assert or raise itself.",
         )
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _passes_text_on(frame: FrameType) -> bool:
-    return _package(frame) in sys.stdlib_module_names or frame.f_code.co_name in ("__repr__", "__str__", "__format__")
+    return package_of_frame(frame) in sys.stdlib_module_names or frame.f_code.co_name in (
+        "__repr__",
+        "__str__",
+        "__format__",
+    )
 
 
 def _shows(frame: FrameType) -> bool:
-    if _package(frame) in _VIEWERS:
+    if package_of_frame(frame) in _VIEWERS:
         return True
     text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)) if is_program(frame) else ""
     return frame.f_lineno in _showing_lines(text.removeprefix("\ufeff"))

@@ -39,6 +39,18 @@ def test_a_guarded_division_before_the_launch(on, n, blocks):
     assert count.item() == blocks
 
 
+def test_a_header_sees_the_programs_grid(on, tmp_path):
+    (tmp_path / "row.h").write_text("__device__ int row() { return blockIdx.y; }")
+
+    @T.prim_func
+    def main(Rows: T.Tensor((8, 8), "int32")):
+        with T.Kernel(8, 8, threads=32, prelude='#include "row.h"') as (x, y):
+            T.use_swizzle(2)
+            Rows[y, x] = T.call_extern("int32", "row")
+
+    assert on.compile(main, -1, compile_flags=[f"-I{tmp_path}"])().tolist() == [[y] * 8 for y in range(8)]
+
+
 def test_cuda_text_sees_the_programs_grid(on):
     n = T.dynamic("n")
 

@@ -7,7 +7,6 @@ resident block walks through many tiles, so that the next one loads during an ep
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -40,9 +39,9 @@ class BlockOrder:
         stmts = list(walk.substatements(kernel.body))
         self.trends = [self.trend_along(var, stmts) for var in kernel.block_vars]
         self.loads = self.looped_loads()
-        # CUDA text that the program brings may ask for its block's place.
-        reads_grid = any(re.search(r"\b(blockIdx|gridDim|n?ctaid)\b", text) for text in kernel.prelude)
-        self.is_fixed = reads_grid or any(isinstance(extent, int) and extent <= 0 for extent in kernel.grid)
+        self.is_fixed = kernel.functions_read_grid or any(
+            isinstance(extent, int) and extent <= 0 for extent in kernel.grid
+        )
         polls = any(access.atomic for stmt in stmts if type(stmt) is ir.While for access in effects_of(stmt).accesses)
         effects = effects_of(kernel.body)
         self.obstacle = "the program relies on its blocks' places" if self.is_fixed else ""
