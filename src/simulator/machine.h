@@ -65,6 +65,7 @@ struct Copy {
   Address to;
   char bytes[16];
   int size, line;
+  Origin garbage;
 };
 
 struct Fence {
@@ -269,6 +270,7 @@ bool holds_garbage(const void* data, int bytes);
 bool may_hold_garbage(const void* registers, int bytes);
 Origin garbage_in_registers(const void* registers, int bytes, int element_bytes, int line);
 void mark_registers(void* registers, int bytes, Origin origin);
+Origin origin_at(int line);
 // A statement carries the garbage that it reads until it stores a value, which takes it.
 void carry_garbage(Origin origin);
 Origin take_garbage(const void* value, int bytes);

@@ -65,6 +65,7 @@ bool is_fenced(const Block& block, const History& history, const Actor& actor) {
 }
 
 void read_of_nothing(const Block& block, int offset, const Actor& actor) {
+  if (!actor.is_engine && now->looks_ahead) return carry_garbage(origin_at(actor.event.line));
   if (machine->early_read.block) return;
   for (const Transfer& load : machine->transfers)
     if (load.block == &block && load.start <= offset && offset < load.start + load.bytes)
@@ -88,7 +89,7 @@ void land(const Copy& copy) {
   mark_in_flight(copy.to, copy.size, false);
   Actor actor = self().actor();
   actor.event.line = copy.line;
-  note_write(*self().block, copy.to.at - now->shared, copy.size, actor);
+  note_write(*self().block, copy.to.at - now->shared, copy.size, actor, Write::plain, false, copy.garbage);
   memcpy(copy.to.at, copy.bytes, copy.size);
 }
 
@@ -178,7 +179,7 @@ void store(Address to, const void* from, int bytes, Write kind) {
   check_bounds(to, bytes, "write");
   const bool is_unchanged = !memcmp(to.at, from, bytes);
   if (kind == Write::atomic) synchronise_at(to.at, true);
-  const Origin garbage = now->garbage | now->named_garbage ? take_garbage(from, bytes) : 0;
+  const Origin garbage = now->garbage | now->named_garbage ? take_garbage(from, bytes) : now->guess;
   if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), kind, is_unchanged, garbage);
   else if (garbage) fail_on_garbage(garbage, "reaches global memory", now->line);
   else note_global_write(to.at, from, bytes, self().actor(), to.alias, kind);
@@ -186,6 +187,7 @@ void store(Address to, const void* from, int bytes, Write kind) {
   machine->changes += !is_unchanged;
   if (kind != Write::plain) self().last_read = to.at;
   memcpy(to.at, from, bytes);
+  if (now->guess) make_garbage(to.at, bytes);
 }
 
 void store_in_block(Address to, const void* from, int bytes, int rank) {
@@ -199,8 +201,9 @@ void store_in_block(Address to, const void* from, int bytes, int rank) {
 
 // An asynchronous copy may write at any time until its wait, so it counts as a write at both ends.
 void copy_async(Address to, Address from, int bytes, bool exists) {
-  Copy copy{to, {}, bytes, now->line};
+  Copy copy{to, {}, bytes, now->line, now->guess};
   if (exists) load(copy.bytes, from, bytes);
+  if (copy.garbage) make_garbage(copy.bytes, bytes);
   const uint64_t poison[2] = {~0ul, ~0ul};
   store(to, poison, bytes);
   mark_in_flight(to, bytes, true);

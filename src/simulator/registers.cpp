@@ -10,13 +10,6 @@ constexpr uint8_t PATTERN[2] = {0xF5, 0xFF};  // A NaN in every float type of 16
 Origin* shadow_of(const void* registers) { return (Origin*)registers + STACK_BYTES; }
 bool is_own_register(const void* pointer) { return uint64_t((const char*)pointer - self().fibre.stack) < STACK_BYTES; }
 
-Origin origin_at(int line) {
-  std::vector<int>& lines = machine->origin_lines;
-  const size_t place = std::find(lines.begin(), lines.end(), line) - lines.begin();
-  if (place == lines.size() && place < 254) lines.push_back(line);
-  return UNREAD + 1 + std::min<size_t>(place, 253);
-}
-
 void use_register(const void* element) {
   Thread& thread = self();
   stop_if_interrupted();
@@ -27,6 +20,13 @@ void use_register(const void* element) {
 }
 
 }  // namespace
+
+Origin origin_at(int line) {
+  std::vector<int>& lines = machine->origin_lines;
+  const size_t place = std::find(lines.begin(), lines.end(), line) - lines.begin();
+  if (place == lines.size() && place < 254) lines.push_back(line);
+  return UNREAD + 1 + std::min<size_t>(place, 253);
+}
 
 bool is_garbage(const void* data, int bytes) {
   const uint8_t* const byte = (const uint8_t*)data;
@@ -64,6 +64,7 @@ void mark_registers(void* registers, int bytes, Origin origin) { memset(shadow_o
 
 void carry_garbage(Origin origin) {
   if (!origin) return;
+  if (now->looks_ahead) return void(now->guess = origin);
   check_garbage_was_stored();
   now->garbage = origin, now->garbage_line = now->line;
 }
@@ -76,7 +77,7 @@ Origin take_garbage(const void* value, int bytes) {
 
 void fail_on_garbage(Origin origin, const char* effect, int line) {
   now->garbage = 0;
-  fail("Read of a fragment or a local array before anything was written there @%d@\nThe value %s, in %s @%d@",
+  fail("Read of an on-chip buffer before anything was written there @%d@\nThe value %s, in %s @%d@",
        machine->origin_lines[origin - UNREAD - 1], effect, describe(self()).c_str(), line);
 }
 

@@ -157,6 +157,25 @@ def through_array(m, n, Y):
     return copied[Y[0] + 15] * n
 
 
+@T.macro
+def through_parts(m, n, Y):
+    shape, middle, last = T.alloc_local(2, T.int32), T.alloc_local((2, 4), T.int32), T.alloc_local(40, T.int32)
+    shape[0], shape[1] = m, n
+    T.fill(middle, 2**10)
+    T.copy(shape, middle[1, 1:3])
+    T.copy(middle[1, :], last[30:34])
+    T.fill(last[0:30], 0)
+    return last[31] * last[32]
+
+
+@T.macro
+def through_a_moving_part(m, n, Y):
+    rows, copied = T.alloc_local(2, T.int64), T.alloc_local(64, T.int32)
+    T.fill(rows, m)
+    T.copy(rows, copied[Y[0] : Y[0] + 2])
+    return copied[1] * n
+
+
 PRODUCTS = [
     lambda m, n, Y: T.if_then_else(Y[0] == 0, m, 1) * n,
     lambda m, n, Y: T.min(Y[0] + 2**20, m) * n,
@@ -189,7 +208,16 @@ def test_a_product_that_stays_int32_is_checked_at_each_call(on, is_static):
     m, n, products = (
         ROWS if is_static else m,
         COLUMNS if is_static else n,
-        [*PRODUCTS, branched, through_variable, summed, through_shape, through_array],
+        [
+            *PRODUCTS,
+            branched,
+            through_variable,
+            summed,
+            through_shape,
+            through_array,
+            through_parts,
+            through_a_moving_part,
+        ],
     )
 
     @T.prim_func

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import reduce
@@ -16,14 +18,21 @@ from tilelang.transform.wide_indices import ARITHMETIC, BITWISE
 
 _MAX_NODES = 256  # Variables that are computed from each other could double a formula at each line.
 _MAX_UNROLLED = 8
+_MAX_CELLS = 16
 Visitor = Callable[[Stmt, Expr], Stmt]
 Cell = tuple[Buffer, tuple[int, ...]]
-"""An element of an on-chip int32 buffer. Without indices, it stands for those at run-time indices."""
+"""An element of an on-chip buffer of integers. Without indices, it stands for those at run-time indices."""
 
 
 def _cell(buffer: Buffer, indices: Iterable[Expr]) -> Cell:
     known = [evaluate(index, {}) for index in indices]
     return buffer, () if None in known else tuple(map(int, known))
+
+
+def _all_cells(buffer: Buffer) -> set[Cell]:
+    shape = [ir.static(size) or 0 for size in ir.shape_of(buffer)]
+    places = itertools.product(*map(range, shape)) if math.prod(shape) <= _MAX_CELLS else ()
+    return {(buffer, place) for place in ((), *places)}
 
 
 def with_array_loops_unrolled(body: Stmt) -> Stmt:
@@ -60,8 +69,8 @@ class SizeBounds:
     def follow(self, body: Stmt, visit: Visitor) -> Stmt:
         """Rewrite each statement in turn. `visit` also gets what the sizes satisfy whenever it runs."""
         for access in effects_of(body).accesses:
-            if access.indices and ir.dtype_of(access.buffer) == "int32" and ir.space_of(access.buffer) != ir.GLOBAL:
-                self.cells[access.buffer].add(_cell(access.buffer, access.indices))
+            if ir.dtype_of(buffer := access.buffer) in INDEX_TYPES and ir.space_of(buffer) != ir.GLOBAL:
+                self.cells[buffer] |= {_cell(buffer, access.indices)} if access.indices else _all_cells(buffer)
         self.reached = {}
         return self._follow(body, visit, True)
 
@@ -110,11 +119,24 @@ class SizeBounds:
         return new
 
     def _after(self, op: ops.TileOp | None, cell: Cell) -> Expr | None:
-        if isinstance(op, ops.Fill) and op.dst.is_whole:
-            return self._kept(op.value)
-        if isinstance(op, ops.Copy) and op.src.is_whole and op.dst.is_whole and not op.atomic:
-            return self.reached.get((op.src.buffer, cell[1]), self.reached.get((op.src.buffer, ())))
-        return None
+        if not isinstance(op, ops.Fill | ops.Copy) or getattr(op, "atomic", ""):
+            return None
+        dst, old = op.dst, self.reached.get(cell)
+        starts, extents = ([evaluate(item, {}) for item in items] for items in (dst.starts, dst.extents))
+        is_placed = bool(cell[1]) and None not in starts + extents
+        if isinstance(op, ops.Fill):
+            new = self._kept(op.value)
+        else:
+            new = self._greatest(*map(self.reached.get, self.cells.get(op.src.buffer, ())))
+        if not is_placed:
+            return new if dst.is_whole else self._greatest(old, new)
+        places = zip(cell[1], starts, dst.steps or itertools.repeat(1), strict=False)
+        offsets = [divmod(index - start, step) for index, start, step in places]
+        if any(rest or not 0 <= offset < extent for (offset, rest), extent in zip(offsets, extents, strict=True)):
+            return old
+        if isinstance(op, ops.Copy) and len(op.src.axes) == len(dst.axes):
+            return self.reached.get(_cell(op.src.buffer, op.src.indices([offsets[dim][0] for dim in dst.axes])), new)
+        return new
 
     def _enter_loop(self, loop: Stmt, before: dict[Cell, Expr | None]) -> None:
         """Bound the cells where the last iteration starts, from what one iteration does to them."""

@@ -76,6 +76,8 @@ template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool 
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(exists ? Bytes : 0) : "memory");
 }
+// Tells the simulator that what follows is for an iteration which a `break` may skip.
+TL_DEVICE void look_ahead(bool) {}
 TL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> TL_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 // Volatile, or the CUDA compiler computes every wgmma descriptor before the loop and spills them.

@@ -220,6 +220,7 @@ template <int Mask, int, class... Indices> void tma_fetch(sim::Address to, const
   else sim::tma_load(to, map, barrier, at, sizeof...(index), 1);
 }
 template <class... Indices> void tma_prefetch(const TensorMap&, Indices...) {}
+inline void look_ahead(bool starts) { sim::now->looks_ahead = starts, sim::now->guess = 0; }
 inline void keep_order() {}
 template <class Pointer> void keep_value(Pointer) {}
 template <bool Summed, class... Indices> void tma_store(const TensorMap& map, sim::Address from, Indices... index) {

@@ -21,6 +21,8 @@ struct Registers {
   const char *watched_low, *watched_high;  // Around the registers that a wgmma or a load may still be writing.
   Origin garbage, named_garbage;  // Of what this statement has read, and of what an earlier one gave a name.
   int garbage_line;
+  bool looks_ahead;  // For an iteration that may never come, so it may read what nothing wrote.
+  Origin guess;  // Of such a read. What the look-ahead then stores is garbage.
 };
 extern Registers* now;
 

@@ -352,3 +352,33 @@ def test_ctrl_c_ends_a_loop_that_keeps_busy(func):
             kernel(torch.zeros(2).int(), 1)
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_local])
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_only_a_look_ahead_may_read_what_nothing_wrote(allocate, is_loop):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64)), written: T.int32, used: T.int32, Y: T.Tensor(64)):
+        with T.Kernel(1, threads=32):
+            table, tile, total = allocate(8, T.int32), T.alloc_shared(64, T.float32), T.alloc_fragment(64, T.float32)
+            for i in T.serial(written):
+                table[i] = 7 - i
+            T.clear(total)
+            for k in T.Pipelined(8, num_stages=3):
+                if k >= used:
+                    break
+                if is_loop:
+                    for j in T.Parallel(64):
+                        tile[j] = X[table[k], j]
+                else:
+                    T.copy(X[table[k], :], tile)
+                for j in T.Parallel(64):
+                    total[j] += tile[63 - j]
+            T.copy(total, Y)
+
+    kernel = tilelang.compile(main, -1, target="sim", pass_configs={"tl.disable_warp_specialized": True})
+    x = torch.randn(8, 64)
+    assert "look_ahead" in kernel.get_kernel_source()
+    torch.testing.assert_close(kernel(x, 3, 3), x[5:].sum(0).flip(0))
+    with pytest.raises(SimulationError, match="before anything was written"):
+        kernel(x, 3, 4)

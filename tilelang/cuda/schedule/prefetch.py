@@ -47,6 +47,8 @@ def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int) -> None:
             copies = walk.substitute(
                 slicer.extract({load: started(load) for load in loads}), {loop.loop_var: iteration}
             )
+            if walk.leaves_early(loop.body) and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
+                copies = ir.seq(device("look_ahead", True), copies, device("look_ahead", False))
             copies = in_slot(buffers, iteration % slots, copies)
             return [ir.when(iteration < loop.extent, copies, span=loop.span), commit_copies(loads)]
 
