@@ -119,7 +119,7 @@ class SizeBounds:
         return new
 
     def _after(self, op: ops.TileOp | None, cell: Cell) -> Expr | None:
-        if not isinstance(op, ops.Fill | ops.Copy) or getattr(op, "atomic", ""):
+        if not isinstance(op, ops.Fill | ops.Copy) or (isinstance(op, ops.Copy) and op.atomic):
             return None
         dst, old = op.dst, self.reached.get(cell)
         starts, extents = ([evaluate(item, {}) for item in items] for items in (dst.starts, dst.extents))
