@@ -169,6 +169,8 @@ cdef class Launcher:
                 return (<Launcher>other).call(args)
         cdef Loaded loaded = self.load(device)
         cdef list made = self.allocate(slots, strengths, loaded) if self.allocated else None
+        if self.device_type != CUDA_DEVICE:
+            self.module.start_call(made or ())
         cdef list results = [made[<int>place] for place in self.returned] if self.returned else None
         cdef list changed = None
         if self.changed:

@@ -10,9 +10,10 @@ namespace {
 
 constexpr int PAGE_BYTES = 1024;
 constexpr size_t MAX_RECORDS = 32 << 20;
-constexpr int MAX_ALIAS = 63;
+constexpr int MAX_ALIAS = 31;
 
-enum Kind { PLAIN, ATOMIC, NIBBLE, SAME_VALUE };
+// A store is REPEATED if other threads of its cluster made it too, and of the SAME_VALUE if it may have changed nothing.
+enum Kind { PLAIN, ATOMIC, NIBBLE, SAME_VALUE, REPEATED };
 
 // The records of the page around `at`, fine enough for this access. Null once there are too many.
 Page* page_for(const char* at, int bytes) {
@@ -96,7 +97,8 @@ void note_global_read(const char* at, int bytes, const Actor& actor, int alias, 
   for (int i = uint64_t(at) % PAGE_BYTES >> page->shift, end = i + (bytes >> page->shift); i < end; ++i) {
     Record &write = page->writes[i], &last = reads[2 * i], &other = reads[2 * i + 1];
     if (kind == Read::atomic && write.kind == ATOMIC) write = read;  // The atomics on one element have one order.
-    else if (write.kind == PLAIN || write.kind == ATOMIC) check_conflict(write, true, read, false, actor);
+    else if (write.kind == PLAIN || write.kind == ATOMIC || (write.kind == REPEATED && write.cluster != read.cluster))
+      check_conflict(write, true, read, false, actor);
     if (kind != Read::plain) continue;
     // Two readers are remembered: the last, and the one that is least likely to be ordered before a write.
     if (!precedes(last, read, actor) && (last.cluster != read.cluster || !other.cluster || other.cluster == read.cluster)) other = last;
@@ -105,6 +107,7 @@ void note_global_read(const char* at, int bytes, const Actor& actor, int alias, 
 }
 
 void note_global_write(const char* at, const void* value, int bytes, const Actor& actor, int alias, Write kind) {
+  note_initialised(at, bytes);
   Page* const page = machine->checks_races ? page_for(at, bytes) : nullptr;
   if (!page) return;
   const Record write = record_of(actor, alias, kind == Write::atomic ? ATOMIC : kind == Write::nibble ? NIBBLE : PLAIN);
@@ -115,8 +118,9 @@ void note_global_write(const char* at, const void* value, int bytes, const Actor
       // Storing the value that is there disturbs nobody, but a store of another value must still be ordered after it.
       if (kind != Write::plain) continue;
       const bool is_only_writer = earlier.cluster && precedes(earlier, write, actor);
+      const bool is_repeated = earlier.cluster == write.cluster && (earlier.kind == PLAIN || earlier.kind == REPEATED);
       if (!earlier.cluster) earlier = write;
-      if (!is_only_writer) earlier.kind = SAME_VALUE;
+      if (!is_only_writer) earlier.kind = is_repeated ? REPEATED : SAME_VALUE;
       continue;
     }
     if (kind == Write::plain || earlier.kind != write.kind) check_conflict(earlier, true, write, true, actor);

@@ -206,7 +206,7 @@ constexpr uint32_t MAX_EPOCH = (1 << 24) - 1;
 struct Record {
   uint64_t step : 24, line : 20, agent : 20;
   uint32_t cluster;
-  uint32_t epoch : 24, alias : 6, kind : 2;
+  uint32_t epoch : 24, alias : 5, kind : 3;
 };
 // A write and two reads for each 2^shift bytes.
 struct Page {
@@ -258,6 +258,8 @@ void note_write(Block& block, int offset, int bytes, const Actor& actor, Write k
 void check_loads_ended(Block& block, int offset, int bytes, const Actor& engine, bool needs_fence);
 
 enum class Read { plain, atomic, unrecorded };
+void note_initialised(const char* at, int bytes);
+bool is_uninitialised(const char* at, int bytes);
 void note_global_read(const char* at, int bytes, const Actor& actor, int alias = 0, Read kind = Read::plain);
 void note_global_write(const char* at, const void* value, int bytes, const Actor& actor, int alias, Write kind);
 bool may_be_written(const char* at);

@@ -172,6 +172,7 @@ void load(void* to, Address from, int bytes) {
   if (self().iterations.depth) note_in_iteration(from, bytes);
   if (from.name) carry_garbage(note_read(*self().block, from.at - now->shared, bytes, self().actor()));
   else note_global_read(from.at, bytes, self().actor(), from.alias);
+  if (!from.name && is_uninitialised(from.at, bytes)) carry_garbage(origin_at(now->line));
   memcpy(to, from.at, bytes);
 }
 

@@ -77,7 +77,7 @@ Origin take_garbage(const void* value, int bytes) {
 
 void fail_on_garbage(Origin origin, const char* effect, int line) {
   now->garbage = 0;
-  fail("Read of an on-chip buffer before anything was written there @%d@\nThe value %s, in %s @%d@",
+  fail("Read of a buffer before anything was written there @%d@\nThe value %s, in %s @%d@",
        machine->origin_lines[origin - UNREAD - 1], effect, describe(self()).c_str(), line);
 }
 

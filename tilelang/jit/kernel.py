@@ -11,12 +11,13 @@ from typing import Any
 
 from tilelang.config import Config, PassConfigKey, has_fast_math
 from tilelang.cuda.codegen import nvrtc
-from tilelang.errors import CompileError, LanguageError, ToolchainError
+from tilelang.errors import CompileError, ToolchainError
 from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import kernels_of
 from tilelang.ir.text import to_text
 from tilelang.jit import c_source, export, exporting, inspection
 from tilelang.jit.callable import CallableKernel
+from tilelang.jit.fresh_tensors import require_initialised
 from tilelang.jit.program import Program
 from tilelang.jit.targets import Target, resolve_target
 from tilelang.runtime import archive
@@ -77,15 +78,6 @@ def output_positions(func: ir.PrimFunc, out_idx: Any) -> list[int]:
     return [position % count for position in positions]
 
 
-def _require_initialised(plan: Mapping[str, Any], out_idx: Sequence[int]) -> None:
-    for entry in (plan["parameters"][position] for position in (*out_idx, *plan["workspaces"])):
-        if entry["is_only_updated"]:
-            raise LanguageError(
-                f"`{entry['name']}` is allocated uninitialised at each call, and only atomics update it",
-                hint="Fill it in an earlier T.Kernel, or pass it in as an argument, such as torch.zeros(...).",
-            )
-
-
 def native_flags(compile_flags: Sequence[str] | str | None, config: Config) -> list[str]:
     """The flags for NVRTC or the host compiler."""
     given = [compile_flags] if isinstance(compile_flags, str) else compile_flags or ()
@@ -141,7 +133,7 @@ class JITKernel(CallableKernel):
         if variant not in self._builds:
             lowered = self.target.lower_through_cache(self.prim_func, self.pass_configs, self.flags, variant)
             program, binary = self.target.compile(lowered, self.flags)
-            _require_initialised(program.plan, self.out_idx)
+            require_initialised(self.prim_func, program.plan, self.out_idx)
             launcher = program.launcher(self.out_idx, self._other_variant)
             self._builds[variant] = Build(lowered, binary, program, launcher)
         return self._builds[variant]

@@ -231,7 +231,18 @@ def binary(name: str, a: Any, b: Any) -> Expr:
     a, b = _bitwise_operands(name, a, b) if name in _BITWISE else unify(a, b)
     if ir.dtype_of(a) in _PROMOTED_TYPES:
         return _promoting(name, a, b)
+    if name == "mul" and type(a) is type(b) is ir.IntImm and ir.dtype_of(a) in INDEX_TYPES:
+        _require_product_fits(a, b)
     return _in_own_type(name, a, b)
+
+
+def _require_product_fits(a: Expr, b: Expr) -> None:
+    """One with a large odd factor is a hash, and wraps."""
+    kind, (least, most) = ir.dtype_of(a), dtypes.limits(ir.dtype_of(a))
+    is_hash = any(side.value % 2 and abs(side.value) >= 2 ** (dtypes.bits(kind) // 2) for side in (a, b))
+    if not is_hash and not least <= a.value * b.value <= most:
+        hint = "Convert a factor to a wider type, or to an unsigned one where it should wrap."
+        raise refuse(f"{a.value} * {b.value} does not fit in {kind}", hint)
 
 
 def _promoting(name: str, a: Expr, b: Expr) -> Expr:

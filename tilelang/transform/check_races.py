@@ -11,6 +11,7 @@ plainly safe is marked for the simulator to watch.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -87,6 +88,29 @@ def check_races(kernel: Kernel, accesses: Sequence[Site]) -> None:
         for found in comparable.values():
             _check_writes(found)
             _check_reads(found)
+
+
+def check_blocks(kernel: Kernel, accesses: Sequence[Site]) -> None:
+    """Refuse a store by which the first block and a neighbour add to one element, or put different values in it."""
+    if effects_of(kernel.body).has(Effect.ACQUIRES | Effect.CLUSTER | Effect.EXITS) or walk.find(kernel.body, ir.While):
+        return  # The blocks may take turns, or leave.
+    # Each block may have its own address for a T.make_tensor.
+    pointed = kernel.storages(site.access.buffer for site in accesses if site.access.by_pointer)
+    axes = [var for var, extent in zip(kernel.block_vars, kernel.grid, strict=True) if (ir.static(extent) or 0) > 1]
+    for (stmt, access, scope), axis in itertools.product(accesses, axes):
+        if type(stmt) is not ir.BufferStore or not access.is_write or ir.space_of(stmt.buffer) != ir.GLOBAL:
+            continue
+        loops, indices = scope.counted_loops, ir.items(stmt.indices)
+        if kernel.storage(access.buffer) in pointed or axis in walk.variables(*indices):
+            continue
+        points = dict.fromkeys((*kernel.block_vars, kernel.thread_var, *(loop.loop_var for loop in loops)), 0)
+        points |= dict.fromkeys(kernel.sizes, _LONG) | {axis: np.arange(2)}
+        inside = [ir.And(i >= 0, i < extent) for i, extent in zip(indices, ir.shape_of(stmt.buffer), strict=True)]
+        happens = holds_at([*scope.conditions, *(loop.extent > 0 for loop in loops), *inside], points)
+        adds = type(stmt.value) in (ir.Add, ir.Sub) and ir.same(stmt.value.a, ir.load(stmt.buffer, indices))
+        if happens.all() and (adds or any(map(np.ptp, _inputs([stmt.value], scope, points)[0]))):
+            message = f"Several blocks change one element of `{stmt.buffer.name}` here, but blocks must be independent"
+            raise LanguageError(message, ir.location_of(stmt), "Index it by the block, or use T.atomic_add.")
 
 
 def _split_loops(scope: Scope) -> tuple[list[Stmt], list[Stmt]]:

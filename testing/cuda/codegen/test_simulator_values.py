@@ -284,3 +284,37 @@ def test_a_product_of_data_is_exact_in_the_index_of_a_long_dim():
     kernel(x, rows, y, 4096, 0)
     assert y.tolist() == [[1, 2, 3, 4]] * 3
     assert_reports(kernel, (x, rows, y, 4096, 1), "Signed overflow in a product", "kept = ")
+
+
+def test_a_store_that_all_threads_make_races_with_another_blocks_read():
+    @T.prim_func
+    def main(Y: T.Tensor((8,), "int32"), step: T.int32):
+        with T.Kernel(4, threads=32) as b:
+            Y[b + step] = Y[b] + 1
+
+    kernel = tilelang.compile(main, target="sim")
+    kernel(y := torch.zeros(8, dtype=torch.int32), 4)
+    assert y.tolist() == [0] * 4 + [1] * 4
+    assert_reports(kernel, (torch.zeros_like(y), 1), "Race on global memory", "block \\(0", "block \\(1")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "float16"])
+def test_an_unwritten_part_of_a_workspace(dtype):
+    @tilelang.jit(target="sim")
+    def main(written: T.int32, used: T.int32):
+        Y, Work = T.empty((128,), dtype), T.alloc_global((128,), dtype)
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(128):
+                if i < written:
+                    Work[i] = -11  # Its low bytes are those of garbage.
+        with T.Kernel(1, threads=32):
+            part = T.alloc_fragment(128, dtype)
+            T.copy(Work, part)
+            for i in T.Parallel(128):
+                Y[i] = 0
+                if i < used:
+                    Y[i] = part[i]
+        return Y
+
+    assert main(64, 64).tolist() == [-11] * 64 + [0] * 64
+    assert_reports(main, (64, 65), "before anything was written", "T.copy\\(Work, part", "reaches global memory")

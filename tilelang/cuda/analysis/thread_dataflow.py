@@ -125,6 +125,8 @@ class ThreadDataflow:
 
     def _call(self, call: Expr, operands: list[Value]) -> Value:
         name, thread = ir.call_name(call), self.kernel.thread_var
+        if name == "address" and ir.space_of(call.args[0].source) == ir.GLOBAL:
+            return Value(operands[0].classes, operands[0].origins)
         if name == "ballot":
             return Value(mix(Value(self._index // WARP), operands[1]).classes, EXCHANGE)
         width = ir.static(call.args[2]) if name == "shuffle" and len(operands) > 2 else None

@@ -161,13 +161,13 @@ class SimulatedModule:
     def __init__(self, image: bytes, plan: dict[str, Any], origins: Sequence[Location | None]) -> None:
         self.plan, self.origins = plan, origins
         self.runtime, self.library = _runtime(), _open(image)
-        checks_races = os.environ.get("TILELANG_SIM_CHECK_RACES", "1") != "0"
+        self.checks_races = os.environ.get("TILELANG_SIM_CHECK_RACES", "1") != "0"
         self.functions = [
             _Function(
                 _address(self.library[f"tl_enter_{launch['name']}"]),
                 (ctypes.c_uint32 * 3)(*launch["cluster"]),
                 launch["entry_registers"],
-                checks_races,
+                self.checks_races,
                 launch["cooperative"],
             )
             for launch in plan["launches"]
@@ -187,6 +187,12 @@ class SimulatedModule:
             [ctypes.addressof(function) for function in self.functions],
             [RESIDENT_BLOCKS] * len(self.functions),
         )
+
+    @untraced
+    def start_call(self, allocated: Sequence[torch.Tensor]) -> None:
+        self.runtime.tl_sim_start_call()
+        for storage in (tensor.untyped_storage() for tensor in allocated if self.checks_races):
+            self.runtime.tl_sim_allocated(ctypes.c_void_p(storage.data_ptr()), ctypes.c_int64(storage.nbytes()))
 
     def fail(self, code: int) -> None:
         def user_line(match: re.Match[str]) -> str:
