@@ -108,7 +108,9 @@ def check_blocks(kernel: Kernel, accesses: Sequence[Site]) -> None:
         inside = [ir.And(i >= 0, i < extent) for i, extent in zip(indices, ir.shape_of(stmt.buffer), strict=True)]
         happens = holds_at([*scope.conditions, *(loop.extent > 0 for loop in loops), *inside], points)
         adds = type(stmt.value) in (ir.Add, ir.Sub) and ir.same(stmt.value.a, ir.load(stmt.buffer, indices))
-        if happens.all() and (adds or any(map(np.ptp, _inputs([stmt.value], scope, points)[0]))):
+        if happens.all() and (
+            adds or any(np.unique(item).size > 1 for item in _inputs([stmt.value], scope, points)[0])
+        ):
             message = f"Several blocks change one element of `{stmt.buffer.name}` here, but blocks must be independent"
             raise LanguageError(message, ir.location_of(stmt), "Index it by the block, or use T.atomic_add.")
 
