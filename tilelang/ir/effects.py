@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
+from itertools import chain
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -44,9 +45,11 @@ class Effects:
 
 @lru_cache(maxsize=16384)
 def effects_of(stmt: Stmt) -> Effects:
-    parts = [own_effects(stmt), *map(effects_of, walk.children(stmt))]
+    if not (children := walk.children(stmt)):
+        return own_effects(stmt)
+    parts = [own_effects(stmt), *map(effects_of, children)]
     kinds = reduce(operator.or_, {part.kinds for part in parts})
-    return Effects(tuple(access for part in parts for access in part.accesses), kinds)
+    return Effects(tuple(chain.from_iterable(part.accesses for part in parts)), kinds)
 
 
 @lru_cache(maxsize=16384)
@@ -74,9 +77,9 @@ def expression_effects(*roots: Expr) -> Effects:
         expr = stack.pop()
         if type(expr) is ir.TensorLoad:
             accesses.append(Access(expr.source, False, indices=ir.items(expr.indices)))
-        elif ir.call_name(expr) == "address":
+        elif type(expr) is ir.Call and ir.call_name(expr) == "address":
             accesses.extend(_pointer_accesses(expr))
-            expr = expr.args[0]
+            expr = walk.operands(expr)[0]
         elif type(expr) is ir.Call:
             kinds |= ir.call_effect(expr)
         stack.extend(walk.operands(expr))
@@ -84,9 +87,9 @@ def expression_effects(*roots: Expr) -> Effects:
 
 
 def _pointer_accesses(pointer: Expr) -> Iterator[Access]:
-    element, attrs = pointer.args[0], ir.call_attrs(pointer)
+    element, attrs = walk.operands(pointer)[0], ir.call_attrs(pointer)
     mode = attrs["mode"]
-    indices = tuple(element.indices) if attrs.get("count") == 1 else None
+    indices = ir.items(element.indices) if attrs.get("count") == 1 else None
     if "r" in mode:
         yield Access(element.source, False, indices=indices, by_pointer=True)
     if mode != "r":

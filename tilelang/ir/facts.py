@@ -250,6 +250,8 @@ class Facts:
             return type(node) not in walk.BINARY or ir.dtype_of(node.a) in ("int32", "int64", "bool")
 
         def hide(node: Expr) -> Expr:
+            if type(node) is ir.Var or type(node) is ir.IntImm:
+                return node
             if transparent(node):
                 hidden = walk.map_operands(node, hide)
                 if not (self._may_lose_bits(hidden) if type(node) in _SHIFTS else self._is_undefined(hidden)):

@@ -6,9 +6,8 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from functools import lru_cache
-from itertools import starmap, zip_longest
 from typing import Any
 
 from tvm import tirx
@@ -159,7 +158,7 @@ class Kernel:
 
     def copy(self) -> Kernel:
         twin = copy.copy(self)
-        vars(twin).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, (list, dict))})
+        vars(twin).update({name: vars(self)[name].copy() for name in _TABLES})
         return twin
 
     def to_stmt(self) -> Stmt:
@@ -258,6 +257,10 @@ class Kernel:
         self.buffers = [buffer for buffer in self.buffers if buffer in used]
 
 
+_TABLES = tuple(item.name for item in fields(Kernel) if item.default_factory is not MISSING)
+"""The fields that are lists or dicts, which passes edit in place."""
+
+
 @lru_cache(maxsize=16)
 def _opened(launch: Stmt) -> Kernel:
     """Passes that change nothing then see one and the same body, whose effects are in the cache."""
@@ -271,13 +274,12 @@ def _opened(launch: Stmt) -> Kernel:
     return kernel
 
 
-def _contents(kernel: Kernel) -> Iterator[Any]:
+def _contents(kernel: Kernel) -> list[Any]:
     """The objects in its fields, with each table opened."""
-    for value in vars(kernel).values():
-        if type(value) is list or isinstance(value, dict):
-            yield from (*value, *(value.values() if isinstance(value, dict) else ()), None)
-        else:
-            yield value
+    others, found = dict(vars(kernel)), list[Any]()
+    for table in map(others.pop, _TABLES):
+        found += (*table, *(() if type(table) is list else table.values()), None)
+    return [*found, *others.values()]
 
 
 def kernels_of(func: ir.PrimFunc) -> Iterator[Kernel]:
@@ -300,8 +302,8 @@ def map_kernels(func: ir.PrimFunc, edit: Callable[[Kernel], None]) -> ir.PrimFun
         if kernel is None:
             return None
         edit(kernel)
-        pairs = zip_longest(_contents(kernel), _contents(_opened(stmt)), fillvalue=...)
-        return stmt if all(starmap(operator.is_, pairs)) else kernel.to_stmt()
+        new, old = _contents(kernel), _contents(_opened(stmt))
+        return stmt if len(new) == len(old) and all(map(operator.is_, new, old)) else kernel.to_stmt()
 
     body = walk.rewrite_statements(func.body, visit)
     return func if body.same_as(func.body) else func.with_body(body)

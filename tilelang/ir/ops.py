@@ -84,7 +84,7 @@ def tile_op(stmt: Stmt) -> TileOp | None:
 @lru_cache(maxsize=4096)
 def _decode(stmt: Stmt) -> TileOp:
     fields = ir.call_attrs(stmt.value)
-    for name, arg in zip(fields.pop("operands"), stmt.value.args, strict=True):
+    for name, arg in zip(fields.pop("operands"), ir.items(stmt.value.args), strict=True):
         steps = fields.pop(f"{name}_steps", ())
         fields[name] = Region.from_node(arg, steps) if type(arg) is ir.TensorRegion else arg
     return _registry[ir.call_name(stmt)](**fields, span=stmt.span)

@@ -27,8 +27,9 @@ class Region:
 
     @staticmethod
     def from_node(node: Expr, steps: tuple[int, ...] = ()) -> Region:
-        starts = tuple(ir.folded(axis.min) for axis in node.region)
-        return Region(node.source, starts, tuple(ir.folded(axis.extent) for axis in node.region), steps)
+        axes = ir.items(node.region)
+        starts = tuple(ir.folded(axis.min) for axis in axes)
+        return Region(node.source, starts, tuple(ir.folded(axis.extent) for axis in axes), steps)
 
     def to_node(self) -> Expr:
         bounds = zip(map(ir.as_expr, self.starts), map(ir.as_expr, self.extents), strict=True)

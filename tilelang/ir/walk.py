@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -34,7 +35,7 @@ def operands(expr: Expr) -> Sequence[Expr]:
     if kind is ir.Select:
         return expr.condition, expr.true_value, expr.false_value
     if kind is ir.TensorRegion:
-        return [bound for axis in expr.region for bound in (axis.min, axis.extent)]
+        return [bound for axis in ir.items(expr.region) for bound in (axis.min, axis.extent)]
     return ()
 
 
@@ -219,7 +220,12 @@ def expressions(node: Stmt | Expr) -> Iterator[Expr]:
     """Every expression node in a statement or an expression."""
     if not ir.derives(type(node), tirx.Stmt):
         return subexpressions(node)
-    return subexpressions(*(expr for stmt in substatements(node) for expr in own_expressions(stmt)))
+    return chain.from_iterable(map(_own_nodes, reversed(substatements(node))))
+
+
+@lru_cache(maxsize=4096)
+def _own_nodes(stmt: Stmt) -> Sequence[Expr]:
+    return tuple(subexpressions(*own_expressions(stmt)))
 
 
 def variables(*nodes: Stmt | Expr) -> set[Expr]:

@@ -263,7 +263,7 @@ class _KernelPrinter:
         return f"{self.expr(expr.a, precedence)} {symbol} {self.expr(expr.b, precedence + 1)}", precedence
 
     def call(self, expr: Expr, dtype: str) -> tuple[str, int]:
-        name, attrs, args = ir.call_name(expr), ir.call_attrs(expr), list(expr.args)
+        name, attrs, args = ir.call_name(expr), ir.call_attrs(expr), walk.operands(expr)
         template = list(attrs.get("template", ()))
         if name == "address" and _is_packed(args[0].source):
             return f"{self.bytes(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
