@@ -34,7 +34,7 @@ def laid_out(kernel: Kernel) -> Iterator[str]:
     for buffer in _used(kernel, ir.SHARED, ir.FRAGMENT):
         if buffer not in kernel.layouts or tuple(kernel.layouts[buffer].shape) != ir.shape_of(buffer):
             yield f"`{buffer.name}` has no layout of its shape"
-    for stmt, _ in statements_by_group(kernel.body, kernel.all_threads):
+    for stmt in kernel.outer_statements():
         if isinstance(op := ops.tile_op(stmt), ops.Gemm) and op.plan is None:
             yield "a gemm has no plan"
         if (nest := Nest.match(stmt)) and "layout" in nest.notes and tuple(nest.notes["layout"].shape) != nest.extents:

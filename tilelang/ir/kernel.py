@@ -180,6 +180,14 @@ class Kernel:
     def all_threads(self) -> Group:
         return Group(0, self.threads)
 
+    @property
+    def has_groups(self) -> bool:
+        return any(map(Group.match, walk.substatements(self.body)))
+
+    def outer_statements(self) -> list[Stmt]:
+        """Those that no parallel loop holds."""
+        return [stmt for stmt, _ in statements_by_group(self.body, self.all_threads)]
+
     def allocate(self, name: str, shape: Sequence[Expr], dtype: str, space: str, layout: Any = None) -> Buffer:
         buffer = ir.new_buffer(name, shape, dtype, space)
         self.buffers.append(buffer)

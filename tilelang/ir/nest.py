@@ -63,6 +63,12 @@ class Nest:
         """Whether these indices are the nest's own, and so name each element of the buffer once."""
         return ir.same(self.extents, ir.shape_of(buffer)) and ir.same(tuple(indices), self.vars)
 
+    @property
+    def whole_target(self) -> Buffer | None:
+        """The buffer, if the body is one store that sets each of its elements."""
+        is_whole = type(self.body) is ir.BufferStore and self.covers(self.body.buffer, self.body.indices)
+        return self.body.buffer if is_whole else None
+
     def with_notes(self, **notes: Any) -> Nest:
         return dataclasses.replace(self, notes=self.notes | notes)
 

@@ -101,9 +101,9 @@ def pure(name: str, args: Iterable[Any], dtype: str, **attrs: Any) -> Expr:
     return _call(op(name, True), args, dtype, attrs)
 
 
-def invoke(name: str, *args: Any, **attrs: Any) -> Stmt:
-    """A statement that calls an intrinsic for its effect."""
-    return Evaluate(call(name, args, **attrs))
+def invoke(name: str, *args: Any, span: Span = None, **attrs: Any) -> Stmt:
+    """A statement that calls an intrinsic for its effect. The attribute `template` gives its template arguments."""
+    return Evaluate(call(name, args, **attrs), span)
 
 
 def call_name(node: Any) -> str:
@@ -366,6 +366,11 @@ def shape_of(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(map(folded, items(buffer.ty.shape)))
 
 
+def bits_of(buffer: Buffer) -> Expr:
+    """Of all its elements, without padding."""
+    return math.prod(shape_of(buffer)) * dtypes.bits(dtype_of(buffer))
+
+
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     """Element strides. Products of run-time extents are 64-bit."""
     if len(buffer.ty.strides):
@@ -432,6 +437,11 @@ def loop(var: Expr, extent: Expr, body: Any, kind: int = ForKind.SERIAL, span: S
     dtype = dtype_of(var)
     notes = {key: value for key, value in notes.items() if value is not None}
     return For(var, const(0, dtype), cast(extent, dtype), kind, seq(body), None, notes, span=span)
+
+
+def with_notes(old: Stmt, **notes: Any) -> Stmt:
+    """A loop with more annotations."""
+    return loop(old.loop_var, old.extent, old.body, old.kind, old.span, **notes_of(old) | notes)
 
 
 def scoped(key: str, node: Any, body: Any, value: Expr = 0, span: Span = None) -> Stmt:

@@ -81,6 +81,11 @@ def tile_op(stmt: Stmt) -> TileOp | None:
     return _decode(stmt) if type(stmt) is ir.Evaluate and ir.call_name(stmt) in _registry else None
 
 
+def find(root: Stmt, kind: type[_Op]) -> list[_Op]:
+    """The tile operations of this kind, in program order."""
+    return [op for op in map(tile_op, walk.substatements(root)) if isinstance(op, kind)]
+
+
 @lru_cache(maxsize=4096)
 def _decode(stmt: Stmt) -> TileOp:
     fields = ir.call_attrs(stmt.value)
@@ -232,6 +237,12 @@ class Reduce(Combining):
     scratch: Region | None = None
     is_per_thread: bool = False
     """Whether each thread combines only the elements that it holds."""
+
+    def term(self, element: Expr) -> Expr:
+        """What an element of `src` contributes, in the type of `dst`."""
+        value, dtype = ir.cast(element, self.dst.dtype), self.dst.dtype
+        needs_abs = self.kind.startswith("abs") and not dtypes.is_unsigned(dtype)
+        return ir.pure("abs", [value], dtype) if needs_abs else value
 
     def accesses(self) -> list[Access]:
         old = [] if self.clear else [self.dst.read()]

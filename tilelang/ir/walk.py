@@ -216,6 +216,11 @@ def find(root: Stmt, *kinds: type) -> list[Stmt]:
     return [stmt for stmt in substatements(root) if type(stmt) in kinds]
 
 
+def calls(root: Stmt, *names: str) -> list[Stmt]:
+    """The statements that call these intrinsics, in program order."""
+    return [stmt for stmt in substatements(root) if ir.call_name(stmt) in names]
+
+
 def expressions(node: Stmt | Expr) -> Iterator[Expr]:
     """Every expression node in a statement or an expression."""
     if not ir.derives(type(node), tirx.Stmt):
@@ -257,10 +262,17 @@ def substitute(node: Any, values: Mapping[Expr, Expr]) -> Any:
 ElementMap = Callable[[Buffer, list[Expr]], "tuple[Buffer, Sequence[Expr]] | None"]
 
 
-def redirect_elements(root: Stmt, redirect: ElementMap) -> Stmt:
-    """Send element loads and stores elsewhere. `redirect` gives None to leave one alone."""
+def redirect_elements(root: Any, redirect: ElementMap, with_regions: bool = False) -> Any:
+    """Send the loads and stores in a statement or an expression elsewhere. `redirect` gives None to leave one alone.
+
+    `with_regions` moves each region too, to where its first element goes.
+    """
 
     def in_expr(expr: Expr) -> Expr:
+        if with_regions and type(expr) is ir.TensorRegion:
+            bounds = [in_expr(bound) for bound in operands(expr)]
+            if (moved := redirect(expr.source, bounds[::2])) is not None:
+                return tirx.BufferRegion(moved[0], list(map(ir.Range.from_min_extent, moved[1], bounds[1::2])))
         target = None
         if type(expr) is ir.TensorLoad:
             target = redirect(expr.source, list(ir.items(expr.indices)))
@@ -274,19 +286,12 @@ def redirect_elements(root: Stmt, redirect: ElementMap) -> Stmt:
             return map_own_expressions(map_children(stmt, in_stmt), in_expr)
         return ir.store(target[0], [in_expr(index) for index in target[1]], in_expr(stmt.value), stmt.span)
 
-    return in_stmt(root)
+    return in_stmt(root) if ir.derives(type(root), tirx.Stmt) else in_expr(root)
 
 
-def replace_buffers(root: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
+def replace_buffers(root: Any, buffers: Mapping[Buffer, Buffer]) -> Any:
     """Swap buffers for others of the same shape, in elements and in regions."""
-
-    def in_regions(expr: Expr) -> Expr:
-        if type(expr) is ir.TensorRegion and expr.source in buffers:
-            return tirx.BufferRegion(buffers[expr.source], expr.region)
-        return map_operands(expr, in_regions) if type(expr) is ir.Call else expr
-
-    root = redirect_elements(root, lambda buffer, indices: (buffers[buffer], indices) if buffer in buffers else None)
-    return map_expressions(root, in_regions)
+    return redirect_elements(root, lambda buffer, at: (buffers[buffer], at) if buffer in buffers else None, True)
 
 
 def with_fresh_variables(root: Stmt, fresh: Mapping[Expr, Expr] | None = None) -> Stmt:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -77,13 +76,9 @@ def _swept(buffer: Buffer, indices: Sequence[Expr], nest: Nest) -> Region | None
     return Region(buffer, tuple(starts), tuple(extents)) if order == list(range(len(nest.vars))) else None
 
 
-def _operations(body: Stmt, kind: Any) -> list[Any]:
-    return [op for op in map(ops.tile_op, walk.substatements(body)) if isinstance(op, kind)]
-
-
 def _in_shared_memory(body: Stmt, known: Temporaries) -> set[Buffer]:
     """Tensor cores read their operands there, and only there can a load land ahead of its iteration."""
-    gemms = _operations(body, ops.Gemm)
+    gemms = ops.find(body, ops.Gemm)
     left = {gemm.a.buffer for gemm in gemms if gemm.a.buffer in known.loaded or gemm.transpose_a}
     operands = (left | {gemm.b.buffer for gemm in gemms}) - {gemm.c.buffer for gemm in gemms}
     return operands | known.prefetched | known.explicit
@@ -91,7 +86,7 @@ def _in_shared_memory(body: Stmt, known: Temporaries) -> set[Buffer]:
 
 def _with_policies(body: Stmt) -> Stmt:
     """If products feed reductions or other products, each warp keeps whole rows, so that they stay in registers."""
-    if not _operations(body, ops.Reduce) and all(op.a.space != ir.FRAGMENT for op in _operations(body, ops.Gemm)):
+    if not ops.find(body, ops.Reduce) and all(op.a.space != ir.FRAGMENT for op in ops.find(body, ops.Gemm)):
         return body
 
     def by_rows(stmt: Stmt) -> Stmt | None:
@@ -102,7 +97,7 @@ def _with_policies(body: Stmt) -> Stmt:
 
 
 def choose_threads(body: Stmt) -> int:
-    accumulators = [gemm.mnk[:2] for gemm in _operations(body, ops.Gemm)]
+    accumulators = [gemm.mnk[:2] for gemm in ops.find(body, ops.Gemm)]
     if accumulators:
         return 256 if any(m >= 128 and m * n >= _LARGE_ACCUMULATOR for m, n in accumulators) else 128
     tiles = [buffer for buffer in effects_of(body).touched if ir.space_of(buffer) in (ir.FRAGMENT, ir.SHARED)]

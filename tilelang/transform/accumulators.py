@@ -19,7 +19,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.kernel import Kernel, statements_by_group
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Buffer, Stmt
 
@@ -27,7 +27,7 @@ _OPERATORS = {ir.Add: "sum", ir.Sub: "sum", ir.Max: "max", ir.Min: "min"}
 
 
 def promote_accumulators(kernel: Kernel, context: Any) -> None:
-    parts = [stmt for stmt, _ in statements_by_group(kernel.body, kernel.all_threads)]
+    parts = kernel.outer_statements()
     loops = list(filter(is_parallel, parts))
     operators: dict[Buffer, set[str | None]] = defaultdict(set)
     for loop in loops:

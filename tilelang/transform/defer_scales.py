@@ -57,10 +57,8 @@ def _deferred(items: list[Stmt], aliased: set[Buffer]) -> list[Stmt]:
 def _whole_store(stmt: Stmt) -> Nest | None:
     """The loop, if it only sets each element of one float32 fragment."""
     nest = Nest.match(stmt)
-    if nest is None or type(nest.body) is not ir.BufferStore:
-        return None
-    buffer, is_whole = nest.body.buffer, nest.covers(nest.body.buffer, nest.body.indices)
-    return nest if is_whole and ir.is_tile_fragment(buffer) and ir.dtype_of(buffer) == "float32" else None
+    buffer = nest and nest.whole_target
+    return nest if buffer is not None and ir.is_tile_fragment(buffer) and ir.dtype_of(buffer) == "float32" else None
 
 
 def _unscaled(value: Expr, nest: Nest) -> tuple[Expr, float] | None:

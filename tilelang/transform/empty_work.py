@@ -55,10 +55,10 @@ def _remainder(stmt: Stmt) -> Any:
         return ops.Fill(op.dst, neutral, span=span).to_stmt() if op.clear else []
     if isinstance(op, ops.Gemm) and is_empty(op.mnk):
         clear = [] if is_empty(op.c.extents) else ops.Fill(op.c, ir.const(0, op.c.dtype), span=span).to_stmt()
-        return [ir.when(op.clear, clear, span=span), _call("commit_gemms", stmt) if op.unawaited else None]
+        return [ir.when(op.clear, clear, span=span), ir.invoke("commit_gemms", span=span) if op.unawaited else None]
     # What the program waits for must still happen.
     if isinstance(op, BulkCopy) and is_empty(op.tile.extents):
-        return [] if op.is_load else _call("commit_stores", stmt)
+        return [] if op.is_load else ir.invoke("commit_stores", span=span)
     if isinstance(op, ClusterCopy) and is_empty(op.src.extents) and op.barrier is None:
         return []
     return None
@@ -78,7 +78,3 @@ def _at_zero(counter: Expr, expr: Expr) -> Expr:
         value = Facts().simplify(walk.substitute(expr, {counter: 0}))
         return ir.cast(value, ir.dtype_of(expr))
     return walk.map_operands(expr, partial(_at_zero, counter))
-
-
-def _call(name: str, stmt: Stmt) -> Stmt:
-    return ir.Evaluate(ir.call(name), stmt.span)

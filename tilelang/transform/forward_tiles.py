@@ -11,7 +11,7 @@ from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.kernel import THREAD_GROUP, Kernel
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.context import Context
 
@@ -20,7 +20,7 @@ SCAN_REGISTERS = 64
 
 def keep_scans_in_registers(kernel: Kernel, context: Context) -> None:
     """A shared buffer that is only copied whole and scanned becomes a fragment."""
-    if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING) or _has_groups(kernel):
+    if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING) or kernel.has_groups:
         return
     scanned: set[Buffer] = set()
     others: set[Buffer] = set()
@@ -44,10 +44,6 @@ def _plain_copy(stmt: Stmt) -> ops.Copy | None:
 def _is_special(kernel: Kernel, buffer: Buffer) -> bool:
     """Whether the buffer has a second name, or a value of its own for what lies outside a tensor."""
     return kernel.has_views(buffer) or buffer in kernel.safe_values
-
-
-def _has_groups(kernel: Kernel) -> bool:
-    return any(ir.is_scope(stmt, THREAD_GROUP) for stmt in walk.substatements(kernel.body))
 
 
 def forward_copies(kernel: Kernel, is_wanted: Callable[[ops.Copy, str], bool]) -> None:

@@ -46,7 +46,8 @@ class BrokenContract(AssertionError):
 def _require(contract: Contract, func: ir.PrimFunc, after: str) -> None:
     sizes = (size for item in func.params if ir.is_buffer(item) for size in (*ir.shape_of(item), *ir.strides_of(item)))
     outer = {*func.params, *walk.variables(*sizes)}
-    outer |= {loop.loop_var for loop in _host_statements(func.body) if type(loop) is ir.For}
+    host = walk.rewrite_statements(func.body, lambda stmt: [] if ir.is_scope(stmt, KERNEL) else None)
+    outer |= {loop.loop_var for loop in walk.find(host, ir.For)}
     for kernel in kernels_of(func):
         faults = [
             *well_formed.faults_of(kernel, outer),
@@ -54,11 +55,6 @@ def _require(contract: Contract, func: ir.PrimFunc, after: str) -> None:
         ]
         if faults:
             raise BrokenContract(f"After {after}, `{kernel.name}` is not {contract.name}: {'; '.join(faults[:4])}")
-
-
-def _host_statements(stmt: ir.Stmt) -> list[ir.Stmt]:
-    children = () if ir.is_scope(stmt, KERNEL) else walk.children(stmt)
-    return [stmt, *(inner for child in children for inner in _host_statements(child))]
 
 
 def run_pass(name: str, rewrite: Callable[[ir.PrimFunc], ir.PrimFunc], func: ir.PrimFunc) -> ir.PrimFunc:

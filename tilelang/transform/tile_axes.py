@@ -22,7 +22,7 @@ from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, expression_effects, own_effects
 from tilelang.ir.facts import INDEX_TYPES, is_index
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.kernel import Group, Kernel, statements_by_group
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
@@ -41,10 +41,10 @@ def resizing_obstacle(kernel: Kernel) -> str:
     hints = [ir.notes_of(stmt) for stmt in stmts if type(stmt) is ir.For]
     if (
         kernel.thread_var in walk.variables(kernel.body)
-        or any(map(Group.match, stmts))
+        or kernel.has_groups
         or any(ir.space_of(buffer) == ir.LOCAL for buffer in effects.touched)
         or any(op and not op.is_collective for op in map(ops.tile_op, stmts))
-        or any(map(_is_atomic_of_each_thread, _outer_statements(kernel)))
+        or any(map(_is_atomic_of_each_thread, kernel.outer_statements()))
     ):
         return "the program deals in single threads"
     if effects.has(~Effect.MEMORY) or kernel.prelude or any(a.by_pointer and not a.atomic for a in effects.accesses):
@@ -63,11 +63,6 @@ def resizing_obstacle(kernel: Kernel) -> str:
     ):
         return "the program has views, safe values, reducers or other operations"
     return "its tensors may overlap" if kernel.tensors_may_overlap else ""
-
-
-def _outer_statements(kernel: Kernel) -> list[Stmt]:
-    """Those that no parallel loop holds."""
-    return [stmt for stmt, _ in statements_by_group(kernel.body, kernel.all_threads)]
 
 
 def _is_atomic_of_each_thread(stmt: Stmt) -> bool:
@@ -128,7 +123,7 @@ class TileAxes:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.facts = kernel, kernel.facts()
-        self.stmts = _outer_statements(kernel)
+        self.stmts = kernel.outer_statements()
         self._classes: dict[Member, set[Member]] = {}
         self._sizes: dict[Member, Expr] = {}
         self._combined: dict[Stmt, Member] = {}

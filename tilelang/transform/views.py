@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -76,9 +75,9 @@ def _retype_loads(kernel: Kernel, context: Context) -> None:
         if len(readers) != 1 or ir.space_of(tensor) != ir.GLOBAL or tensor in kernel.tensor_layouts:
             return stmt
         (tile,), (*rows, length) = readers, ir.shape_of(tensor) or [1]
-        types = ir.dtype_of(tensor), ir.dtype_of(tile)
+        types, is_same_size = (ir.dtype_of(tensor), ir.dtype_of(tile)), ir.bits_of(tile) == ir.bits_of(store.buffer)
         old, new = map(dtypes.bits, types)
-        if types[0] == types[1] or "bool" in types or old % 8 or new % 8 or _bits(tile) != _bits(store.buffer):
+        if types[0] == types[1] or "bool" in types or old % 8 or new % 8 or not is_same_size:
             return stmt
         filled = window_of(store.buffer, store.indices, nest, facts)
         window = window_of(tensor, store.value.indices, nest, facts)
@@ -116,7 +115,7 @@ def _promote_views(kernel: Kernel) -> None:
         view, *others = operands or {access.buffer for access in accesses}
         if not operands and ir.dtype_of(view) == ir.dtype_of(owner):
             continue
-        if others or view.same_as(owner) or len(view.ty.strides) or _bits(view) != _bits(owner):
+        if others or view.same_as(owner) or len(view.ty.strides) or ir.bits_of(view) != ir.bits_of(owner):
             continue
         kernel.buffers = [view if buffer.same_as(owner) else buffer for buffer in kernel.buffers]
         kernel.views = {alias: view if old.same_as(owner) else old for alias, old in kernel.views.items()}
@@ -124,7 +123,3 @@ def _promote_views(kernel: Kernel) -> None:
         del kernel.views[view]
         kernel.own_buffers |= {view}
         kernel.layouts.pop(owner, None)
-
-
-def _bits(buffer: Buffer) -> int:
-    return math.prod(ir.shape_of(buffer)) * dtypes.bits(ir.dtype_of(buffer))

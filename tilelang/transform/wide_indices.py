@@ -11,7 +11,6 @@ from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import INDEX_TYPES
 from tilelang.ir.nodes import Buffer, Expr, Stmt
-from tilelang.ir.region import Region
 
 ARITHMETIC = (ir.Add, ir.Sub, ir.Mul, ir.FloorDiv, ir.FloorMod, ir.Min, ir.Max)
 BITWISE = (ir.LShift, ir.RShift, ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor)
@@ -62,11 +61,8 @@ def with_wide_indices(body: Stmt, in_every_dim: bool = False) -> Stmt:
     }
     if not long:
         return body
-    named = {
-        stmt.var: stmt.value
-        for stmt in walk.substatements(body)
-        if type(stmt) is ir.Bind and ir.dtype_of(stmt.var) == "int32" and terms_of(stmt.value)
-    }
+    narrow = (bind for bind in walk.find(body, ir.Bind) if ir.dtype_of(bind.var) == "int32")
+    named = {bind.var: bind.value for bind in narrow if terms_of(bind.value)}
     twins: dict[Expr, tuple[Expr, Expr]] = {}
 
     def widened(index: Expr) -> Expr:
@@ -85,13 +81,6 @@ def with_wide_indices(body: Stmt, in_every_dim: bool = False) -> Stmt:
             widened(index) if is_long else index for index, is_long in zip(indices, long[buffer], strict=True)
         ]
 
-    def in_regions(expr: Expr) -> Expr:
-        if type(expr) is not ir.TensorRegion or expr.source not in long:
-            return walk.map_operands(expr, in_regions) if type(expr) is ir.Call else expr
-        region = Region.from_node(expr)
-        starts = redirect(region.buffer, list(map(ir.as_expr, region.starts)))[1]
-        return Region(region.buffer, tuple(starts), region.extents).to_node()
-
     def bind_twin(stmt: Stmt) -> list[Stmt] | None:
         if type(stmt) is not ir.Bind or stmt.var not in twins:
             return None
@@ -99,4 +88,4 @@ def with_wide_indices(body: Stmt, in_every_dim: bool = False) -> Stmt:
         wide = walk.redirect_elements(ir.Bind(twin, value, stmt.span), redirect)
         return [wide, ir.Bind(stmt.var, ir.cast(twin, "int32"), stmt.span)]
 
-    return walk.rewrite_statements(walk.map_expressions(walk.redirect_elements(body, redirect), in_regions), bind_twin)
+    return walk.rewrite_statements(walk.redirect_elements(body, redirect, with_regions=True), bind_twin)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP, Arch
 from tilelang.cuda.layouts.gemm_plan import WGMMA_SPARE_REGISTERS
-from tilelang.ir import dtypes, ops, walk
+from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel
@@ -23,9 +23,8 @@ def fragment_registers(kernel: Kernel, stmt: Stmt) -> int:
     """Registers per thread for all the fragments that `stmt` touches, and for what its gemms hold meanwhile."""
     fragments = (buffer for buffer in effects_of(stmt).touched if ir.space_of(buffer) == ir.FRAGMENT)
     held = sum(-(-kernel.layouts[buffer].registers * dtypes.bits(ir.dtype_of(buffer)) // 32) for buffer in fragments)
-    gemms = (op for op in map(ops.tile_op, walk.substatements(stmt)) if isinstance(op, ops.Gemm))
     # Of the usual allowance, a gemm needs only its spare registers beside its scratch.
-    scratch = max((op.plan.scratch_registers for op in gemms), default=0)
+    scratch = max((op.plan.scratch_registers for op in ops.find(stmt, ops.Gemm)), default=0)
     return held + max(0, scratch + WGMMA_SPARE_REGISTERS - OVERHEAD_REGISTERS)
 
 
@@ -64,7 +63,7 @@ class Occupancy(RegisterFile):
         self.kernel = kernel
         loops = pipelined_loops(kernel) or [kernel.body]
         self.needed = max(fragment_registers(kernel, loop) for loop in loops) + OVERHEAD_REGISTERS
-        gemms = [op for op in map(ops.tile_op, walk.substatements(kernel.body)) if isinstance(op, ops.Gemm)]
+        gemms = ops.find(kernel.body, ops.Gemm)
         self.widest = max((op.plan.wgmma_n // 2 for op in gemms), default=0) + WGMMA_SPARE_REGISTERS
         """ptxas wants one instruction's registers to fit at entry, before any are traded."""
 

@@ -26,14 +26,6 @@ _SIGN = -(2**63)
 Formula = list[Any]
 
 
-def with_nonzero_divisors(expr: Expr) -> Expr:
-    """`expr`, dividing by 1 where it would divide by 0."""
-    expr = walk.map_operands(expr, with_nonzero_divisors)
-    if type(expr) not in _DIVISIONS or ir.static(expr.b):
-        return expr
-    return type(expr)(expr.a, ir.Select(ir.equals(expr.b, 0), ir.const(1, ir.dtype_of(expr)), expr.b))
-
-
 def _wraps(dtype: str) -> bool:
     """Whether its arithmetic is defined to wrap. That of sizes is exact, or the launcher refuses the call."""
     return dtype not in ("int32", "int64")

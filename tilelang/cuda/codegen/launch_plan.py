@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilelang.cuda.codegen.host_formulas import with_nonzero_divisors
 from tilelang.cuda.codegen.parameter_plan import ParameterPlanner, Plan, as_plain_data
 from tilelang.cuda.codegen.printer import PrintedKernel
 from tilelang.cuda.lower.tma import TensorMap
@@ -41,7 +40,7 @@ class _Planner(ParameterPlanner):
         for expr, factor in reliance.multiples:
             used = walk.variables(expr) & counters
             for values in (values for values in self.iterations if used <= values.keys()) if used else [{}]:
-                entry = [self.postfix(with_nonzero_divisors(walk.substitute(expr, values))), factor]
+                entry = [self.postfix(Facts().speculated(walk.substitute(expr, values))), factor]
                 found[repr(entry)] = entry
         return list(found.values())
 

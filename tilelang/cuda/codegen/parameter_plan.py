@@ -33,10 +33,9 @@ def _uses(kernel: Kernel) -> Iterator[tuple[Expr, Any]]:
 
     An atomic that ignores the old value also counts as "set". A loan comes with its borrower, from `_loans`.
     """
-    statements = list(walk.substatements(kernel.body))
-    bindings = [stmt for stmt in statements if ir.call_name(stmt) == "bind_tensor"]
+    bindings = walk.calls(kernel.body, "bind_tensor")
     sources = {stmt.value.args[0].args[0].source: stmt.value.args[1] for stmt in bindings}
-    sources |= {stmt.var: stmt.value for stmt in statements if type(stmt) is ir.Bind}
+    sources |= {stmt.var: stmt.value for stmt in walk.find(kernel.body, ir.Bind)}
 
     @functools.cache
     def origins(expr: Expr) -> frozenset[Expr]:
@@ -46,7 +45,7 @@ def _uses(kernel: Kernel) -> Iterator[tuple[Expr, Any]]:
         parts = [expr.args[0].source] if ir.call_name(expr) == "address" else walk.operands(expr)
         return frozenset().union(*map(origins, () if type(expr) is ir.TensorLoad else parts))
 
-    for stmt in (stmt for stmt in statements if ir.call_name(stmt) != "bind_tensor"):
+    for stmt in (stmt for stmt in walk.substatements(kernel.body) if ir.call_name(stmt) != "bind_tensor"):
         loans = [loan for root in walk.own_expressions(stmt) for loan in _loans(root)]
         for pointer, borrower in loans:
             use = "store" if borrower == "declared" else "lent"

@@ -86,8 +86,7 @@ class _KernelPrinter:
         kernel, effects = self.kernel, effects_of(self.kernel.body)
         used = dict.fromkeys(kernel.views.get(access.buffer, access.buffer) for access in effects.accesses)
         written = {kernel.views.get(buffer, buffer) for buffer in effects.writes}
-        stores = (stmt for stmt in walk.substatements(kernel.body) if ir.call_name(stmt) == "tma_store")
-        stored = (ir.call_attrs(stmt.value.args[0])["map"].tensor for stmt in stores)
+        stored = (ir.call_attrs(stmt.value.args[0])["map"].tensor for stmt in walk.calls(kernel.body, "tma_store"))
         written |= {kernel.views.get(tensor, tensor) for tensor in stored}
         tensors = [param for param in self.params if param in used]
         read = dict.fromkeys(expr for expr in walk.expressions(kernel.body) if type(expr) is ir.Var)

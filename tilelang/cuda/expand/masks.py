@@ -84,9 +84,7 @@ def _stores_zero(stmt: Stmt) -> bool:
 
 def _clears(stmt: Stmt, buffer: ir.Buffer) -> bool:
     nest = Nest.match(stmt)
-    if nest is None or not _stores_zero(nest.body) or not nest.body.buffer.same_as(buffer):
-        return False
-    return nest.covers(buffer, nest.body.indices)
+    return nest is not None and _stores_zero(nest.body) and buffer.same_as(nest.whole_target)
 
 
 def _fold_clears(items: list[Stmt]) -> list[Stmt]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tilelang.cuda.expand.expander import Expander, serial_loops
-from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
+from tilelang.ir import ops
 from tilelang.ir.nodes import Expr, Stmt
 
 
@@ -17,9 +17,7 @@ def reduce_own(op: ops.Reduce) -> Stmt:
         place = at or (0,)
 
         def step(index: Expr) -> Stmt:
-            value = ir.cast(ir.load(src, [*at[:dim], index, *at[dim:]]), dtype)
-            if op.kind.startswith("abs") and not dtypes.is_unsigned(dtype):
-                value = ir.pure("abs", [value], dtype)
+            value = op.term(ir.load(src, [*at[:dim], index, *at[dim:]]))
             return ir.store(dst, place, ops.accumulate(kind, ir.load(dst, place), value), span)
 
         start = ir.store(dst, place, ops.identity(kind, dtype), span)

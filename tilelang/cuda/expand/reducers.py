@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ def defer_updates(kernel: Kernel, context: Any) -> None:
 
 
 def updates_in(root: Stmt) -> list[Stmt]:
-    return [stmt for stmt in walk.substatements(root) if ir.call_name(stmt) == _UPDATE]
+    return walk.calls(root, _UPDATE)
 
 
 def _number(update: Stmt) -> int:
@@ -76,14 +76,10 @@ def renumbered(root: Stmt, numbers: Mapping[int, int]) -> Stmt:
         if isinstance(op, Finalize) and op.number in numbers:
             return op.replace(number=numbers[op.number]).to_stmt()
         if ir.call_name(stmt) == _UPDATE and _number(stmt) in numbers:
-            return _update(stmt.value.args, numbers[_number(stmt)], stmt.span)
+            return ir.invoke(_UPDATE, *stmt.value.args, number=numbers[_number(stmt)], span=stmt.span)
         return None
 
     return walk.rewrite_statements(root, visit)
-
-
-def _update(operands: Iterable[Expr], number: int, span: Span) -> Stmt:
-    return ir.Evaluate(ir.call(_UPDATE, operands, number=number), span)
 
 
 class _Deferrer:
@@ -101,7 +97,7 @@ class _Deferrer:
         term = update_term(
             self.operator, walk.substitute(stmt.value, self.old_values), ir.load(self.reducer, stmt.indices)
         )
-        return None if term is None else _update([term, *stmt.indices], self.number, stmt.span)
+        return None if term is None else ir.invoke(_UPDATE, term, *stmt.indices, number=self.number, span=stmt.span)
 
     def deferred(self, root: Stmt) -> Stmt:
         """Defer the updates in parallel loops, and those that differ between threads. The others happen once."""

@@ -117,7 +117,7 @@ class _Stager:
         if not is_compound:
             stores = [moved(fragment, copies[fragment], fragment) for fragment in written]
             return [*loads, walk.replace_buffers(self.stored_once(stmt, set(written), group), copies), *stores]
-        head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), copies).value)
+        head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(expr, copies))
         return [*loads, walk.map_children(head, inside)]
 
     def stored_once(self, stmt: Stmt, fragments: set[Buffer], group: Group) -> Stmt:

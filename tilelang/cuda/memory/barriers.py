@@ -109,7 +109,7 @@ class _Placer:
         own = (touch.access for touch in pending if touch.ends and not (touch.access.asynchronous or touch.is_fenced))
         buffers = {access.buffer for access in own if access.is_write or with_loads}
         needed = any(self.hazards.overlap(buffer, other) for buffer in buffers for other in self.engine_buffers)
-        return [ir.Evaluate(ir.call(_FENCE), span)] if needed else []
+        return [ir.invoke(_FENCE, span=span)] if needed else []
 
     def conflict(self, earlier: list[Touch], later: list[Touch]) -> bool:
         return self.is_hazard is not None and any(itertools.starmap(self.is_hazard, itertools.product(earlier, later)))

@@ -5,12 +5,12 @@ The threads keep what was there in their own memory meanwhile, and put it back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tilelang.cuda.layouts.stage_fragments import copy_loop
 from tilelang.cuda.memory.budget import Budget
-from tilelang.cuda.memory.shared_memory import total_bytes
+from tilelang.cuda.memory.shared_memory import free_offset, total_bytes
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, may_act_unseen, own_effects
@@ -23,14 +23,10 @@ from tilelang.layout.spread import spread
 
 def borrow_shared_memory(budget: Budget) -> None:
     kernel, trial = budget.kernel, budget.kernel.copy()
-    if _is_orderly(kernel) and _lend(trial, budget):
+    # Otherwise a buffer that a statement does not name may still be in use while that runs.
+    if not any(map(may_act_unseen, walk.substatements(kernel.body))) and _lend(trial, budget):
         vars(kernel).update(vars(trial))
         budget.context.decide(kernel.span, "to fit shared memory: staging and scratch borrow the bytes of idle buffers")
-
-
-def _is_orderly(kernel: Kernel) -> bool:
-    """Whether a buffer that a statement does not name is idle while that runs."""
-    return not any(map(may_act_unseen, walk.substatements(kernel.body)))
 
 
 def _edit_uses(block: Stmt, buffer: Buffer, edit: Callable[[Stmt], Any]) -> Stmt:
@@ -64,10 +60,10 @@ def _lend(kernel: Kernel, budget: Budget) -> bool:
         return False
     windows = []
     # Longer runs go first, so that a run inside another can borrow from it.
-    for guest in sorted(guests, key=lambda guest: -sum(1 for _ in walk.substatements(runs[guest]))):
+    for guest in sorted(guests, key=lambda guest: -len(walk.substatements(runs[guest]))):
         run, size = _uses(kernel, guest), total_bytes(kernel, guest)
-        offset = next((start for start in _gaps(kernel, guest, run) if start + size <= room), None)
-        if offset is None:
+        offset = free_offset(kernel, size, kernel.layouts[guest].alignment, kernel.storages(effects_of(run).touched))
+        if offset + size > room:
             return False
         window = kernel.allocate("borrowed", (size // 4,), "uint32", ir.SHARED, SharedLayout((size // 4,), 32))
         kernel.offsets |= {guest: offset, window: offset}
@@ -78,17 +74,6 @@ def _lend(kernel: Kernel, budget: Budget) -> bool:
     kernel.body = ir.seq([_cleared(kernel, window) for window in windows], kernel.body)
     kernel.shared_bytes = used
     return True
-
-
-def _gaps(kernel: Kernel, guest: Buffer, run: Stmt) -> Iterator[int]:
-    """Offsets at which `guest` would overlap nothing that `run` touches."""
-    placed = (buffer for buffer in kernel.storages(effects_of(run).touched) if buffer in kernel.offsets)
-    busy = sorted((kernel.offsets[buffer], kernel.offsets[buffer] + total_bytes(kernel, buffer)) for buffer in placed)
-    size, alignment = total_bytes(kernel, guest), kernel.layouts[guest].alignment
-    for end in (0, *(end for _, end in busy)):
-        start = ir.ceildiv(end, alignment) * alignment
-        if all(high <= start or start + size <= low for low, high in busy):
-            yield start
 
 
 def _preserve(kernel: Kernel, window: Buffer, guest: Buffer) -> None:

@@ -45,10 +45,7 @@ def _dynamic_shapes(kernel: Kernel) -> dict[Buffer, list[Expr]]:
     buffers = [buffer for buffer in kernel.buffers if None in map(ir.static, ir.shape_of(buffer))]
     if not buffers:
         return {}
-    values: dict[Expr, Expr] = {}
-    for stmt in walk.substatements(kernel.body):
-        if type(stmt) is ir.Bind and walk.is_pure(stmt.value):
-            values[stmt.var] = stmt.value
+    values = {bind.var: bind.value for bind in walk.find(kernel.body, ir.Bind) if walk.is_pure(bind.value)}
     inner = {*kernel.block_vars, kernel.thread_var, *walk.defined_variables(kernel.body)}
     lent = {access.buffer for access in effects_of(kernel.body).accesses if access.by_pointer and not access.atomic}
     shapes = {}

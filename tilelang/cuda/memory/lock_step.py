@@ -11,12 +11,12 @@ All threads repeat a loop until a vote finds that none of them has more to do.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from tilelang.cuda.analysis.uniformity import Uniformity
-from tilelang.cuda.memory.shared_memory import total_bytes
+from tilelang.cuda.memory.shared_memory import free_offset
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
@@ -24,17 +24,15 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.layout import SharedLayout
-from tilelang.transform.allocation import round_up
 
 BARRIER = "group_barrier"
 """A barrier for the threads of the innermost group around it."""
 _EVERYONE = "tl.everyone"
 """Scope that is run also by the threads that skip the branches around it."""
-_Guarded = Callable[[list[Stmt], Expr], Stmt]
 
 
 def group_barrier(span: Span = None) -> Stmt:
-    return ir.Evaluate(ir.call(BARRIER), span)
+    return ir.invoke(BARRIER, span=span)
 
 
 def has_barrier(stmt: Stmt) -> bool:
@@ -76,12 +74,8 @@ class LockStep:
     def branch(self, condition: Expr, sides: list[Stmt], members: Group | None, span: Span) -> Stmt:
         """The branch cut at each barrier, with each piece under the condition."""
         taken = self.flag()
-
-        def run(body: list[Stmt], guard: Expr) -> Stmt:
-            return ir.when(guard, body, span=span) if members is None else members.run(ir.when(guard, body), span)
-
         guarded = zip(sides, (taken, ir.negate(taken)), strict=False)
-        pieces = [self.cut(self.without_bindings(side), guard, run) for side, guard in guarded]
+        pieces = [self.cut(self.without_bindings(side), guard, members, span) for side, guard in guarded]
         return ir.seq(ir.Bind(taken, condition, span), pieces)
 
     def stepping(self, loop: Stmt) -> Stepping:
@@ -119,7 +113,7 @@ class LockStep:
             *(group_barrier(span), ir.when(running, ir.store(votes, [0], 1, span), span=span)),
             *(group_barrier(span), ir.when(ir.equals(ir.load(votes, [0]), 0), ir.Break(span), span=span)),
         ]
-        pieces = self.cut(self.without_bindings(body), running, lambda part, guard: ir.when(guard, part, span=span))
+        pieces = self.cut(self.without_bindings(body), running, None, span)
         repeated = ir.seq(ir.scoped(_EVERYONE, 0, vote, span=span), pieces)
         most = min(self.uniformity.facts.bounds(loop.extent)[1], 2**31 - 1) if type(loop) is ir.For else None
         return ir.seq(
@@ -132,38 +126,35 @@ class LockStep:
 
     def vote_buffer(self) -> Buffer:
         """A word that the plan of shared memory has left free, between its buffers or after them."""
-        kernel, offset = self.kernel, 0
-        for start, size in sorted((start, total_bytes(kernel, buffer)) for buffer, start in kernel.offsets.items()):
-            offset = max(offset, round_up(start + size, 16)) if start < offset + 16 else offset
+        kernel, offset = self.kernel, free_offset(self.kernel, 16, 16, self.kernel.offsets)
         box = kernel.allocate("votes", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
         kernel.offsets[box], kernel.shared_bytes = offset, max(kernel.shared_bytes, offset + 16)
         return box
 
-    def cut(self, body: Stmt, guard: Expr, run: _Guarded) -> list[Stmt]:
+    def cut(self, body: Stmt, guard: Expr, members: Group | None, span: Span) -> list[Stmt]:
+        """`body` with its barriers left to all threads, and the rest to those of `members` in which `guard` holds."""
         result: list[Stmt] = []
-        plain: list[Stmt] = []
-        for stmt in ir.statements(body):
-            if not has_barrier(stmt) and not ir.is_scope(stmt, _EVERYONE):
-                plain.append(stmt)
-                continue
-            result += [run(plain, guard)] if plain else []
-            plain = []
-            if ir.is_scope(stmt, _EVERYONE):
-                result.append(stmt)
-            elif type(stmt) is ir.IfThenElse:
-                flag = self.flag()
-                result.append(ir.Bind(flag, ir.And(guard, stmt.condition), stmt.span))
-                result += self.cut(stmt.then_case, flag, run) + self.cut(
-                    stmt.else_case, ir.And(guard, ir.Not(flag)), run
-                )
-            elif Group.match(stmt) is not None:
-                result.append(walk.map_children(stmt, lambda child: self.cut(child, guard, _guarded)))
-            elif type(stmt) in (ir.For, ir.While) and not _is_known_to_all(stmt):
-                stepping = self.stepping(stmt)
-                result += self.cut(self.without_bindings(self.loop(stepping, stepping.body)), guard, run)
+        for is_for_all, stmts in groupby(ir.statements(body), _is_for_all):
+            if is_for_all:
+                result += [self.cut_inside(stmt, guard, members, span) for stmt in stmts]
             else:
-                result.append(walk.map_children(stmt, lambda child: self.cut(child, guard, run)))
-        return [*result, run(plain, guard)] if plain else result
+                piece = ir.when(guard, list(stmts), span=span)
+                result.append(piece if members is None else members.run(piece, span))
+        return result
+
+    def cut_inside(self, stmt: Stmt, guard: Expr, members: Group | None, span: Span) -> Any:
+        if ir.is_scope(stmt, _EVERYONE):
+            return stmt
+        if type(stmt) is ir.IfThenElse:
+            flag = self.flag()
+            sides = (stmt.then_case, flag), (stmt.else_case, ir.And(guard, ir.Not(flag)))
+            pieces = [self.cut(side, test, members, span) for side, test in sides]
+            return [ir.Bind(flag, ir.And(guard, stmt.condition), stmt.span), pieces]
+        if ir.is_loop(stmt) and not _is_known_to_all(stmt):
+            stepping = self.stepping(stmt)
+            return self.cut(self.without_bindings(self.loop(stepping, stepping.body)), guard, members, span)
+        inner = None if Group.match(stmt) else members
+        return walk.map_children(stmt, lambda child: self.cut(child, guard, inner, span))
 
     def without_bindings(self, body: Stmt) -> Stmt:
         """Keep bound values in mutable scalars, which outlive the pieces that a branch is cut into."""
@@ -179,8 +170,8 @@ class LockStep:
         return walk.substitute(walk.rewrite_statements(body, visit), held)
 
 
-def _guarded(body: list[Stmt], guard: Expr) -> Stmt:
-    return ir.when(guard, body, span=body[0].span)
+def _is_for_all(stmt: Stmt) -> bool:
+    return has_barrier(stmt) or ir.is_scope(stmt, _EVERYONE)
 
 
 def _is_known_to_all(loop: Stmt) -> bool:

@@ -90,5 +90,5 @@ class Agree(ops.TileOp):
         location = ir.location_of(span)
         message = "The threads disagree on a condition, a trip count or an operand of a tile operation"
         message += f" ({location.file}:{location.line})" if location else ""
-        check = ir.call("check", [is_same_number(self.result.load(()), self.value), message])
-        return [*before, ir.store(self.result.buffer, [0], first, span), ir.Evaluate(check, span)]
+        check = ir.invoke("check", is_same_number(self.result.load(()), self.value), message, span=span)
+        return [*before, ir.store(self.result.buffer, [0], first, span), check]

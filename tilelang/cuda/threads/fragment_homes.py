@@ -140,7 +140,7 @@ class _Separator:
         """`group` runs the statement, and `around` the nearest tile operations."""
         if not is_collective(stmt) and walk.children(stmt):
             names, inner = self.names(own_effects(stmt), group, stmt), Group.match(stmt)
-            head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(ir.Evaluate(expr), names).value)
+            head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(expr, names))
             around = inner if inner is not None and holds_collective(stmt) else around
             return walk.map_children(head, lambda child: self.renamed(child, inner or group, around))
         homes = self.homes.get(self.kernel.storage(stmt.buffer), ()) if type(stmt) is ir.BufferStore else ()

@@ -121,4 +121,4 @@ def _compared(stmt: Stmt) -> Stmt | None:
     if type(stmt) is not ir.BufferStore or ir.space_of(stmt.buffer) != ir.FRAGMENT:
         return None
     is_unchanged = is_same_number(ir.load(stmt.buffer, stmt.indices), stmt.value)
-    return ir.Evaluate(ir.call("expect", [is_unchanged, _CHANGED]), stmt.span)
+    return ir.invoke("expect", is_unchanged, _CHANGED, span=stmt.span)

@@ -27,7 +27,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.kernel import Group, statements_by_group
+from tilelang.ir.kernel import Group
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout.fragment import FragmentLayout, register_mode, thread_mode
@@ -152,8 +152,7 @@ def _passes_values_along_dim(nest: Nest, threads: int, uniformity: Uniformity) -
     own = {buffer for buffer in effects_of(nest.body).touched if ir.space_of(buffer) == ir.LOCAL}
     if not own or not nest.is_static or math.prod(nest.extents) <= threads or list(nest.extents).count(threads) != 1:
         return False
-    kernel = uniformity.kernel
-    loops = [(Nest.match(stmt), stmt) for stmt, _ in statements_by_group(kernel.body, kernel.all_threads)]
+    loops = [(Nest.match(stmt), stmt) for stmt in uniformity.kernel.outer_statements()]
     peers = [(other, stmt) for other, stmt in loops if other is not None and effects_of(stmt).touched & own]
     if any(other.extents != nest.extents or "preferred_layout" in other.notes for other, _ in peers):
         return False
