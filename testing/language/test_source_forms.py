@@ -175,3 +175,29 @@ def test_buffers_get_their_names_from_any_form_of_assignment():
                 names.append(buffer.source.name if buffer is d else buffer.name)
 
     assert names == ["a", "b", "c", "d", "e", "f", "rest_0", "rest_1", "g", "inner", "i", "j", "a"]
+
+
+INNER_MACROS = """\
+import tilelang.language as T
+
+@T.prim_func
+def main(X: T.Tensor((8,), "int32")):
+    with T.Kernel(1):
+        @T.macro
+        def outer(value):
+            @T.macro
+            def inner(i):
+                X[i] = value + i
+
+            for i in T.Parallel(8):
+                inner(i)
+
+        outer(3)
+"""
+
+
+def test_an_imported_kernel_defines_its_own_macros(on, tmp_path, monkeypatch):
+    (tmp_path / "inner_macros.py").write_text(INNER_MACROS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "inner_macros", raising=False)
+    assert on.compile(importlib.import_module("inner_macros").main, -1)().tolist() == list(range(3, 11))

@@ -16,7 +16,7 @@ from typing import Any
 
 from tilelang.errors import LanguageError, Location
 from tilelang.language import syntax
-from tilelang.language.source import definition_of
+from tilelang.language.source import definition_of, remember_inner_functions
 
 ACTIVATION = "_tl_activation"
 
@@ -61,8 +61,8 @@ class _Keyed:
 
 @lru_cache(maxsize=512)
 def _compile(keyed: _Keyed) -> CodeType:
-    original = keyed.function.__code__
-    tree = pickle.loads(pickle.dumps(definition_of(keyed.function)))  # Several times faster than `deepcopy`.
+    original, definition = keyed.function.__code__, definition_of(keyed.function)
+    tree = pickle.loads(pickle.dumps(definition))  # Several times faster than `deepcopy`.
     names = [arg.arg for arg in ast.walk(tree.args) if isinstance(arg, ast.arg)]
     tree.body = _Rewriter(original, tree).block(tree.body)
     tree.decorator_list, tree.returns, tree.name = [], None, "_tl_body"
@@ -75,6 +75,7 @@ def _compile(keyed: _Keyed) -> CodeType:
     code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True)
     for _ in range(2):
         code = next(item for item in code.co_consts if isinstance(item, CodeType))
+    remember_inner_functions(code, definition)
     return code.replace(co_name=original.co_name)
 
 

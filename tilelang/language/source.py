@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,6 +16,8 @@ from tilelang.errors import LanguageError, Location
 
 _versions: dict[str, list[str]] = defaultdict(list)
 """For each file, the texts that it was seen to hold, the newest last."""
+_inner: dict[int, ast.FunctionDef] = {}
+"""By the id of its code, the `def` of each function inside a rewritten one. No text compiles to such code."""
 
 
 def remember_source(function: FunctionType) -> list[str]:
@@ -31,6 +34,8 @@ def remember_source(function: FunctionType) -> list[str]:
 
 def definition_of(function: FunctionType) -> ast.FunctionDef:
     """The function's `def`, with the line numbers of its file. The tree is shared, and must not be changed."""
+    if id(function.__code__) in _inner:
+        return _inner[id(function.__code__)]
     code, texts = function.__code__, remember_source(function)
     location = Location(code.co_filename, code.co_firstlineno)
     if not texts:
@@ -55,6 +60,15 @@ def definition_of(function: FunctionType) -> ast.FunctionDef:
         message = f"`{function.__name__}` is not a `def` at this line of its file"
         raise LanguageError(message, location, "A kernel cannot be a lambda. If the file was edited, import it again.")
     return found
+
+
+def remember_inner_functions(code: CodeType, tree: ast.FunctionDef) -> None:
+    """`code` was compiled from a rewritten copy of `tree`."""
+    definitions = _definitions_in(tree)
+    for inner in _nested(code):
+        if found := definitions.get((inner.co_name, inner.co_firstlineno)):
+            _inner[id(inner)] = found
+            weakref.finalize(inner, _inner.pop, id(inner))
 
 
 def _is_own_file(function: FunctionType) -> bool:
@@ -84,8 +98,12 @@ def _compiled(text: str) -> tuple[CodeType, ...]:
 
 @lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    return _definitions_in(ast.parse(text))
+
+
+def _definitions_in(tree: ast.AST) -> dict[tuple[str, int], ast.FunctionDef]:
     return {
         (node.name, min([node.lineno, *(item.lineno for item in node.decorator_list)])): node
-        for node in ast.walk(ast.parse(text))
+        for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     }
