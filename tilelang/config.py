@@ -34,6 +34,7 @@ class PassConfigKey(str, enum.Enum, metaclass=_WithIgnoredKeys):
     TL_ENABLE_FP8_FAST_ACCUM = "tl.enable_fp8_fast_accum"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_TMA_IM2COL = "tl.disable_tma_im2col"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_DISABLE_GEMM_OVERLAP = "tl.disable_gemm_overlap"

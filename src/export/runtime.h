@@ -45,6 +45,9 @@ int cuOccupancyMaxActiveClusters(int* clusters, void* function, const tl_config*
 int cuTensorMapEncodeTiled(tl_tensor_map* map, int type, uint32_t rank, void* address, const uint64_t* shape,
                            const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
                            int swizzle, int promotion, int fill);
+int cuTensorMapEncodeIm2col(tl_tensor_map* map, int type, uint32_t rank, void* address, const uint64_t* shape,
+                            const uint64_t* strides, const int* lower, const int* upper, uint32_t channels,
+                            uint32_t pixels, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill);
 int cuLaunchKernelEx(const tl_config* config, void* function, void** arguments, void** extra);
 #ifdef __cplusplus
 }
@@ -201,6 +204,13 @@ TL_HELPER int tl_encode(tl_tensor_map* map, int type, uint32_t rank, int64_t add
   const uint32_t steps[5] = {1, 1, 1, 1, 1};
   const uint64_t* shape = (const uint64_t*)sizes;
   return !cuTensorMapEncodeTiled(map, type, rank, (void*)(uintptr_t)address, shape, shape + rank, box, steps, 0, swizzle, 2, 0);
+}
+
+TL_HELPER int tl_encode_im2col(tl_tensor_map* map, int type, uint32_t rank, int64_t address, const int64_t* sizes, const uint32_t* box,
+                               int swizzle, const int* lower, const int* upper, const uint32_t* steps) {
+  const uint64_t* shape = (const uint64_t*)sizes;
+  return !cuTensorMapEncodeIm2col(map, type, rank, (void*)(uintptr_t)address, shape, shape + rank, lower, upper, box[0], box[1],
+                                  steps, 0, swizzle, 2, 0);
 }
 
 TL_HELPER int tl_launch(const tl_function* f, const tl_loaded* loaded, int device, const int64_t* grid, void** arguments, void* stream) {

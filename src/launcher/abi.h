@@ -38,6 +38,9 @@ enum { ATTRIBUTE_COOPERATIVE = 2, ATTRIBUTE_DEPENDENT_LAUNCH = 6 };
 typedef int (*LaunchFunction)(const LaunchConfig* config, void* function, void** arguments, void** extra);
 typedef int (*EncodeFunction)(void* map, int type, uint32_t rank, void* address, const uint64_t* shape, const uint64_t* strides,
                               const uint32_t* box, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill);
+typedef int (*EncodeIm2colFunction)(void* map, int type, uint32_t rank, void* address, const uint64_t* shape,
+                                    const uint64_t* strides, const int* lower, const int* upper, uint32_t channels,
+                                    uint32_t pixels, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill);
 typedef int (*GetContextFunction)(void** context);
 typedef int (*SetContextFunction)(void* context);
 typedef int (*IsCapturingFunction)(void* stream, int* status);

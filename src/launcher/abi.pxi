@@ -32,6 +32,8 @@ cdef extern from "abi.h":
     ctypedef int (*LaunchFunction)(const LaunchConfig*, void*, void**, void**) noexcept
     ctypedef int (*EncodeFunction)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                                    const uint32_t*, int, int, int, int) noexcept
+    ctypedef int (*EncodeIm2colFunction)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const int*,
+                                         const int*, uint32_t, uint32_t, const uint32_t*, int, int, int, int) noexcept
     ctypedef int (*GetContextFunction)(void**) noexcept
     ctypedef int (*SetContextFunction)(void*) noexcept
     ctypedef int (*IsCapturingFunction)(void*, int*) noexcept

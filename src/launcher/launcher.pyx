@@ -84,6 +84,7 @@ cdef class Launcher:
     cdef bint allows_overlap, is_pinned
     cdef LaunchFunction launch
     cdef EncodeFunction encode
+    cdef EncodeIm2colFunction encode_im2col
     cdef GetContextFunction get_context
     cdef SetContextFunction set_context
     cdef IsCapturingFunction is_capturing
@@ -103,6 +104,7 @@ cdef class Launcher:
         self.module, self.other_variant, self.device_type, self.loaded = module, other_variant, module.device_type, {}
         launch, encode, *driver = module.entry_points()
         self.launch, self.encode = <LaunchFunction><uint64_t>launch, <EncodeFunction><uint64_t>encode
+        self.encode_im2col = <EncodeIm2colFunction><uint64_t>driver[len(driver) - 1]
         if self.device_type == CUDA_DEVICE:
             self.get_context, self.set_context = <GetContextFunction><uint64_t>driver[0], <SetContextFunction><uint64_t>driver[1]
             self.is_capturing = <IsCapturingFunction><uint64_t>driver[2]
@@ -269,7 +271,7 @@ cdef class Launcher:
             if not runs[i]:
                 continue
             for item in launch.arguments:
-                if type(item) is TensorMap and not (<TensorMap>item).encode(self.encode, slots):
+                if type(item) is TensorMap and not (<TensorMap>item).encode(self.encode, self.encode_im2col, slots):
                     unfit = (unfit or unaligned) | {(<TensorMap>item).parameter.position}
         if unfit is not None or overlapping:
             unfit = unfit or unaligned

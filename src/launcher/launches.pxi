@@ -9,8 +9,11 @@ cdef class TensorMap:
     cdef list sizes
     cdef int rank, type, swizzle
     cdef uint32_t box[5]
+    cdef uint32_t steps[5]
+    cdef int lower[3]
+    cdef int upper[3]
     cdef uint64_t key[10]
-    cdef bint is_encoded
+    cdef bint is_encoded, is_im2col
     cdef char storage[192]
     cdef void* encoded
 
@@ -18,23 +21,30 @@ cdef class TensorMap:
         self.parameter, self.rank = parameters[entry["parameter"]], len(entry["shape"])
         self.sizes = [Formula(formula) for formula in entry["shape"] + entry["strides"]]
         self.type, self.swizzle = TENSOR_MAP_TYPES[entry["dtype"]], TENSOR_MAP_SWIZZLES.index(entry["swizzle"])
+        self.is_im2col = "im2col" in entry
+        for dim, size in enumerate(entry["box"]):
+            self.box[dim] = size
         for dim in range(self.rank):
-            self.box[dim] = entry["box"][dim]
+            self.steps[dim] = entry["im2col"]["steps"][dim] if self.is_im2col else 1
+        for dim in range(self.rank - 2 if self.is_im2col else 0):
+            self.lower[dim], self.upper[dim] = entry["im2col"]["lower"][dim], entry["im2col"]["upper"][dim]
         self.encoded = <void*>((<uint64_t>&self.storage[0] + 63) & ~<uint64_t>63)
 
-    cdef bint encode(self, EncodeFunction encode, int64_t* slots) except -1:
+    cdef bint encode(self, EncodeFunction encode, EncodeIm2colFunction encode_im2col, int64_t* slots) except -1:
         cdef uint64_t key[10]
-        cdef uint32_t steps[5]
         cdef int i
         key[0] = slots[self.parameter.slot]
         for i in range(2 * self.rank - 1):
             key[1 + i] = (<Formula>self.sizes[i]).value(slots)
         if not self.is_encoded or memcmp(key, self.key, 16 * self.rank):
-            for i in range(5):
-                steps[i] = 1
             memcpy(self.key, key, 16 * self.rank)
-            self.is_encoded = not encode(self.encoded, self.type, self.rank, <void*>key[0], key + 1, key + 1 + self.rank,
-                                         self.box, steps, 0, self.swizzle, 2, 0)
+            if self.is_im2col:
+                self.is_encoded = not encode_im2col(self.encoded, self.type, self.rank, <void*>key[0], key + 1,
+                                                    key + 1 + self.rank, self.lower, self.upper, self.box[0],
+                                                    self.box[1], self.steps, 0, self.swizzle, 2, 0)
+            else:
+                self.is_encoded = not encode(self.encoded, self.type, self.rank, <void*>key[0], key + 1,
+                                             key + 1 + self.rank, self.box, self.steps, 0, self.swizzle, 2, 0)
         return self.is_encoded
 
 

@@ -14,6 +14,11 @@ struct Map {
   uint64_t strides[5];  // In bytes; the first is the element's size.
   uint32_t shape[5], box[5];
   int rank, swizzle, type;
+  // In im2col mode the box is {channels, pixels, 1, 1}. These are for W and H.
+  bool is_im2col;
+  int8_t lower[2], upper[2], steps[2];
+
+  int64_t last_base(int axis) const { return int64_t(shape[1 + axis]) - 1 + upper[axis]; }
 
   const char* end() const {
     const char* last = base;
@@ -30,13 +35,32 @@ struct Map {
 static_assert(sizeof(Map) <= sizeof(TensorMap));
 using Point = std::array<int, 5>;
 
+// The coordinates of each pixel that an im2col load reads. The filter's base walks the bounding box, W first, then H,
+// then on to the next image, and the offsets are added to it.
+std::vector<Point> pixels_of(const Map& map, Point base, const int* offsets) {
+  for (int axis = 0; axis < 2; ++axis) {
+    if (base[1 + axis] < map.lower[axis] || base[1 + axis] > map.last_base(axis)) fail("An im2col load starts outside its bounding box");
+    if (offsets[axis] < 0 || offsets[axis] > 255) fail("An im2col offset must be from 0 to 255");
+  }
+  std::vector<Point> pixels;
+  while (pixels.size() < map.box[1]) {
+    pixels.push_back({base[0], base[1] + offsets[0], base[2] + offsets[1], base[3]});
+    int axis = 0;
+    for (; axis < 2 && (base[1 + axis] += map.steps[axis]) > map.last_base(axis); ++axis) base[1 + axis] = map.lower[axis];
+    base[3] += axis == 2;
+  }
+  return pixels;
+}
+
 // Call `visit(offset in shared memory, address or null, bytes inside the tensor)` for each 16 bytes of a box.
-template <class Visit> void for_chunks(const Map& map, const Point& at, int start, Visit visit) {
-  const int size = map.strides[0];
+// `origins` has its corner, or in im2col mode each of its pixels.
+template <class Visit> void for_chunks(const Map& map, const std::vector<Point>& origins, int start, Visit visit) {
+  const int size = map.strides[0], each = map.bytes() / origins.size();
   for (int offset = 0; offset < map.bytes(); offset += 16) {
+    const Point& at = origins[offset / each];
     char* address = map.base;
     int64_t inside = 16;
-    for (int dim = 0, rest = offset / size; dim < map.rank; rest /= map.box[dim++]) {
+    for (int dim = 0, rest = offset % each / size; dim < map.rank; rest /= map.box[dim++]) {
       const int64_t index = int64_t(at[dim]) + rest % map.box[dim];
       if (index < 0 || index >= map.shape[dim]) inside = 0;
       if (dim == 0) inside = std::min(inside, (map.shape[0] - index) * size);
@@ -46,14 +70,15 @@ template <class Visit> void for_chunks(const Map& map, const Point& at, int star
   }
 }
 
-Point check_transfer(const Map& map, const Address& tile, const int* at, int rank) {
+std::vector<Point> check_transfer(const Map& map, const Address& tile, const int* at, int rank, const int* offsets = nullptr) {
+  if (map.is_im2col != bool(offsets)) fail("A TMA transfer has another mode than its tensor map");
   if (rank != map.rank) fail("TMA got %d coordinates for a tensor of rank %d", rank, map.rank);
   if (int64_t(at[0]) * int64_t(map.strides[0]) % 16) fail("A TMA box must start at a multiple of 16 bytes in its row");
   if ((tile.at - now->shared) % 128) fail("The shared tile of a TMA transfer is misaligned");
   check_bounds(tile, map.bytes(), "TMA transfer");
   Point point{};
   std::copy_n(at, rank, point.begin());
-  return point;
+  return offsets ? pixels_of(map, point, offsets) : std::vector{point};
 }
 
 Mbarrier& mbarrier_at(Block& block, int offset) {
@@ -131,9 +156,9 @@ void tma_load(Address to, const TensorMap& opaque, Address barrier, const int* a
   tma_multicast(to, opaque, barrier, at, rank, blocks == 1 ? 1 << cluster_rank() : (1 << blocks) - 1);
 }
 
-void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, uint32_t mask) {
+void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const int* at, int rank, uint32_t mask, const int* offsets) {
   const Map map = *(const Map*)&opaque;
-  const Point point = check_transfer(map, to, at, rank);
+  const auto origins = check_transfer(map, to, at, rank, offsets);
   Thread* const issuer = &self();
   const int start = to.at - now->shared, barrier_offset = barrier.at - now->shared;
   for (int i = 0; mask >> i; ++i) {
@@ -144,7 +169,7 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
       if (!block->alive) fail("A block ends while a TMA load into `%s` is under way, which started @%d@", to.name, line);
       Mbarrier& done = mbarrier_at(*block, barrier_offset);
       const Actor engine{{done.agent, done.phase + 1, line}, &at_issue, issuer, true};
-      for_chunks(map, point, start, [&](int offset, const char* address, int inside) {
+      for_chunks(map, origins, start, [&](int offset, const char* address, int inside) {
         check_loads_ended(*block, offset, 16, engine, done.is_of_ring);
         // A multicast reads once, but ends at each block's own barrier.
         if (inside) note_global_read(address, inside, engine, 0, mask & (mask - 1) ? Read::unrecorded : Read::plain);
@@ -160,13 +185,13 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
 
 void tma_store(const TensorMap& opaque, Address from, const int* at, int rank, bool is_summed) {
   const Map map = *(const Map*)&opaque;
-  const Point point = check_transfer(map, from, at, rank);
+  const auto origins = check_transfer(map, from, at, rank);
   if (*std::min_element(at, at + rank) < 0) fail("A TMA store cannot start at a negative index");
   expect_writes(map.base, map.end());
   self().stores.back().push_back([=, line = now->line, at_issue = self().clock, time = ++machine->time] {
     Actor actor = self().actor();
     actor.event.line = line, actor.clock = &at_issue, actor.is_engine = true, actor.issued_at = time;
-    for_chunks(map, point, from.at - now->shared, [&](int offset, char* address, int inside) {
+    for_chunks(map, origins, from.at - now->shared, [&](int offset, char* address, int inside) {
       if (!inside) return;
       const char* const chunk = now->shared + offset;
       const Origin garbage = note_read(*self().block, offset, 16, actor);
@@ -200,6 +225,22 @@ extern "C" int tl_sim_encode_tensor_map(Map* map, int type, uint32_t rank, char*
     if (dim) map->strides[dim] = strides[dim - 1];
     is_valid = shape[dim] >= 1 && shape[dim] < 1ul << 32 && box[dim] >= 1 && box[dim] <= 256;
     is_valid &= !dim || (strides[dim - 1] % 16 == 0 && strides[dim - 1] < 1ul << 40);
+  }
+  return !is_valid;
+}
+
+// The same for cuTensorMapEncodeIm2col, with tensors of rank 4.
+extern "C" int tl_sim_encode_im2col_map(Map* map, int type, uint32_t rank, char* base, const uint64_t* shape, const uint64_t* strides,
+                                        const int* lower, const int* upper, uint32_t channels, uint32_t pixels, const uint32_t* steps,
+                                        int, int swizzle, int, int) {
+  const uint32_t box[] = {channels, 1, 1, 1};
+  if (rank != 4 || tl_sim_encode_tensor_map(map, type, rank, base, shape, strides, box, steps, 0, swizzle, 0, 0)) return 1;
+  map->is_im2col = true, map->box[1] = pixels;
+  bool is_valid = pixels >= 1 && pixels <= 1024 && steps[3] == 1;
+  for (int axis = 0; axis < 2; ++axis) {
+    map->lower[axis] = lower[axis], map->upper[axis] = upper[axis], map->steps[axis] = steps[1 + axis];
+    is_valid &= map->lower[axis] == lower[axis] && map->upper[axis] == upper[axis] && lower[axis] <= map->last_base(axis);
+    is_valid &= steps[1 + axis] >= 1 && steps[1 + axis] <= 8;
   }
   return !is_valid;
 }

@@ -15,6 +15,7 @@ import tilelang
 from tilelang.errors import TileLangWarning
 
 from . import threads  # noqa: F401 (It registers its steps.)
+from .convolutions import convolution
 from .operands import arranged_gemm
 from .pipelines import pipeline_program
 from .program import Program
@@ -37,7 +38,7 @@ FEATURES = {
     "TMA store": "tl::tma_store<", "persistent": "grid_blocks", "cp.async": "tl::move_async", "staging": "_staged",
     "borrowing": "parked", "split sum": "float> parts", "cluster tile": "own_total",
     "gathering producer": "gathered by", "other tile": "for the program", "hoisted reduction": "keeps its share",
-    "extra stages": "shared memory is free",
+    "extra stages": "shared memory is free", "im2col": "tl::tma_fetch_im2col",
 }  # fmt: skip
 """What the generated source shows of the paths that a case reached."""
 
@@ -52,6 +53,9 @@ def generate(seed: int, is_portable: bool = False) -> tuple[Program, dict[str, n
         elif seed % 24 == 14:
             program = Program(rng, rng.choice((128, 128, 256)), index_type)
             arranged_gemm(program)
+        elif seed % 24 == 20:
+            program = Program(rng, rng.choice((128, 256)), index_type)
+            convolution(program)
         elif seed % 12 in (4, 10):
             program = Program(rng, rng.choice((128, 256)), index_type)
             (long_rows if seed % 24 == 10 else plain_gemm)(program)

@@ -5,6 +5,8 @@
 void* (*find_kernel)(const void* image, const char* name);
 int (*launch)(const void*, void*, void**, void**);
 int (*encode)(void*, int, uint32_t, void*, const void*, const void*, const void*, const void*, int, int, int, int);
+int (*encode_im2col)(void*, int, uint32_t, void*, const void*, const void*, const void*, const void*, uint32_t, uint32_t,
+                     const void*, int, int, int, int);
 int capability = 90, allocations;
 
 int cuGetErrorString(int error, const char** text) { return *text = error ? "a driver's error" : "no error", 0; }
@@ -24,6 +26,12 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return *blocks = 
 int cuOccupancyMaxActiveClusters(int* clusters) { return *clusters = 1, 0; }
 int cuLaunchKernelEx(const void* config, void* kernel, void** arguments, void** extra) {
   return launch(config, kernel, arguments, extra);
+}
+int cuTensorMapEncodeIm2col(void* map, int type, uint32_t rank, void* address, const void* shape, const void* strides,
+                            const void* lower, const void* upper, uint32_t channels, uint32_t pixels, const void* steps,
+                            int interleave, int swizzle, int promotion, int fill) {
+  return encode_im2col(map, type, rank, address, shape, strides, lower, upper, channels, pixels, steps, interleave, swizzle,
+                       promotion, fill);
 }
 int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, const void* shape, const void* strides,
                            const void* box, const void* steps, int interleave, int swizzle, int promotion, int fill) {

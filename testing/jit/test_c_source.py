@@ -93,7 +93,7 @@ def with_stand_in_driver(tmp_path):
         modules.append(
             simulator.SimulatedModule(simulator.compile_source(variant.source, variant.plan), variant.plan, ())
         )
-        for symbol, address in zip(("launch", "encode"), modules[-1].entry_points(), strict=False):
+        for symbol, address in zip(("launch", "encode", "encode_im2col"), modules[-1].entry_points(), strict=True):
             ctypes.c_void_p.in_dll(library, symbol).value = address
         return modules[-1].load(0)[2][[launch["name"] for launch in variant.plan["launches"]].index(name.decode())]
 

@@ -11,6 +11,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.errors import ArgumentError, FormatError, ToolchainError, UnsupportedError
+from tilelang.jit import export
 from tilelang.runtime import archive
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "scale-version-1.tlk"
@@ -120,7 +121,7 @@ def test_a_file_holds_no_python_text_or_path_unless_asked(tmp_path):
     secrets = [b"test_export", b"private remark", b"limit != 123456", b"X[b] != 2 *", tmp_path.name.encode()]
     for with_python in (False, True):
         kernel.export(tmp_path / "kernel.tlk", with_python=with_python)
-        contents = b"".join(archive.unpack((tmp_path / "kernel.tlk").read_bytes(), "", 2)[1].values())
+        contents = b"".join(archive.unpack((tmp_path / "kernel.tlk").read_bytes(), "", export.VERSION)[1].values())
         assert [secret in contents for secret in secrets] == [with_python] * len(secrets)
         assert b"must be positive" in contents and b"may not fit in int32" in contents
 

@@ -90,7 +90,7 @@ _ROWS = {
     "commit_copies fence_proxy_async keep_order keep_value look_ahead": Effect.MEMORY,
     "await_copies wgmma_fence wgmma_commit wgmma_wait wgmma_shared wgmma_registers pin_registers": Effect.CONTROLS,
     "tma_fetch tma_prefetch tma_store tma_store_commit tma_store_wait tma_store_wait_read": Effect.CONTROLS,
-    "prefetch_tensor_map fence_global_proxy_async fence_mbarrier_init": Effect.CONTROLS,
+    "tma_fetch_im2col prefetch_tensor_map fence_global_proxy_async fence_mbarrier_init": Effect.CONTROLS,
     "load_matrices store_matrices claim_registers release_registers": Effect.CONTROLS,
     # Ascend
     "set_hf32_mode pipe_barrier vector_barrier": Effect.CONTROLS,

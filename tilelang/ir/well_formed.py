@@ -24,6 +24,7 @@ LOOP_NOTES = {
     "coalesced_width": "the most elements of one access",
     "eviction_policy": "the cache hint of its loads",
     "disable_tma": "the copy engine does not take it",
+    "im2col": "the `Unfolding` by which T.im2col wrote it, or False if that has run-time sizes",
     "unawaited": "it only starts its copies, and something else waits for them",
     "scalar_because": "why Ascend's vector unit does not take it",
 }

@@ -274,25 +274,28 @@ def _coincidence(a: dict[str, Any], b: dict[str, Any]) -> str:
     return " && ".join([f"s[{a['slot']}] == s[{b['slot']}]", *equal])
 
 
+def _tensor_map(item: dict[str, Any], n: int, slot: int) -> Iterator[str]:
+    dtype, swizzle = TENSOR_MAP_TYPES[item["dtype"]], TENSOR_MAP_SWIZZLES.index(item["swizzle"])
+    function = "tl_encode"
+    arguments = f"&map{n}, {dtype}, {len(item['shape'])}, s[{slot}], sizes{n}, box{n}, {swizzle}"
+    yield f"tl_tensor_map map{n};"
+    yield f"const int64_t sizes{n}[] = {_array(item['shape'] + item['strides'])};"
+    yield f"const uint32_t box{n}[] = {{{', '.join(map(str, item['box']))}}};"
+    if "im2col" in item:
+        function, arguments = "tl_encode_im2col", f"{arguments}, lower{n}, upper{n}, steps{n}"
+        for kind, name in (("int", "lower"), ("int", "upper"), ("uint32_t", "steps")):
+            yield f"const {kind} {name}{n}[] = {{{', '.join(map(str, item['im2col'][name]))}}};"
+    yield f"const int fits{n} = {function}({arguments});"
+    yield f"TL_REQUIRE(fits{n}, TL_UNFIT);"
+
+
 def _launch(launch: dict[str, Any], function: str, plan: dict[str, Any]) -> Iterator[str]:
     yield from (f"s[{slot}] = {value};" for slot, value in launch["constants"])
     body, arguments = [f"TL_REQUIRE(tl_is_valid_grid(&tl_function_{function}, grid), TL_BAD_GRID);"], []
     for n, item in enumerate(launch["arguments"]):
         arguments.append(f"&map{n}" if isinstance(item, dict) else f"s + {item}")
         if isinstance(item, dict):
-            fields = (
-                TENSOR_MAP_TYPES[item["dtype"]],
-                len(item["shape"]),
-                f"s[{plan['parameters'][item['parameter']]['slot']}]",
-            )
-            swizzle = TENSOR_MAP_SWIZZLES.index(item["swizzle"])
-            body += [
-                f"tl_tensor_map map{n};",
-                f"const int64_t sizes{n}[] = {_array(item['shape'] + item['strides'])};",
-                f"const uint32_t box{n}[] = {{{', '.join(map(str, item['box']))}}};",
-                f"const int fits{n} = tl_encode(&map{n}, {', '.join(map(str, fields))}, sizes{n}, box{n}, {swizzle});",
-                f"TL_REQUIRE(fits{n}, TL_UNFIT);",
-            ]
+            body += _tensor_map(item, n, plan["parameters"][item["parameter"]]["slot"])
     body += [
         f"void* arguments[] = {{{', '.join(arguments) or 0}}};",
         f"TL_TRY(tl_load(&tl_function_{function}, &tl_loaded_{function}, device));",

@@ -20,7 +20,7 @@ from tilelang.runtime._launcher import Launcher
 from tilelang.runtime.gpu import is_portable, runs_on
 from tilelang.runtime.untraced import untraced
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)

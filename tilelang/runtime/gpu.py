@@ -89,6 +89,7 @@ class GpuModule:
 
     def entry_points(self) -> list[int]:
         names = "cuLaunchKernelEx cuTensorMapEncodeTiled cuCtxGetCurrent cuCtxSetCurrent cuStreamIsCapturing".split()
+        names.append("cuTensorMapEncodeIm2col")
         if not torch.cuda.is_available():
             return [0] * len(names)
         library = ctypes.CDLL("libcuda.so.1")

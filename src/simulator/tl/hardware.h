@@ -219,6 +219,11 @@ template <int Mask, int, class... Indices> void tma_fetch(sim::Address to, const
   if (Mask) sim::tma_multicast(to, map, barrier, at, sizeof...(index), Mask);
   else sim::tma_load(to, map, barrier, at, sizeof...(index), 1);
 }
+template <int Mask>
+void tma_fetch_im2col(sim::Address to, const TensorMap& map, sim::Address barrier, int c, int w, int h, int n, int dw, int dh) {
+  const int at[] = {c, w, h, n}, offsets[] = {dw, dh};
+  sim::tma_multicast(to, map, barrier, at, 4, Mask ? Mask : 1 << sim::cluster_rank(), offsets);
+}
 template <class... Indices> void tma_prefetch(const TensorMap&, Indices...) {}
 inline void look_ahead(bool starts) { sim::now->looks_ahead = starts, sim::now->guess = 0; }
 inline void keep_order() {}

@@ -105,7 +105,8 @@ void mbarrier_complete(Address barrier, int rank, int bytes);
 void mbarrier_expect(Address barrier, int bytes);
 void mbarrier_wait(Address barrier, int parity);
 void tma_load(Address to, const TensorMap& map, Address barrier, const int* at, int rank, int blocks);
-void tma_multicast(Address to, const TensorMap& map, Address barrier, const int* at, int rank, uint32_t mask);
+void tma_multicast(Address to, const TensorMap& map, Address barrier, const int* at, int rank, uint32_t mask,
+                   const int* im2col_offsets = nullptr);
 void tma_store(const TensorMap& map, Address from, const int* at, int rank, bool is_summed);
 void tma_store_commit();
 void tma_store_wait(int pending);

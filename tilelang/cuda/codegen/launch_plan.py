@@ -105,7 +105,7 @@ class _Planner(ParameterPlanner):
             16 if ir.static(extent) == 1 else stride * dtypes.size(dtype)
             for stride, extent in zip(ir.strides_of(item.tensor), shape, strict=True)
         ]
-        return {
+        entry = {
             "parameter": self.context.positions[kernel.views.get(item.tensor, item.tensor)],
             "dtype": dtype if item.is_summed else f"uint{dtypes.bits(dtype)}",
             "shape": [self.postfix(extent) for extent in reversed(shape)],
@@ -113,6 +113,10 @@ class _Planner(ParameterPlanner):
             "box": list(reversed(item.box)),
             "swizzle": item.swizzle,
         }
+        if walked := item.traversal:
+            steps = [1, *reversed(walked.strides), 1]
+            entry["im2col"] = {"lower": [*reversed(walked.lower)], "upper": [*reversed(walked.upper)], "steps": steps}
+        return entry
 
     def plan(self) -> Plan:
         plan = super().plan()

@@ -174,7 +174,8 @@ class SimulatedModule:
         ]
 
     def entry_points(self) -> list[int]:
-        return [_address(self.runtime.tl_sim_launch), _address(self.runtime.tl_sim_encode_tensor_map), 0, 0]
+        names = "tl_sim_launch", "tl_sim_encode_tensor_map", "tl_sim_encode_im2col_map"
+        return [_address(getattr(self.runtime, name)) for name in names]
 
     def current_device(self) -> int:
         return 0

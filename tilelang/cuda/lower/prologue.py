@@ -21,13 +21,13 @@ def open_and_close(kernel: Kernel, context: Context) -> None:
     if not effects.has(Effect.MBARRIER | Effect.CLUSTER | Effect.CONTROLS):
         return
     stmts = list(walk.substatements(kernel.body))
-    copies = [stmt for stmt in stmts if ir.call_name(stmt) in ("tma_fetch", "tma_store")]
+    copies = [stmt for stmt in stmts if ir.call_name(stmt) in ("tma_fetch", "tma_fetch_im2col", "tma_store")]
     drain = [device("tma_store_wait_read", template=(0,))] * any(ir.call_name(stmt) == "tma_store" for stmt in copies)
     body = walk.rewrite_statements(
         kernel.body, lambda stmt: [drain, stmt] if ir.call_effect(stmt) == Effect.EXITS else None
     )
     calls = [ir.call_effect(stmt) for stmt in stmts]
-    is_multicast = any(ir.call_attrs(stmt.value)["template"][0] for stmt in copies if ir.call_name(stmt) == "tma_fetch")
+    is_multicast = any(ir.call_attrs(stmt.value)["template"][0] for stmt in copies if ir.call_name(stmt) != "tma_store")
     is_remote = is_multicast or any(
         Effect.CLUSTER in call and call & (Effect.MBARRIER | Effect.MEMORY) for call in calls
     )

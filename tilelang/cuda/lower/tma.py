@@ -23,11 +23,21 @@ from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 
 MAX_BOX = 256
+NO_BOXES = "the shared tile's rows do not suit TMA's boxes"
 _MAX_UNROLLED_BOXES = 16
 _EVICTIONS = {"evict_first": 1, "evict_last": 2}
 _WARMED_ROWS = 64
 _MAX_RANK = 5
 _FAR_OUTSIDE = -(2**30)
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """The pixels that the im2col mode walks, by height and width. Corners count from the first and the last pixel."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +49,16 @@ class TensorMap:
     swizzle: int
     is_summed: bool = False
     """Whether the engine adds to the elements, and so must know their type."""
+    traversal: Traversal | None = None
+    """With one, the box is (pixels, channels)."""
 
     @property
-    def key(self) -> tuple[Buffer, tuple[int, ...], int, bool]:
-        return self.tensor, self.box, self.swizzle, self.is_summed
+    def key(self) -> tuple[Any, ...]:
+        return self.tensor, self.box, self.swizzle, self.is_summed, self.traversal
 
     def __str__(self) -> str:
-        return f"{self.tensor.name}, box {self.box}, swizzle {self.swizzle}"
+        walked = f", {self.traversal}" if self.traversal else ""
+        return f"{self.tensor.name}, box {self.box}, swizzle {self.swizzle}{walked}"
 
     def reference(self) -> Expr:
         return ir.pure("tensor_map", [], "handle", map=self)
@@ -182,6 +195,13 @@ class Warm(TileOp):
         return [unrolled(ir.ceildiv(rows, height), issue, self.span, "box")]
 
 
+def band_of(region: Region, number: Expr, count: int) -> Region:
+    """One of `count` equal bands of rows."""
+    dim, rows = region.axes[-2], region.shape[-2] // count
+    extents = tuple(rows if axis == dim else extent for axis, extent in enumerate(region.extents))
+    return Region(region.buffer, tuple(region.indices([number * rows], [dim])), extents)
+
+
 @dataclass(frozen=True, eq=False)
 class TileLoad:
     """A global window that goes to a fixed part of a shared buffer."""
@@ -203,14 +223,8 @@ class TileLoad:
         return math.prod(self.tile.extents) // math.prod(box) if box and is_aligned else 0
 
     def band(self, number: Expr, count: int) -> TileLoad:
-        """One of `count` equal bands of rows."""
-
-        def of(region: Region) -> Region:
-            dim, rows = region.axes[-2], region.shape[-2] // count
-            extents = tuple(rows if axis == dim else extent for axis, extent in enumerate(region.extents))
-            return Region(region.buffer, tuple(region.indices([number * rows], [dim])), extents)
-
-        return dataclasses.replace(self, window=of(self.window), tile=of(self.tile))
+        window, tile = (band_of(region, number, count) for region in (self.window, self.tile))
+        return dataclasses.replace(self, window=window, tile=tile)
 
     def has_bands(self, kernel: Kernel, count: int) -> bool:
         is_divisible = len(self.tile.shape) > 1 and self.tile.shape[-2] % count == 0

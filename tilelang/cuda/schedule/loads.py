@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.producer import pipelined_loops, producer_obstacle
-from tilelang.cuda.lower import tma
+from tilelang.cuda.lower import im2col, tma
 from tilelang.cuda.tiling.gemm_costs import stages_for_step
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -95,29 +95,37 @@ class EngineLoads:
             nest = Nest.match(fill)
             if nest is None or nest.notes.get("disable_tma") or nest.notes.get("unawaited"):
                 return "the program asked for another kind of copy"
-            value = nest.body.value if type(nest.body) is ir.BufferStore else None
-            if value is None or type(value) is not ir.TensorLoad or ir.space_of(value.source) != ir.GLOBAL:
-                return "it converts or masks its elements"
-            window = window_of(value.source, value.indices, nest, self.facts)
-            if window is None or tile.axes[-1:] != (len(tile.extents) - 1,):
-                return "it does not read a rectangular window"
-            if obstacle := tma.tensor_obstacle(window, self.kernel, self.context, self.facts):
-                return obstacle
+            if "im2col" in nest.notes:
+                load: tma.TileLoad | str = im2col.match(nest, tile, self.kernel, self.context, self.facts)
+            else:
+                load = self.match_window(nest, tile)
+            if isinstance(load, str):
+                return load
             if not self.slicer.can_run(fill):
                 return _COMPUTED
-            loads[fill] = tma.TileLoad(window, tile, nest.notes.get("eviction_policy", ""), fill.span)
+            loads[fill] = load
         whole = self.coalesced(list(loads.values()))
         kept = {fill: self.with_eviction(load) for fill, load in ({[*loads][-1]: whole} if whole else loads).items()}
         if not all(0 < load.count_boxes(self.kernel) <= _MAX_BOXES for load in kept.values()):
-            return "the shared tile's rows do not suit TMA's boxes"
+            return tma.NO_BOXES
         return dict.fromkeys(loads) | kept
+
+    def match_window(self, nest: Nest, tile: Region) -> tma.TileLoad | str:
+        value = nest.body.value if type(nest.body) is ir.BufferStore else None
+        if value is None or type(value) is not ir.TensorLoad or ir.space_of(value.source) != ir.GLOBAL:
+            return "it converts or masks its elements"
+        window = window_of(value.source, value.indices, nest, self.facts)
+        if window is None or tile.axes[-1:] != (len(tile.extents) - 1,):
+            return "it does not read a rectangular window"
+        obstacle = tma.tensor_obstacle(window, self.kernel, self.context, self.facts)
+        return obstacle or tma.TileLoad(window, tile, nest.notes.get("eviction_policy", ""), nest.span)
 
     def coalesced(self, parts: list[tma.TileLoad]) -> tma.TileLoad | None:
         """One load for all the parts of a tile, if they lie in the tensor as they do in the tile."""
         last, tile = parts[-1], Region.whole(parts[-1].tile.buffer)
-        if len(parts) == 1 or any(
-            part.tile.axes != tile.axes or part.window.axes != last.window.axes for part in parts
-        ):
+        if len(parts) == 1 or any(isinstance(part, im2col.Im2colLoad) for part in parts):
+            return None
+        if any(part.tile.axes != tile.axes or part.window.axes != last.window.axes for part in parts):
             return None
         origins = [part.window.indices([-part.tile.starts[dim] for dim in tile.axes]) for part in parts]
         gaps = (a - b for origin in origins for a, b in zip(origin, origins[-1], strict=True))

@@ -12,6 +12,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower import tma
+from tilelang.cuda.lower.im2col import Im2colLoad
 from tilelang.cuda.lowering import device
 from tilelang.cuda.schedule.explicit import EXPLICIT_HEADER
 from tilelang.ir import nodes as ir
@@ -21,6 +22,7 @@ from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access, Region
+from tilelang.ir.unfolding import Unfolding
 from tilelang.transform.channels import Acquire, Channel, ChannelOp, Publish, Release, Reserve, in_slot
 from tilelang.transform.context import Context
 
@@ -81,7 +83,7 @@ class Fetch(ops.TileOp):
     """
 
     names = ("fetch",)
-    scalars = ("rank", "shares")
+    scalars = ("rank", "shares", "row", "column")
     is_collective = starts_accesses = ends_accesses = False
     channel: Ring
     window: Region
@@ -89,15 +91,16 @@ class Fetch(ops.TileOp):
     eviction_policy: str = ""
     rank: Expr = None
     shares: Expr = None
+    unfolding: Unfolding | None = None
+    row: Expr = None
+    column: Expr = None
 
     def accesses(self) -> list[Access]:
         return [self.window.read(asynchronous=True)]
 
     def copies(self) -> Any:
-        load, barrier = (
-            tma.TileLoad(self.window, self.tile, self.eviction_policy, self.span),
-            _pointer(self.channel.full),
-        )
+        parts, barrier = (self.window, self.tile, self.eviction_policy, self.span), _pointer(self.channel.full)
+        load = Im2colLoad(*parts, self.unfolding, self.row, self.column) if self.unfolding else tma.TileLoad(*parts)
         if self.rank is None:
             return load.to_copy(barrier)
         apart = [load.band(rank, PAIR).to_copy(barrier) for rank in range(PAIR)]

@@ -23,6 +23,7 @@ from tilelang.cuda.analysis.occupancy import Occupancy
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.arch import WARP, WARP_GROUP
+from tilelang.cuda.lower.im2col import Im2colLoad
 from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.memory.borrowing import borrow_shared_memory
 from tilelang.cuda.memory.budget import Budget, Option
@@ -217,8 +218,10 @@ class _Scheduler:
             self.context.decide(fill.span, "copy: TMA, joined with the tile's other parts")
             return None
         op = Fetch(ring, load.window, load.tile, load.eviction_policy, span=load.span)
+        if isinstance(load, Im2colLoad):
+            op, text = op.replace(unfolding=load.unfolding, row=load.row, column=load.column), ", in im2col mode"
         if pairing is not None and fill in pairing.fills:
-            op, text = op.replace(rank=pairing.rank, shares=pairing.shares), ", multicast to a pair of blocks"
+            op, text = op.replace(rank=pairing.rank, shares=pairing.shares), f"{text}, multicast to a pair of blocks"
         self.context.rely_on_alignment(self.kernel, load.window.buffer, 16 // dtypes.size(load.window.dtype))
         self.context.decide(load.span, f"copy: TMA from a producer warp, {self.kernel.stages[ring.full]} stages{text}")
         return op.to_stmt()

@@ -9,6 +9,7 @@ from tilelang.errors import ShapeError
 from tilelang.ir import nodes as ir
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.unfolding import Unfolding
 from tilelang.language import values
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse, user_span
@@ -39,29 +40,19 @@ def im2col(
     if not isinstance(img, Buffer) or img.ndim != 4 or len(axes) != 2 or len(tile.axes) > 2:
         raise refuse("T.im2col needs a whole NHWC tensor and a two-dim tile", error=ShapeError)
     rows, columns = (values.constant(tile.extents[axis], "The tile's shape") for axis in axes)
-    _, *sizes, channels = img.extents
-    taps, strides, dilations, pads = (
-        [
-            values.integer(item, "A size of T.im2col")
-            for item in (pair if isinstance(pair, tuple | list) else [pair] * 2)
-        ]
-        for pair in (kernel, stride, dilation, pad)
-    )
-    outputs = [(sizes[d] + 2 * pads[d] - dilations[d] * (taps[d] - 1) - 1) // strides[d] + 1 for d in range(2)]
+    pairs = (pair if isinstance(pair, tuple | list) else [pair] * 2 for pair in (kernel, stride, dilation, pad))
+    unfolding = Unfolding(*(tuple(values.integer(item, "A size of T.im2col") for item in pair) for pair in pairs))
     row_step, column_step = (builder.snapshot(values.integer(step, "A step"), "step") for step in (nhw_step, c_step))
     # Runs of this many columns stay within one tap, which lets them move as vectors.
-    run = math.gcd(columns, channels) if isinstance(channels, int) else 1
-    runs, runs_per_tap = columns // run, channels // run
+    run = math.gcd(columns, img.extents[3]) if isinstance(img.extents[3], int) else 1
+    runs = columns // run
 
-    def load(row: Expr, number: Expr, offset: Expr) -> Stmt:
-        image, *pixel = ir.unflatten(row_step * rows + row, [0, *outputs])
-        *tap, first = ir.unflatten(column_step * runs + number, [*taps, runs_per_tap])
-        place = [pixel[d] * strides[d] + tap[d] * dilations[d] - pads[d] for d in range(2)]
-        value = ir.load(img.var, [image, *place, first * run + offset])
-        value = ir.choose(tap[0] < taps[0], value, ir.const(0, ir.dtype_of(value)))
-        return ir.store(tile.buffer, tile.indices([row, number * run + offset], axes), value, span)
+    def load(row: Expr, column: Expr) -> Stmt:
+        value = unfolding.element(img.var, row_step * rows + row, column_step * runs + column // run, column % run, run)
+        return ir.store(tile.buffer, tile.indices([row, column], axes), value, span)
 
-    builder.emit(parallel((rows, runs, run), load, span))
+    # A note cannot hold run-time values, as passes would not see them.
+    builder.emit(parallel((rows, columns), load, span, im2col=unfolding.is_static and unfolding))
 
 
 c2d_im2col = im2col
