@@ -340,3 +340,32 @@ def test_a_fragments_safe_value_does_not_reach_back_through_shared_memory(on):
             T.copy(held, Y)
 
     assert on.compile(main, -1)(on.zeros(50) + 1).tolist() == [1] * 50 + [0] * 14
+
+
+@pytest.mark.parametrize("fields", [1, 3])
+def test_a_small_access_does_not_widen_a_loop_of_single_ones(on, fields):
+    @T.prim_func
+    def main(X: T.Tensor((64, 8, 5), "float16"), Bias: T.Tensor((8,), "float16"), rows: T.int32):
+        with T.Kernel(1, threads=128):
+            for item in T.Parallel(rows * 8):
+                for field in list(range(fields)):
+                    X[item // 8, item % 8, field] = Bias[item % 8]
+
+    x, bias = torch.zeros(64, 8, 5, dtype=torch.float16, device=on.device), on.randint(0, 9, 8).half()
+    kernel = on.compile(main)
+    kernel(x, bias, 16)
+    assert torch.equal(x[:16, :, :fields], bias[:, None].expand(16, 8, fields)) and not x[16:].any()
+    assert "Bias[tid & 7]" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(("gathers", "is_wide"), [(2, True), (12, False)])
+def test_a_loop_is_widened_if_a_fair_part_of_its_accesses_gain(on, gathers, is_wide):
+    @T.prim_func
+    def main(X: T.Tensor((1024, 13), "float32"), Y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Y[i] = sum(X[i, k] for k in range(gathers))
+
+    kernel, x = on.compile(main, -1), on.randint(0, 9, 1024, 13).float()
+    assert torch.equal(kernel(x), x[:, :gathers].sum(1))
+    assert ("`Y`: 16-byte" in kernel.explain()) == is_wide

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -176,6 +176,8 @@ class Contiguity:
             is_risky = any(sweep.is_tested and sweep.access.is_write for sweep in along)
             best = max(1 if is_risky and sweep.is_tested else sweep.width for sweep in along)
             width = int(min(best, *(sweep.most for sweep in along), limit))
+            if not _is_worth_widening(nests, dim, [sweep for sweep, _ in found if sweep.dim == dim]):
+                width = 1
             vectors[dim] = 1 << (width.bit_length() - 1)
         return vectors
 
@@ -195,16 +197,15 @@ class Contiguity:
 
     def _sweeps(self, nest: Nest) -> Iterator[_Sweep]:
         computed, written = walk.defined_variables(nest.body), effects_of(nest.body).writes
+        extents = _usual_extents(nest)
         for access in sorted(effects_of(nest.body).accesses, key=lambda access: not access.is_write):
             if ir.space_of(access.buffer) not in (ir.GLOBAL, ir.SHARED) or not access.indices:
                 continue
-            used, bits = walk.variables(*access.indices), dtypes.bits(ir.dtype_of(access.buffer))
-            if used & computed or expression_effects(*access.indices).reads & written:
-                used = set(nest.vars)  # Such as a gathered row's number.
-            extents = [ir.static(extent) or 1024 for extent in nest.extents]
-            volume = math.prod(extent for var, extent in zip(nest.vars, extents, strict=True) if var in used)
+            volume, bits = _volume(access.indices, extents), dtypes.bits(ir.dtype_of(access.buffer))
+            if walk.variables(*access.indices) & computed or expression_effects(*access.indices).reads & written:
+                volume = math.prod(extents.values())  # Such as a gathered row's number.
             for dim, var in enumerate(nest.vars):
-                found = self._piecewise_step(access, var, extents[dim])
+                found = self._piecewise_step(access, var, extents[var])
                 if found is None or abs(found[1]) > MAX_STEP:
                     continue
                 base, step, extent = found
@@ -222,6 +223,38 @@ class Contiguity:
                 is_stored = access.is_write and ir.space_of(access.buffer) == ir.GLOBAL
                 most = lanes if access.atomic else max(lanes, VECTOR_BYTES * (8 if is_stored else 16) // (bits * size))
                 yield _Sweep(dim, lanes, most, volume, access, is_tested)
+
+
+def _usual_extents(nest: Nest) -> dict[Expr, int]:
+    return {var: ir.static(extent) or 1024 for var, extent in zip(nest.vars, nest.extents, strict=True)}
+
+
+def _volume(indices: Sequence[Expr], extents: Mapping[Expr, int]) -> int:
+    """About how many elements these indices reach, as the variables run over their extents."""
+
+    def values(expr: Expr) -> int:
+        if type(expr) in (ir.FloorDiv, ir.FloorMod) and (divisor := ir.static(expr.b)) and divisor > 0:
+            return min(values(expr.a), divisor) if type(expr) is ir.FloorMod else -(-values(expr.a) // divisor)
+        return extents.get(expr, 1) if type(expr) is ir.Var else math.prod(map(values, walk.operands(expr)))
+
+    iterations = math.prod(extents.get(var, 1) for var in walk.variables(*indices))
+    return min(iterations, math.prod(map(values, indices)))
+
+
+def _is_worth_widening(nests: Sequence[Nest], dim: int, sweeps: Sequence[_Sweep]) -> bool:
+    """Whether the sweeps are a fair part of what moves along `dim`.
+
+    The other accesses stay single. In a wider loop they lie further apart in a warp, and may occupy fewer threads.
+    """
+    swept = {(sweep.access.buffer, *sweep.access.indices) for sweep in sweeps if sweep.access.indices}
+    single = sum(
+        _volume(access.indices, _usual_extents(nest))
+        for nest in nests
+        for access in effects_of(nest.body).accesses
+        if ir.space_of(access.buffer) == ir.GLOBAL and access.indices and (access.buffer, *access.indices) not in swept
+        if nest.vars[dim] in walk.variables(*access.indices)
+    )
+    return 4 * sum(sweep.volume for sweep in sweeps) >= single
 
 
 def can_add_vectors(buffer: Buffer) -> bool:
