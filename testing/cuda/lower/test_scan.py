@@ -237,3 +237,20 @@ def test_a_dim_that_could_name_two_ranges_is_refused():
         def main(X: T.Tensor((2, 4, 8), "int32")):
             with T.Kernel(1):
                 T.cumsum(X[1, :, :], dim=1)
+
+
+def test_a_branch_on_the_thread_leaves_a_scan_in_registers(on):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), T.float32), Flag: T.Tensor((1,), T.int32), Y: T.Tensor((1024,), T.float32)):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((1024,), T.float32)
+            if T.get_thread_binding() < 32:
+                T.atomic_add(Flag[0], 1)
+            T.copy(X, x)
+            T.cumsum(x)
+            T.copy(x, Y)
+
+    kernel = on.compile(main, -1)
+    x, flag = torch.arange(1024.0, device=on.device), torch.zeros(1, dtype=torch.int32, device=on.device)
+    assert torch.equal(kernel(x, flag), x.cumsum(0))
+    assert '"x_scan")' not in kernel.get_kernel_source()

@@ -179,8 +179,14 @@ class _Scan:
         below, below_free, below_mode = values, list(self.free), None
         for kind, mode in levels_of(layout, self.op.dim, self.at.group):
             prefix, free = self.array("prefix"), list(self.free)
-            up += getattr(self, f"across_{kind}")(mode, prefix)
-            down.append(self.add_prefix(below, below_free, below_mode, prefix, is_exclusive and not down))
+            # A lowest prefix that includes its element frees that element's register.
+            is_inclusive = kind == "register" and not down and not is_exclusive
+            if kind == "register":
+                up += self.across_register(mode, prefix, is_inclusive)
+            else:
+                up += getattr(self, f"across_{kind}")(mode, prefix)
+            replaces = is_inclusive or (is_exclusive and not down)
+            down.append(self.add_prefix(below, below_free, below_mode, prefix, replaces))
             below, below_free, below_mode = prefix, free, mode if kind == "register" else None
         return up, down
 
@@ -195,7 +201,7 @@ class _Scan:
         inner, outer = [spanned] if spanned else [], [mode for mode in free if mode != spanned]
         return over_modes(outer, lambda register: over_modes(inner, partial(add, register), self.span), self.span)
 
-    def across_register(self, mode: Mode, prefix: Buffer) -> list[Stmt]:
+    def across_register(self, mode: Mode, prefix: Buffer, is_inclusive: bool) -> list[Stmt]:
         self.free.remove(mode)
         running = self.at.kernel.allocate("running", (1,), self.op.dst.dtype, ir.LOCAL)
         so_far = ir.load(running, [0])
@@ -203,7 +209,9 @@ class _Scan:
         def group(first: Expr) -> list[Stmt]:
             def step(place: Expr) -> list[Stmt]:
                 register = first + self.rank(place, mode) * mode.stride
-                return [self.set(prefix, register, so_far), self.append(running, 0, ir.load(self.totals, [register]))]
+                keep = self.set(prefix, register, so_far)
+                advance = self.append(running, 0, ir.load(self.totals, [register]))
+                return [advance, keep] if is_inclusive else [keep, advance]
 
             steps = unrolled(mode.size, step, self.span)
             return [self.set(running, 0, self.neutral), steps, self.set(self.totals, first, so_far)]
