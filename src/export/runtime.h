@@ -213,6 +213,13 @@ TL_HELPER int tl_encode_im2col(tl_tensor_map* map, int type, uint32_t rank, int6
                                   steps, 0, swizzle, 2, 0);
 }
 
+/* On Blackwell the driver may set bit 85 for a small tensor that is not dense, and transfers then fault now and then. */
+TL_HELPER void tl_mend(tl_tensor_map* map, int element_bytes, int rank, const int64_t* sizes) {
+  int64_t span = sizes[0] * element_bytes;
+  for (int dim = 1; dim < rank; ++dim) span += (sizes[dim] - 1) * sizes[rank + dim - 1];
+  if (span < 128 * 1024) map->words[1] &= ~((uint64_t)1 << 21);
+}
+
 TL_HELPER int tl_launch(const tl_function* f, const tl_loaded* loaded, int device, const int64_t* grid, void** arguments, void* stream) {
   tl_attribute attributes[2];
   tl_config config = {{0, 0, 0}, {(uint32_t)f->threads, 1, 1}, (uint32_t)f->shared_bytes, stream, attributes, 0};

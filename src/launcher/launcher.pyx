@@ -69,7 +69,8 @@ cdef class Loaded:
 cdef class Launcher:
     """Calls one variant of a kernel.
 
-    `module` has `device_type`, `entry_points()`, `current_device()`, `load(index)`, `fail(code)` and on a GPU `pin()`.
+    `module` has `device_type`, `entry_points()`, `current_device()`, `load(index)`, `fail(code)` and on a GPU `pin()`
+    and `has_faulty_tensor_maps`.
     When the arguments break this variant's assumptions, `other_variant(unaligned, overlapping)` gives one that fits.
     `for_device(index)`, if set, gives the launcher for that GPU's architecture.
     """
@@ -81,7 +82,7 @@ cdef class Launcher:
     cdef object module, other_variant
     cdef public object for_device
     cdef int slot_count, device_type
-    cdef bint allows_overlap, is_pinned
+    cdef bint allows_overlap, is_pinned, mends_maps
     cdef LaunchFunction launch
     cdef EncodeFunction encode
     cdef EncodeIm2colFunction encode_im2col
@@ -102,6 +103,7 @@ cdef class Launcher:
         self.launches = [Launch(entry, self.parameters) for entry in plan["launches"]]
         self.checks = [(Formula(entry["holds"]), entry["message"]) for entry in plan["checks"]]
         self.module, self.other_variant, self.device_type, self.loaded = module, other_variant, module.device_type, {}
+        self.mends_maps = getattr(module, "has_faulty_tensor_maps", False)
         launch, encode, *driver = module.entry_points()
         self.launch, self.encode = <LaunchFunction><uint64_t>launch, <EncodeFunction><uint64_t>encode
         self.encode_im2col = <EncodeIm2colFunction><uint64_t>driver[len(driver) - 1]
@@ -271,7 +273,7 @@ cdef class Launcher:
             if not runs[i]:
                 continue
             for item in launch.arguments:
-                if type(item) is TensorMap and not (<TensorMap>item).encode(self.encode, self.encode_im2col, slots):
+                if type(item) is TensorMap and not (<TensorMap>item).encode(self.encode, self.encode_im2col, self.mends_maps, slots):
                     unfit = (unfit or unaligned) | {(<TensorMap>item).parameter.position}
         if unfit is not None or overlapping:
             unfit = unfit or unaligned

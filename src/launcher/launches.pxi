@@ -7,7 +7,7 @@ cdef class TensorMap:
 
     cdef Parameter parameter
     cdef list sizes
-    cdef int rank, type, swizzle
+    cdef int rank, type, swizzle, element_bytes
     cdef uint32_t box[5]
     cdef uint32_t steps[5]
     cdef int lower[3]
@@ -21,7 +21,7 @@ cdef class TensorMap:
         self.parameter, self.rank = parameters[entry["parameter"]], len(entry["shape"])
         self.sizes = [Formula(formula) for formula in entry["shape"] + entry["strides"]]
         self.type, self.swizzle = TENSOR_MAP_TYPES[entry["dtype"]], TENSOR_MAP_SWIZZLES.index(entry["swizzle"])
-        self.is_im2col = "im2col" in entry
+        self.is_im2col, self.element_bytes = "im2col" in entry, getattr(torch, entry["dtype"]).itemsize
         for dim, size in enumerate(entry["box"]):
             self.box[dim] = size
         for dim in range(self.rank):
@@ -30,7 +30,7 @@ cdef class TensorMap:
             self.lower[dim], self.upper[dim] = entry["im2col"]["lower"][dim], entry["im2col"]["upper"][dim]
         self.encoded = <void*>((<uint64_t>&self.storage[0] + 63) & ~<uint64_t>63)
 
-    cdef bint encode(self, EncodeFunction encode, EncodeIm2colFunction encode_im2col, int64_t* slots) except -1:
+    cdef bint encode(self, EncodeFunction encode, EncodeIm2colFunction encode_im2col, bint mends, int64_t* slots) except -1:
         cdef uint64_t key[10]
         cdef int i
         key[0] = slots[self.parameter.slot]
@@ -45,7 +45,17 @@ cdef class TensorMap:
             else:
                 self.is_encoded = not encode(self.encoded, self.type, self.rank, <void*>key[0], key + 1,
                                              key + 1 + self.rank, self.box, self.steps, 0, self.swizzle, 2, 0)
+            if mends and self.span() < 128 * 1024:
+                (<uint64_t*>self.encoded)[1] &= ~(<uint64_t>1 << 21)
         return self.is_encoded
+
+    cdef uint64_t span(self) noexcept:
+        """The bytes from the tensor's first to its last."""
+        cdef uint64_t total = self.key[1] * self.element_bytes
+        cdef int dim
+        for dim in range(1, self.rank):
+            total += (self.key[1 + dim] - 1) * self.key[self.rank + dim]
+        return total
 
 
 @cython.final

@@ -8,6 +8,10 @@ int (*encode)(void*, int, uint32_t, void*, const void*, const void*, const void*
 int (*encode_im2col)(void*, int, uint32_t, void*, const void*, const void*, const void*, const void*, uint32_t, uint32_t,
                      const void*, int, int, int, int);
 int capability = 90, allocations;
+/* As a faulty driver may, this one can set bit 85 of each descriptor. A launch counts those that still have it. */
+int marks_maps, marked_maps;
+static uint64_t* maps[8];
+static int map_count;
 
 int cuGetErrorString(int error, const char** text) { return *text = error ? "a driver's error" : "no error", 0; }
 int cuCtxGetDevice(int* device) { return *device = 0; }
@@ -25,6 +29,7 @@ int cuFuncGetAttribute(int* value) { return *value = 255, 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return *blocks = 1, 0; }
 int cuOccupancyMaxActiveClusters(int* clusters) { return *clusters = 1, 0; }
 int cuLaunchKernelEx(const void* config, void* kernel, void** arguments, void** extra) {
+  for (; map_count; maps[map_count][1] &= ~(1 << 21)) marked_maps += maps[--map_count][1] >> 21 & 1;
   return launch(config, kernel, arguments, extra);
 }
 int cuTensorMapEncodeIm2col(void* map, int type, uint32_t rank, void* address, const void* shape, const void* strides,
@@ -35,5 +40,7 @@ int cuTensorMapEncodeIm2col(void* map, int type, uint32_t rank, void* address, c
 }
 int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, const void* shape, const void* strides,
                            const void* box, const void* steps, int interleave, int swizzle, int promotion, int fill) {
-  return encode(map, type, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill);
+  const int error = encode(map, type, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill);
+  if (!error && marks_maps) (maps[map_count++] = map)[1] |= 1 << 21;
+  return error;
 }

@@ -1,6 +1,7 @@
 """An exported C file checks and launches as the launcher does."""
 
 import ctypes
+import itertools
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import tilelang.language as T
 from tilelang.__main__ import main
 from tilelang.cuda.codegen import simulator
 from tilelang.jit import export
+from tilelang.runtime._launcher import Launcher
+from tilelang.runtime.gpu import GpuModule
 
 CALLER = r"""
 #include <cstdio>
@@ -135,6 +138,35 @@ def test_the_c_file_drives_the_simulator_through_a_stand_in_driver(tmp_path):
     ctypes.c_int.in_dll(library, "capability").value = 86
     assert call(memory.data_ptr()) == "The kernel was not exported for this GPU's architecture"
     assert not c.any() and ctypes.c_int.in_dll(library, "allocations").value == 0
+
+
+@pytest.mark.parametrize(("arch", "capability"), [("sm_90a", 90), ("sm_100", 100), ("sm_121", 121)])
+def test_the_descriptors_of_small_tensors_are_mended_on_blackwell(tmp_path, arch, capability):
+    kernel = tilelang.compile(product(), target=f"sim -arch={arch}")
+    kernel.export(tmp_path / "product.tlk"), kernel.export_c(tmp_path / "product")
+    library, (variant, *_) = with_stand_in_driver(tmp_path)
+    for name, value in ("capability", capability), ("marks_maps", 1):
+        ctypes.c_int.in_dll(library, name).value = value
+    module = simulator.SimulatedModule(simulator.compile_source(variant.source, variant.plan), variant.plan, ())
+    module.has_faulty_tensor_maps = GpuModule(variant.image, variant.plan, variant.arch).has_faulty_tensor_maps
+    entries = library.cuLaunchKernelEx, library.cuTensorMapEncodeTiled, library.cuTensorMapEncodeIm2col
+    module.entry_points = lambda: [ctypes.cast(entry, ctypes.c_void_p).value for entry in entries]
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    library.product.argtypes = [pointer, pointer, ctypes.c_float, pointer, size, size, pointer]
+
+    def from_c(a, b, scale, c):
+        assert library.product(a.data_ptr(), b.data_ptr(), scale, c.data_ptr(), *a.shape, None) == 0
+
+    # With k = 1024, B has exactly 128 KiB.
+    for call, (k, large) in itertools.product(
+        [from_c, Launcher(variant.plan, [], module, None)], [(1016, 0), (1024, 1)]
+    ):
+        a, b, c = torch.randint(-2, 3, (8, k)).half(), torch.randint(-2, 3, (k, 64)).half(), torch.zeros(8, 64)
+        (marked := ctypes.c_int.in_dll(library, "marked_maps")).value = 0
+        call(a, b, 0.5, c)
+        maps = sum(isinstance(item, dict) for item in variant.plan["launches"][0]["arguments"])
+        assert maps >= 2 and marked.value == (maps if capability == 90 else large)
+        assert torch.equal(c, a.float() @ b.float() * 0.5)
 
 
 def test_a_sum_that_the_compiler_splits_gets_its_workspace(tmp_path):

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tilelang.jit.export import Exported, ExportedVariant
-from tilelang.runtime.gpu import TENSOR_MAP_SWIZZLES, TENSOR_MAP_TYPES, capabilities_of
+from tilelang.runtime.gpu import TENSOR_MAP_SWIZZLES, TENSOR_MAP_TYPES, capabilities_of, has_faulty_tensor_maps
 from tilelang.runtime.paths import NATIVE_SOURCES
 from tilelang.runtime.signature import storage_of
 
@@ -189,7 +191,8 @@ const char* {self.name}_error(int code) {{
             condition = f"!{_overlap(a, b)}" + (f" || ({_coincidence(a, b)})" if may_coincide else "")
             body.append(self.require(condition, f"`{a['name']}` and `{b['name']}` must not overlap"))
         names = list(dict.fromkeys(launch["name"] for launch in plan["launches"]))
-        launches = (_launch(item, f"{number}_{names.index(item['name'])}", plan) for item in plan["launches"])
+        arch = self.exported.variants[number].arch
+        launches = (_launch(item, f"{number}_{names.index(item['name'])}", plan, arch) for item in plan["launches"])
         # A first round only checks, so that a bad launch stops the call before any.
         body.append(f"for (int launches = {int(len(plan['launches']) == 1)}; launches < 2; ++launches) {{")
         body += [*_indented([line for lines in launches for line in lines]), "}", "return 0;"]
@@ -274,7 +277,7 @@ def _coincidence(a: dict[str, Any], b: dict[str, Any]) -> str:
     return " && ".join([f"s[{a['slot']}] == s[{b['slot']}]", *equal])
 
 
-def _tensor_map(item: dict[str, Any], n: int, slot: int) -> Iterator[str]:
+def _tensor_map(item: dict[str, Any], n: int, slot: int, arch: str) -> Iterator[str]:
     dtype, swizzle = TENSOR_MAP_TYPES[item["dtype"]], TENSOR_MAP_SWIZZLES.index(item["swizzle"])
     function = "tl_encode"
     arguments = f"&map{n}, {dtype}, {len(item['shape'])}, s[{slot}], sizes{n}, box{n}, {swizzle}"
@@ -287,15 +290,17 @@ def _tensor_map(item: dict[str, Any], n: int, slot: int) -> Iterator[str]:
             yield f"const {kind} {name}{n}[] = {{{', '.join(map(str, item['im2col'][name]))}}};"
     yield f"const int fits{n} = {function}({arguments});"
     yield f"TL_REQUIRE(fits{n}, TL_UNFIT);"
+    if has_faulty_tensor_maps(arch):
+        yield f"tl_mend(&map{n}, {getattr(torch, item['dtype']).itemsize}, {len(item['shape'])}, sizes{n});"
 
 
-def _launch(launch: dict[str, Any], function: str, plan: dict[str, Any]) -> Iterator[str]:
+def _launch(launch: dict[str, Any], function: str, plan: dict[str, Any], arch: str) -> Iterator[str]:
     yield from (f"s[{slot}] = {value};" for slot, value in launch["constants"])
     body, arguments = [f"TL_REQUIRE(tl_is_valid_grid(&tl_function_{function}, grid), TL_BAD_GRID);"], []
     for n, item in enumerate(launch["arguments"]):
         arguments.append(f"&map{n}" if isinstance(item, dict) else f"s + {item}")
         if isinstance(item, dict):
-            body += _tensor_map(item, n, plan["parameters"][item["parameter"]]["slot"])
+            body += _tensor_map(item, n, plan["parameters"][item["parameter"]]["slot"], arch)
     body += [
         f"void* arguments[] = {{{', '.join(arguments) or 0}}};",
         f"TL_TRY(tl_load(&tl_function_{function}, &tl_loaded_{function}, device));",

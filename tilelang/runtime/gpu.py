@@ -59,6 +59,15 @@ def runs_on(arch: str, capability: tuple[int, int]) -> bool:
     return 10 * capability[0] + capability[1] in capabilities_of(arch)
 
 
+def has_faulty_tensor_maps(arch: str) -> bool:
+    """Whether bit 85 must be cleared in the TMA descriptor of a tensor that spans less than 128 KiB.
+
+    On Blackwell the driver may set it for such a tensor that is not dense, and transfers then fault now and then. See
+    the known issues of NVIDIA's driver 595.71.05. The version that a driver reports does not tell whether it is mended.
+    """
+    return 100 <= capabilities_of(arch).start < 130
+
+
 def _within_reach(ptx: bytes) -> bytes:
     """NVRTC labels PTX with its own version, which an older driver of that major version would refuse unread.
 
@@ -85,6 +94,7 @@ class GpuModule:
 
     def __init__(self, image: bytes, plan: dict[str, Any], arch: str) -> None:
         self.image, self.plan, self.arch = image, plan, arch
+        self.has_faulty_tensor_maps = has_faulty_tensor_maps(arch)
         self._library: Any = None
 
     def entry_points(self) -> list[int]:
