@@ -78,3 +78,79 @@ def test_a_product_of_constants_fits_or_is_a_hash(on):
     with pytest.raises(LanguageError, match="does not fit in int32"):
         kernel_of(too_large, 1)
     assert on.compile(kernel_of(hashed, 1), -1)(on.zeros(4, dtype=torch.int32)).tolist() == [4] * 4
+
+
+@pytest.mark.parametrize(
+    "value", [lambda: T.int32(2**31 - 1) + 1, lambda: -2 - T.int32(2**31 - 1), lambda: -T.int32(-(2**31))]
+)
+def test_a_sum_of_constants_that_overflows(value):
+    def body(X, Y, b):
+        Y[0] = value()
+
+    with pytest.raises(LanguageError, match="does not fit in int32"):
+        kernel_of(body, 1)
+
+
+def test_sums_of_constants_that_wrap(on):
+    def body(X, Y, b):
+        mixed = T.int32(3) * 0x2545F491
+        Y[0] = (mixed ^ (mixed >> 15)) + 0x7FFFFFFF
+        Y[1] = T.uint32(2**32 - 1) + T.uint32(3)
+        Y[2] = (T.int64(2**31 - 1) + 1) // 2
+        Y[3] = T.ceildiv(T.int32(2**31 - 1), 4)
+
+    mixed = 3 * 0x2545F491
+    expected = [(mixed ^ (mixed >> 15)) + 0x7FFFFFFF - 2**32, 2, 2**30, 2**29]
+    assert on.compile(kernel_of(body, 1), -1)(on.zeros(4, dtype=torch.int32)).tolist() == expected
+
+
+def by_block(X, Y, b):
+    Y[b] = X[b] // b
+
+
+def by_a_named_counter(X, Y, b):
+    for i in T.serial(40):
+        distance = i - 20
+        Y[b] += X[b] % distance
+
+
+def by_an_iteration(X, Y, b):
+    if b == 1:
+        for i in T.Parallel(4):
+            Y[i] = T.ceildiv(X[i], 3 - i)
+
+
+@pytest.mark.parametrize("body", [by_block, by_a_named_counter, by_an_iteration])
+def test_a_divisor_that_reaches_zero(on, body):
+    with pytest.raises(LanguageError, match="division by zero") as caught:
+        on.compile(kernel_of(body, 4))
+    assert "X[" in caught.value.location.text
+
+
+def test_a_division_by_the_counter_of_a_run_time_range(on):
+    @T.prim_func
+    def main(X: T.Tensor(T.dynamic("n"), T.int32)):
+        with T.Kernel(X.shape[0], threads=32) as b:
+            X[b] = X[b] // b
+
+    with pytest.raises(LanguageError, match="division by zero"):
+        on.compile(main)
+
+
+def test_divisions_that_avoid_zero(on):
+    def body(X, Y, b):
+        total = T.alloc_var(T.int32, init=12 // b if b > 0 else 0)
+        if b != 0 and 12 % b == 0:
+            total += 100
+        count = X[b]
+        for _ in T.serial(count):
+            total += 6 // b
+        for i in T.serial(b):
+            total += i // b
+        for i in T.serial(40):
+            if i == 2:
+                break
+            total += 2 // (2 - i)
+        Y[b] = total
+
+    assert on.compile(kernel_of(body, 4), -1)(on.tensor([0, 1, 1, 1], torch.int32)).tolist() == [3, 121, 112, 109]

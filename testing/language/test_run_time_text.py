@@ -3,6 +3,7 @@
 import json
 import logging
 import string
+import sys
 import warnings
 
 import pytest
@@ -73,6 +74,22 @@ def test_a_kernel_spells_no_key(form):
     with pytest.raises(LanguageError, match="got a run-time value") as caught:
         kernel_of(body)
     assert "X[0]" in caught.value.location.text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the columns of instructions")
+@pytest.mark.parametrize("form", range(3))
+def test_the_condition_of_an_assertion_is_no_message(form):
+    def body(X, Y):
+        T.device_assert(X[1] > 0, f"{X[1]}")
+        if form == 0:
+            assert X[1] < TABLE.get(f"k{X[0]}", 0), "too large"
+        elif form == 1:
+            T.device_assert(X[1] < look_up(str(X[0])), "too large")
+        else:
+            assert X[1] < KEYS[0](X[0]).count("3"), "too large"
+
+    with pytest.raises(LanguageError, match=r"text of `X\[0\]`"):
+        kernel_of(body)
 
 
 def test_a_size_and_a_tile_are_no_keys():

@@ -83,16 +83,19 @@ class Element(NamedTuple):
 def elements(*roots: Expr, tests: tuple[Expr, ...] = ()) -> Iterator[Element]:
     for expr in roots:
         load, pointer = (expr.args[0], ir.call_attrs(expr)) if ir.call_name(expr) == "address" else (expr, {})
-        kind, parts = type(load), operands(load)
-        if kind is ir.TensorLoad:
+        if type(load) is ir.TensorLoad:
             yield Element(load, pointer, tests)
-        if is_lazy(load):
-            yield from elements(parts[0], tests=tests)
-            outcomes = (ir.negate(parts[0]),) if kind is ir.Or else (parts[0], ir.negate(parts[0]))
-            for part, outcome in zip(parts[1:], outcomes, strict=False):
-                yield from elements(part, tests=(*tests, outcome))
-        else:
-            yield from elements(*parts, tests=tests)
+        for part, outcome in guarded_operands(load):
+            yield from elements(part, tests=(*tests, *outcome))
+
+
+def guarded_operands(expr: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
+    """Each operand, with the condition under which it is evaluated if it has one."""
+    parts = operands(expr)
+    if not is_lazy(expr):
+        return [(part, ()) for part in parts]
+    outcomes = (ir.negate(parts[0]),) if type(expr) is ir.Or else (parts[0], ir.negate(parts[0]))
+    return [(parts[0], ()), *((part, (outcome,)) for part, outcome in zip(parts[1:], outcomes, strict=False))]
 
 
 def is_lazy(expr: Expr) -> bool:

@@ -100,6 +100,8 @@ class Builder:
         """The element that each snapshot was loaded from, which can still serve as a tile's origin."""
         self.promotions: dict[int, tuple[Expr, Expr]] = {}
         """Arithmetic on narrow integers, and the same in int32. The key is an address, as constants hash by value."""
+        self.hashes: dict[int, Expr] = {}
+        """By address too, the constants that were folded from a product with a large odd one. Their sums wrap."""
         self.negative_names: set[Expr] = set()
         """The names of integers that were written with a minus sign."""
         self.preludes: list[str] = []

@@ -158,6 +158,8 @@ class _Rewriter(ast.NodeTransformer):
         self.parameters = {arg.arg for arg in ast.walk(tree.args) if isinstance(arg, ast.arg)}
         self.used_as_variables = syntax.used_as_variables(tree)
         self.takings: dict[ast.expr, ast.expr] = {}
+        self.asserted: set[ast.AST] = set()
+        """The parts of assertions' conditions. They keep their columns, which tell them from the message."""
         self.loops: list[str] = []
         self.temporaries: Iterator[str] = (f"_tl_{number}" for number in itertools.count())
 
@@ -167,6 +169,7 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(stmt, _UNTOUCHED):
                 result.append(stmt)
                 continue
+            self.asserted.update(part for condition in syntax.asserted(stmt) for part in ast.walk(condition))
             method = getattr(self, f"statement_{type(stmt).__name__}", None)
             if method is None:
                 raise self.unsupported(stmt, f"`{type(stmt).__name__.lower()}` statements")
@@ -319,6 +322,10 @@ class _Rewriter(ast.NodeTransformer):
     # Expressions
 
     def visit(self, node: ast.AST) -> Any:
+        new = self.rewritten(node)
+        return ast.copy_location(new, node) if node in self.asserted else new
+
+    def rewritten(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr):
             raise self.unsupported(node, "`yield`, `await` or `:=`")
         if (target := self.takings.pop(node, None)) is not None:  # type: ignore[call-overload]

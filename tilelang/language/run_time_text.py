@@ -13,9 +13,10 @@ import sys
 import traceback
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, islice, takewhile
 from types import FrameType
 
+from tilelang.language import syntax
 from tilelang.language.builder import active, is_program, package_of_frame, refuse
 
 _SHOWS = re.compile(r"\w*print|device_assert|warn(ing)?(_once)?|debug|info|error|critical|log")
@@ -53,20 +54,34 @@ def _shows(frame: FrameType) -> bool:
     if package_of_frame(frame) in _VIEWERS:
         return True
     text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)) if is_program(frame) else ""
-    return frame.f_lineno in _showing_lines(text.removeprefix("\ufeff"))
+    lines, conditions = _messages(text.removeprefix("\ufeff"))
+    return frame.f_lineno in lines and not any(_is_running(frame, part) for part in conditions.get(frame.f_lineno, ()))
+
+
+def _is_running(frame: FrameType, part: ast.expr) -> bool:
+    if sys.version_info < (3, 11):  # It records no columns.
+        return False
+    line, end_line, column, end_column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    if line is None or end_line is None or column is None or end_column is None:
+        return False
+    end = part.end_lineno or 0, part.end_col_offset or 0
+    return (part.lineno, part.col_offset) <= (line, column) and (end_line, end_column) <= end
 
 
 @lru_cache(maxsize=16)
-def _showing_lines(text: str) -> set[int]:
-    """The lines on which every statement is a message."""
+def _messages(text: str) -> tuple[set[int], dict[int, list[ast.expr]]]:
+    """The lines on which every statement is a message, and by line the conditions of assertions, which are none."""
     try:
         statements = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
     except SyntaxError:  # The file was edited, or is a cell with magics.
-        return set()
+        return set(), {}
     lines: dict[bool, set[int]] = {False: set(), True: set()}
+    conditions: dict[int, list[ast.expr]] = {}
     for stmt in statements:
+        for line in _own_lines(stmt) if (parts := syntax.asserted(stmt)) else ():
+            conditions.setdefault(line, []).extend(parts)
         lines[_is_message(stmt)].update(_own_lines(stmt))
-    return lines[True] - lines[False]
+    return lines[True] - lines[False], conditions
 
 
 def _is_message(stmt: ast.stmt) -> bool:

@@ -69,3 +69,11 @@ def free_names(function: ast.FunctionDef) -> set[str]:
     own = {node.arg for node in nodes if isinstance(node, ast.arg)}
     own |= {name.id for name in names if not isinstance(name.ctx, ast.Load)}
     return {name.id for name in names} - (own - outer_names(function))
+
+
+def asserted(stmt: ast.stmt) -> list[ast.expr]:
+    """The condition, if this is an assertion."""
+    call = stmt.value if isinstance(stmt, ast.Expr) else None
+    if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("device_assert"):
+        return call.args[:1] or [word.value for word in call.keywords if word.arg == "condition"]
+    return [stmt.test] if isinstance(stmt, ast.Assert) else []

@@ -211,6 +211,7 @@ _ROUNDED = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _PROMOTED_TYPES = ("int8", "uint8", "int16", "uint16")
 _GROWING = ("add", "sub", "mul", "lshift")  # The result may need more bits than the operands have.
 _MODULAR = ("add", "sub", "mul", "and_", "or_", "xor")  # The result's low bits depend only on the operands' low bits.
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "lshift": 0, "rshift": 0}
 
 
@@ -231,18 +232,22 @@ def binary(name: str, a: Any, b: Any) -> Expr:
     a, b = _bitwise_operands(name, a, b) if name in _BITWISE else unify(a, b)
     if ir.dtype_of(a) in _PROMOTED_TYPES:
         return _promoting(name, a, b)
-    if name == "mul" and type(a) is type(b) is ir.IntImm and ir.dtype_of(a) in INDEX_TYPES:
-        _require_product_fits(a, b)
+    if type(a) is type(b) is ir.IntImm and ir.dtype_of(a) in INDEX_TYPES:
+        return _of_signed_constants(name, a, b)
     return _in_own_type(name, a, b)
 
 
-def _require_product_fits(a: Expr, b: Expr) -> None:
-    """One with a large odd factor is a hash, and wraps."""
-    kind, (least, most) = ir.dtype_of(a), dtypes.limits(ir.dtype_of(a))
-    is_hash = any(side.value % 2 and abs(side.value) >= 2 ** (dtypes.bits(kind) // 2) for side in (a, b))
-    if not is_hash and not least <= a.value * b.value <= most:
-        hint = "Convert a factor to a wider type, or to an unsigned one where it should wrap."
-        raise refuse(f"{a.value} * {b.value} does not fit in {kind}", hint)
+def _of_signed_constants(name: str, a: Expr, b: Expr) -> Expr:
+    """A product with a large odd factor is a hash, and wraps, as does what builds on it. Anything else must fit."""
+    kind, result, builder = ir.dtype_of(a), _in_own_type(name, a, b), active()
+    hashes = {} if builder is None else builder.hashes
+    is_hash = name == "mul" and any(x.value % 2 and abs(x.value) >= 2 ** (dtypes.bits(kind) // 2) for x in (a, b))
+    if is_hash or a.__chandle__() in hashes or b.__chandle__() in hashes:
+        hashes[result.__chandle__()] = result
+    elif name in _SIGNS and result.value != getattr(operator, name)(a.value, b.value):
+        hint = "Convert an operand to a wider type, or to an unsigned one where it should wrap."
+        raise refuse(f"{a.value} {_SIGNS[name]} {b.value} does not fit in {kind}", hint)
+    return result
 
 
 def _promoting(name: str, a: Expr, b: Expr) -> Expr:
@@ -356,10 +361,10 @@ def _fold(name: str, a: Any, b: Any, kind: str) -> Expr:
 @vectors.lanewise
 def negative(value: Expr) -> Expr:
     kind = ir.dtype_of(value)
-    if type(value) in (ir.IntImm, ir.FloatImm) and kind != "bool":
-        return ir.const(-value.value, kind)
     if kind in ("int32", "int64"):  # Not `0 - value`, so that an index shows how it was written.
         return binary("mul", value, ir.const(-1, kind))
+    if type(value) in (ir.IntImm, ir.FloatImm) and kind != "bool":
+        return ir.const(-value.value, kind)
     return ir.pure("neg", [value], kind) if dtypes.is_float(kind) else binary("sub", ir.const(0, kind), value)
 
 

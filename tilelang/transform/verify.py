@@ -15,6 +15,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Stmt
 from tilelang.ir.region import Access
 from tilelang.transform.check_bounds import check_bounds
+from tilelang.transform.check_divisions import check_divisions
 from tilelang.transform.check_races import check_blocks, check_races
 from tilelang.transform.empty_work import is_empty
 from tilelang.transform.witnesses import Scope, Site, sites_in
@@ -27,6 +28,7 @@ def verify(kernel: Kernel, context: Any) -> None:
             message = f"`{access.buffer.name}` belongs to another T.Kernel"
             raise LanguageError(message, ir.location_of(stmt), "Pass data between launches through T.alloc_global.")
     check_bounds(kernel, accesses)
+    check_divisions(kernel)
     if not context.config.get(PassConfigKey.TL_DISABLE_DATA_RACE_CHECK):
         check_races(kernel, accesses)
         check_blocks(kernel, accesses)

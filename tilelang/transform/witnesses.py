@@ -49,19 +49,24 @@ class Site(NamedTuple):
     scope: Scope
 
 
-def sites_in(body: Stmt, scope: Scope | None = None) -> Iterator[Site]:
+def sites_in(body: Stmt, outer: Scope | None = None) -> Iterator[Site]:
     """Every access by index or by region, in program order."""
-    scope = scope or Scope()
-    for stmt in ir.statements(body):
+    for stmt, scope in statements_in(body, outer or Scope()):
         for load, pointer, tests in walk.elements(*walk.own_expressions(stmt)):
             mode, indices = pointer.get("mode", "r"), ir.items(load.indices)
             access = Access(load.source, mode != "r", None, indices, mode == "atomic", by_pointer=bool(pointer))
             yield Site(stmt, access, scope.under(*tests))
-        kind, op, scopes = type(stmt), ops.tile_op(stmt), [scope]
+        op = ops.tile_op(stmt)
         yield from (Site(stmt, access, scope) for access in (op.accesses() if op else ()))
-        if kind is ir.BufferStore:
+        if type(stmt) is ir.BufferStore:
             yield Site(stmt, Access(stmt.buffer, True, indices=ir.items(stmt.indices)), scope)
-        elif kind is ir.Bind:
+
+
+def statements_in(body: Stmt, scope: Scope) -> Iterator[tuple[Stmt, Scope]]:
+    for stmt in ir.statements(body):
+        yield stmt, scope
+        kind, scopes = type(stmt), [scope]
+        if kind is ir.Bind:
             scope.bindings[stmt.var] = stmt.value
         elif kind is ir.IfThenElse:
             scopes = [scope.under(stmt.condition), scope.under(ir.negate(stmt.condition))]
@@ -69,7 +74,7 @@ def sites_in(body: Stmt, scope: Scope | None = None) -> Iterator[Site]:
             inner = Scope((*scope.loops, stmt), scope.conditions, scope.bindings)
             scopes = [inner.under(None) if kind is ir.While or walk.leaves_early(stmt.body) else inner]
         for child, inner in zip(walk.children(stmt), scopes, strict=False):
-            yield from sites_in(child, inner)
+            yield from statements_in(child, inner)
         if walk.leaves_early(stmt) and all(condition is not None for condition in scope.conditions):
             scope = scope.under(None)
 
