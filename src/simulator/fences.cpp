@@ -31,6 +31,7 @@ void synchronise_at(const char* at, bool writes) {
 }
 
 void show_to_foreign_code(Address pointer) {
+  if (!pointer.name) note_unseen_writes(pointer.low);
   if (!pointer.name) self().clock.horizon = machine->global.foreign_epoch = start_epoch();
 }
 

@@ -66,6 +66,7 @@ struct Copy {
   char bytes[16];
   int size, line;
   Origin garbage;
+  Sound sound;
 };
 
 struct Fence {
@@ -107,6 +108,23 @@ struct Iterations {
   std::unordered_map<uint64_t, std::array<Byte, 16>> chunks;
 };
 
+// The buffers that the running call of a CUDA function has pointers into.
+struct Loans {
+  struct Loan {
+    Address buffer;
+    bool is_writable;
+  };
+  std::vector<Loan> all;
+  std::vector<uint64_t> numbers;  // That the function was given, or has loaded, and may use as addresses.
+  int line = 0;
+};
+
+// The elements along a scan's dim, as far as their threads have come.
+struct Row {
+  std::vector<char> bytes, is_known, is_garbage;
+  int64_t known = 0;
+};
+
 struct Thread : Registers {
   Fibre fibre;
   Block* block;
@@ -121,6 +139,8 @@ struct Thread : Registers {
   const char *pointed_low = nullptr, *pointed_high = nullptr;  // The array that it last took a pointer to.
   QueuedLoad load;
   Iterations iterations;
+  std::map<int, int64_t> offered;  // By line, how many elements it has shown to the check of a scan's function.
+  Loans loans;
   std::map<std::pair<uint32_t, int>, uint32_t> overtaken_loads;  // By step and line, the later step at which each ended.
   Clock fenced, observed;  // What its last fence released, and what its atomics have met for its next to acquire.
   uint32_t spins = 0;
@@ -175,6 +195,7 @@ struct Block {
   std::vector<Warp> warps;
   Barrier barriers[16];
   std::map<int, Mbarrier> mbarriers;
+  std::map<std::array<int64_t, 3>, Row> rows;  // By line, turn and number.
 };
 
 struct Cluster {
@@ -228,6 +249,7 @@ struct Machine {
   GlobalMemory global;
   std::vector<int> origin_lines;
   bool checks_races = true;
+  bool is_trying = false, has_overflowed = false;  // While a scan's function is tried on other groupings.
   EarlyRead early_read;
   std::deque<Thread*> ready;
   std::vector<Thread*> spinning;
@@ -254,12 +276,15 @@ bool is_ordered(const Event& earlier, const Actor& actor);
 Block& block_of_cluster(int rank);
 void check_bounds(const Address& address, int bytes, const char* verb);
 Origin note_read(Block& block, int offset, int bytes, const Actor& actor);
-void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind = Write::plain, bool is_unchanged = false, Origin garbage = 0);
+void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind = Write::plain, bool is_unchanged = false, Origin garbage = 0,
+                Sound sound = 0);
+Sound sound_in_shared(Block& block, int offset, int bytes);
 void check_loads_ended(Block& block, int offset, int bytes, const Actor& engine, bool needs_fence);
 
 enum class Read { plain, atomic, unrecorded };
 void note_initialised(const char* at, int bytes);
-bool is_uninitialised(const char* at, int bytes);
+void note_unseen_writes(const char* at);
+Sound sound_in_global(const char* at, int bytes);
 void note_global_read(const char* at, int bytes, const Actor& actor, int alias = 0, Read kind = Read::plain);
 void note_global_write(const char* at, const void* value, int bytes, const Actor& actor, int alias, Write kind);
 bool may_be_written(const char* at);
@@ -267,11 +292,11 @@ void note_in_iteration(const Address& address, int bytes, const void* stored = n
 uint32_t start_epoch();
 void synchronise_at(const char* element, bool writes);
 
+inline Sound all_of(int bytes) { return (1ul << bytes) - 1; }
 bool is_garbage(const void* data, int bytes);
-bool holds_garbage(const void* data, int bytes);
 bool may_hold_garbage(const void* registers, int bytes);
 Origin garbage_in_registers(const void* registers, int bytes, int element_bytes, int line);
-void mark_registers(void* registers, int bytes, Origin origin);
+void mark_registers(void* registers, int bytes, Origin origin, Sound sound = 0);
 Origin origin_at(int line);
 // A statement carries the garbage that it reads until it stores a value, which takes it.
 void carry_garbage(Origin origin);

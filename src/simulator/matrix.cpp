@@ -166,36 +166,45 @@ void load_matrices(void* to, Address row, int count, bool transposed) {
     uint16_t* to;
     uint16_t row[8];
     Origin garbage;
+    Sound sound;
   } offer{(uint16_t*)to, {}};
-  if (self().index % 32 < 8 * count) load(offer.row, row, 16);
+  if (self().index % 32 < 8 * count) offer.sound = load(offer.row, row, 16);
   offer.garbage = take_garbage(offer.row, 16);
   start_load(self(), to);
   whole_warp(&offer, "ldmatrix", [&] {
-    const Origin garbage = garbage_of_lanes<Offer>();
-    for (int lane = 0; lane < 32; ++lane) mark_registers(offer_of<Offer>(lane).to, 4 * count, garbage);
+    for (int lane = 0; lane < 32; ++lane) mark_registers(offer_of<Offer>(lane).to, 4 * count, 0);
     for (int lane = 0; lane < 32; ++lane)
       for (int i = 0; i < 2 * count; ++i) {
         const int r = lane / 4, c = lane % 4 * 2 + i % 2;
-        offer_of<Offer>(lane).to[i] = offer_of<Offer>(i / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
+        const Offer& source = offer_of<Offer>(i / 2 * 8 + (transposed ? c : r));
+        const int place = transposed ? r : c;
+        offer_of<Offer>(lane).to[i] = source.row[place];
+        if (source.garbage) mark_registers(offer_of<Offer>(lane).to + i, 2, source.garbage, source.sound >> 2 * place & 3);
       }
   });
 }
 
 void store_matrices(Address row, const void* from) {
-  read_registers(from, 16, 2);
+  const Sound sound = read_registers(from, 16, 2);
   struct Offer {
     const uint32_t* from;
     uint32_t row[4];
     Origin garbage;
+    Sound sound_from, sound_row;
   } offer{(const uint32_t*)from, {}, take_garbage(from, 16)};
+  offer.sound_from = offer.garbage ? sound : all_of(16);
   whole_warp(&offer, "stmatrix", [] {
     const Origin garbage = garbage_of_lanes<Offer>();
     for (int lane = 0; lane < 32; ++lane) offer_of<Offer>(lane).garbage = garbage;
     for (int lane = 0; lane < 32; ++lane)
-      for (int word = 0; word < 4; ++word) offer_of<Offer>(lane).row[word] = offer_of<Offer>(lane % 8 * 4 + word).from[lane / 8];
+      for (int word = 0; word < 4; ++word) {
+        const Offer& source = offer_of<Offer>(lane % 8 * 4 + word);
+        offer_of<Offer>(lane).row[word] = source.from[lane / 8];
+        offer_of<Offer>(lane).sound_row |= (source.sound_from >> lane / 8 * 4 & 15) << 4 * word;
+      }
   });
   carry_garbage(offer.garbage);
-  store(row, offer.row, 16);
+  store(row, offer.row, 16, Write::plain, offer.sound_row);
 }
 
 void mma(void* d, const void* a, const void* b, Element a_type, Element b_type) {

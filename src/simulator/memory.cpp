@@ -89,7 +89,7 @@ void land(const Copy& copy) {
   mark_in_flight(copy.to, copy.size, false);
   Actor actor = self().actor();
   actor.event.line = copy.line;
-  note_write(*self().block, copy.to.at - now->shared, copy.size, actor, Write::plain, false, copy.garbage);
+  note_write(*self().block, copy.to.at - now->shared, copy.size, actor, Write::plain, false, copy.garbage, copy.sound);
   memcpy(copy.to.at, copy.bytes, copy.size);
 }
 
@@ -125,7 +125,17 @@ Origin note_read(Block& block, int offset, int bytes, const Actor& actor) {
     read = actor.event, read.is_queued = !actor.is_engine;
     garbage = std::max(garbage, history.garbage);
   });
-  return garbage && holds_garbage(block.shared + offset, bytes) ? garbage : 0;
+  return garbage && sound_in_shared(block, offset, bytes) != all_of(bytes) ? garbage : 0;
+}
+
+Sound sound_in_shared(Block& block, int offset, int bytes) {
+  Sound sound = 0;
+  for (int i = 0, at = offset; i < bytes; ++i, ++at) {
+    const Chunk& chunk = block.shadow[at / 16];
+    const History& history = chunk.bytes ? chunk.bytes[at % 16] : chunk.whole;
+    sound |= Sound(!history.garbage || !is_garbage(block.shared + at, 1)) << i;
+  }
+  return sound;
 }
 
 // An arrival can overtake a load, unless a fence or a use of the loaded value lies between. The compiler's own
@@ -144,7 +154,7 @@ void check_loads_ended(Block& block, int offset, int bytes, const Actor& engine,
   });
 }
 
-void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind, bool is_unchanged, Origin garbage) {
+void note_write(Block& block, int offset, int bytes, const Actor& actor, Write kind, bool is_unchanged, Origin garbage, Sound sound) {
   const bool is_atomic = kind != Write::plain;
   const uint64_t time = actor.is_engine ? 0 : ++machine->time;
   if (EarlyRead& early = machine->early_read; early.block == &block && offset <= early.offset && early.offset < offset + bytes && !is_ordered(early.event, actor))
@@ -164,24 +174,33 @@ void note_write(Block& block, int offset, int bytes, const Actor& actor, Write k
     history.write = actor.event, history.written_at = time, history.is_atomic = is_atomic, history.is_nibble = kind == Write::nibble;
     history.garbage = garbage;
   });
+  for (; garbage && sound; sound &= sound - 1) for_histories(block, offset + __builtin_ctz(sound), 1, false, [](History& history, int) { history.garbage = 0; });
 }
 
-void load(void* to, Address from, int bytes) {
+Sound load(void* to, Address from, int bytes) {
   check_bounds(from, bytes, "read");
   self().last_read = from.at;
   if (self().iterations.depth) note_in_iteration(from, bytes);
-  if (from.name) carry_garbage(note_read(*self().block, from.at - now->shared, bytes, self().actor()));
-  else note_global_read(from.at, bytes, self().actor(), from.alias);
-  if (!from.name && is_uninitialised(from.at, bytes)) carry_garbage(origin_at(now->line));
+  Origin garbage = 0;
+  Sound sound = 0;
+  if (from.name) {
+    garbage = note_read(*self().block, from.at - now->shared, bytes, self().actor());
+    if (garbage) sound = sound_in_shared(*self().block, from.at - now->shared, bytes);
+  } else {
+    note_global_read(from.at, bytes, self().actor(), from.alias);
+    if ((sound = sound_in_global(from.at, bytes)) != all_of(bytes)) garbage = origin_at(now->line);
+  }
+  carry_garbage(garbage);
   memcpy(to, from.at, bytes);
+  return garbage && !now->looks_ahead ? sound : 0;
 }
 
-void store(Address to, const void* from, int bytes, Write kind) {
+void store(Address to, const void* from, int bytes, Write kind, Sound sound) {
   check_bounds(to, bytes, "write");
   const bool is_unchanged = !memcmp(to.at, from, bytes);
   if (kind == Write::atomic) synchronise_at(to.at, true);
   const Origin garbage = now->garbage | now->named_garbage ? take_garbage(from, bytes) : now->guess;
-  if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), kind, is_unchanged, garbage);
+  if (to.name) note_write(*self().block, to.at - now->shared, bytes, self().actor(), kind, is_unchanged, garbage, sound);
   else if (garbage) fail_on_garbage(garbage, "reaches global memory", now->line);
   else note_global_write(to.at, from, bytes, self().actor(), to.alias, kind);
   if (self().iterations.depth && kind == Write::plain) note_in_iteration(to, bytes, from);
@@ -191,20 +210,21 @@ void store(Address to, const void* from, int bytes, Write kind) {
   if (now->guess) make_garbage(to.at, bytes);
 }
 
-void store_in_block(Address to, const void* from, int bytes, int rank) {
+void store_in_block(Address to, const void* from, int bytes, int rank, Sound sound) {
   check_bounds(to, bytes, "write");
   Block& block = block_of_cluster(rank);
   if (!block.alive) fail("`%s` is written in a block that has already ended", to.name);
   remember_name(block, to);
-  note_write(block, to.at - now->shared, bytes, self().actor(), Write::plain, false, take_garbage(from, bytes));
+  note_write(block, to.at - now->shared, bytes, self().actor(), Write::plain, false, take_garbage(from, bytes), sound);
   memcpy(block.shared + (to.at - now->shared), from, bytes);
 }
 
 // An asynchronous copy may write at any time until its wait, so it counts as a write at both ends.
 void copy_async(Address to, Address from, int bytes, bool exists) {
   Copy copy{to, {}, bytes, now->line, now->guess};
-  if (exists) load(copy.bytes, from, bytes);
+  if (exists) copy.sound = load(copy.bytes, from, bytes);
   if (copy.garbage) make_garbage(copy.bytes, bytes);
+  else copy.garbage = now->garbage;
   const uint64_t poison[2] = {~0ul, ~0ul};
   store(to, poison, bytes);
   mark_in_flight(to, bytes, true);

@@ -14,7 +14,8 @@ struct OverflowSite {
 // The headers' own arithmetic wraps, as the instructions that it stands for do.
 bool is_reported(const OverflowSite* site) {
   const std::string_view file = site->file, kernel = "/kernel.cpp";
-  if (!machine->checks_races || now->garbage || file.size() < kernel.size() || file.substr(file.size() - kernel.size()) != kernel) return false;
+  machine->has_overflowed = true;
+  if (!machine->checks_races || machine->is_trying || now->garbage || file.size() < kernel.size() || file.substr(file.size() - kernel.size()) != kernel) return false;
   now->line = site->line;
   return true;
 }

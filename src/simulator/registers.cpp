@@ -36,13 +36,6 @@ bool is_garbage(const void* data, int bytes) {
   return true;
 }
 
-bool holds_garbage(const void* data, int bytes) {
-  const int unit = bytes <= 4 ? bytes : 2;
-  for (int i = 0; i < bytes; i += unit)
-    if (is_garbage((const char*)data + i, unit)) return true;
-  return false;
-}
-
 void make_garbage(void* data, int bytes) {
   for (int i = 0; i < bytes; ++i) ((uint8_t*)data)[i] = PATTERN[i % 2];
 }
@@ -60,7 +53,10 @@ bool may_hold_garbage(const void* registers, int bytes) {
   return any;
 }
 
-void mark_registers(void* registers, int bytes, Origin origin) { memset(shadow_of(registers), origin, bytes); }
+void mark_registers(void* registers, int bytes, Origin origin, Sound sound) {
+  memset(shadow_of(registers), origin, bytes);
+  for (; origin && sound; sound &= sound - 1) shadow_of(registers)[__builtin_ctz(sound)] = 0;
+}
 
 void carry_garbage(Origin origin) {
   if (!origin) return;
@@ -102,9 +98,14 @@ void point_at_registers(void* registers, int bytes, bool forgets_garbage) {
   thread.pointed_low = (const char*)registers, thread.pointed_high = thread.pointed_low + bytes;
 }
 
-void read_registers(const void* registers, int bytes, int unit) {
+Sound read_registers(const void* registers, int bytes, int unit) {
   use_register(registers);
-  if (is_own_register(registers)) carry_garbage(garbage_in_registers(registers, bytes, unit, now->line));
+  const Origin origin = is_own_register(registers) ? garbage_in_registers(registers, bytes, unit, now->line) : 0;
+  carry_garbage(origin);
+  Sound sound = 0;
+  for (int i = 0; origin && i < bytes; i += unit)
+    if (!garbage_in_registers((const char*)registers + i, unit, unit, now->line)) sound |= all_of(unit) << i;
+  return sound;
 }
 
 void finish_assignment(void* element, int bytes) {
@@ -115,10 +116,10 @@ void finish_assignment(void* element, int bytes) {
   mark_registers(element, bytes, origin);
 }
 
-void write_registers(void* registers, const void* from, int bytes) {
+void write_registers(void* registers, const void* from, int bytes, Sound sound) {
   memcpy(registers, from, bytes);
   const Origin origin = take_garbage(from, bytes);
-  if (is_own_register(registers)) mark_registers(registers, bytes, origin);
+  if (is_own_register(registers)) mark_registers(registers, bytes, origin, sound);
 }
 
 void watch_registers(Thread& thread) {
@@ -144,8 +145,7 @@ void finish_loads(Thread& thread) {
 
 void load_into_registers(void* registers, Address from, int bytes) {
   char word[32];
-  load(word, from, bytes);
-  write_registers(registers, word, bytes);
+  write_registers(registers, word, bytes, load(word, from, bytes));
   if (from.name) start_load(self(), registers);
 }
 

@@ -66,9 +66,11 @@ void check_fresh_load(Address from, int bytes) {
 }
 
 void hand_over(Address buffer) {
+  if (!buffer.name) note_unseen_writes(buffer.low);
   if (!buffer.name || !machine->checks_races) return;
   const auto initialise = [](History& history) {
     if (history.write.agent < 0) history.write = {self().agent, 0, now->line};  // Step 0 precedes everything.
+    history.garbage = 0;
   };
   for (int offset = buffer.low - now->shared; offset < buffer.high - now->shared; offset += 16) {
     Chunk& chunk = self().block->shadow[offset / 16];

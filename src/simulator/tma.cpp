@@ -173,7 +173,8 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
         check_loads_ended(*block, offset, 16, engine, done.is_of_ring);
         // A multicast reads once, but ends at each block's own barrier.
         if (inside) note_global_read(address, inside, engine, 0, mask & (mask - 1) ? Read::unrecorded : Read::plain);
-        note_write(*block, offset, 16, engine);
+        const Sound sound = (inside ? sound_in_global(address, inside) : 0) | (all_of(16) & ~all_of(inside));
+        note_write(*block, offset, 16, engine, Write::plain, false, sound == all_of(16) ? 0 : origin_at(line), sound);
         memset(block->shared + offset, 0, 16);
         if (inside) memcpy(block->shared + offset, address, inside);
       });
@@ -195,7 +196,7 @@ void tma_store(const TensorMap& opaque, Address from, const int* at, int rank, b
       if (!inside) return;
       const char* const chunk = now->shared + offset;
       const Origin garbage = note_read(*self().block, offset, 16, actor);
-      if (garbage && holds_garbage(chunk, inside)) fail_on_garbage(garbage, "reaches global memory", line);
+      if (garbage && sound_in_shared(*self().block, offset, inside) != all_of(inside)) fail_on_garbage(garbage, "reaches global memory", line);
       char value[16];
       memcpy(value, is_summed ? address : chunk, inside);
       if (is_summed) add_elements(value, chunk, inside, map.type);

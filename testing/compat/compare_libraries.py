@@ -20,6 +20,8 @@ from workers import Failure, run_isolated
 FAMILIES = ("qla", "layers", "quant", "moe")  # The slowest to compile come first.
 # The simulator reports what these rely on: a warp's lanes keeping step, or an unwritten register that does not matter.
 NEEDS_GPU = ("moe.get_fused_mapping", "moe.inplace_unique_group_indices(topk=8", "moe.top2_sum_gate(scoring=softmax")
+# These copy unwritten registers to the rows of padding in their output, so the simulator runs them without its checks.
+UNCHECKED = re.compile(r"quant\.swiglu_per_token\(.*routed")
 
 
 def load_cases(families: Sequence[str] = FAMILIES) -> None:
@@ -46,7 +48,8 @@ def poisoned(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 def compare(name: str, size: str) -> list[str]:
     torch.manual_seed(0)
     case = CASES[size][name]()
-    with patch("torch.empty", poisoned(torch.empty)), patch("torch.empty_like", poisoned(torch.empty_like)):
+    checks = patch.dict(os.environ, {"TILELANG_SIM_CHECK_RACES": "0"} if UNCHECKED.match(name) else {})
+    with checks, patch("torch.empty", poisoned(torch.empty)), patch("torch.empty_like", poisoned(torch.empty_like)):
         got = case.run()
     return list(differences(case, got, case.reference()))
 

@@ -87,7 +87,7 @@ _ROWS = {
     # Asynchronous work, as a program writes it and as the hardware has it
     "open_gemms gemm_started commit_gemms wait_gemms fence_operand commit_copy_group wait_copies": Effect.CONTROLS,
     "commit_stores wait_stores proxy_fence set_registers": Effect.CONTROLS,
-    "commit_copies fence_proxy_async keep_order keep_value look_ahead": Effect.MEMORY,
+    "commit_copies fence_proxy_async keep_order keep_value look_ahead check_monoid": Effect.MEMORY,
     "await_copies wgmma_fence wgmma_commit wgmma_wait wgmma_shared wgmma_registers pin_registers": Effect.CONTROLS,
     "tma_fetch tma_prefetch tma_store tma_store_commit tma_store_wait tma_store_wait_read": Effect.CONTROLS,
     "tma_fetch_im2col prefetch_tensor_map fence_global_proxy_async fence_mbarrier_init": Effect.CONTROLS,

@@ -209,6 +209,8 @@ class Combining(TileOp):
     combine: Expr = field(default=None, kw_only=True)
     """For the kind "custom", an expression of `combiner_operand`s. It is associative, but need not commute."""
     identity: Expr = field(default=None, kw_only=True)
+    field_types: tuple[str, ...] = field(default=(), kw_only=True)
+    """If the function is the program's own, the types that an element packs. The simulator then tests its laws."""
 
     @property
     def combiner(self) -> str:

@@ -135,9 +135,8 @@ class _Monoid:
         return result
 
     def emit(self, what: str, op: ops.Scan | ops.Reduce) -> None:
-        current().emit_collective(
-            what, lambda span: op.replace(combine=self.combine, identity=self.identity, span=span)
-        )
+        op = op.replace(combine=self.combine, identity=self.identity, field_types=tuple(self.kinds))
+        current().emit_collective(what, lambda span: op.replace(span=span))
 
     def gathered(self, sources: Sequence[Rows], shape: Sequence[int], what: str) -> Region:
         """A fragment of the packed elements. Past the edge of a tensor it holds the identity."""

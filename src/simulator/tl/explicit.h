@@ -12,8 +12,7 @@ inline void cluster_wait(TL_LINE) { sim::now->line = line, sim::cluster_wait(); 
 inline void fence_cluster() { sim::fence_proxy_async(); }
 template <int Bytes> void move_to_block(sim::Address to, sim::Address from, int rank) {
   char word[Bytes];
-  sim::load(word, from, Bytes);
-  sim::store_in_block(to, word, Bytes, rank);
+  sim::store_in_block(to, word, Bytes, rank, sim::load(word, from, Bytes));
 }
 template <int Bytes> void send_to_block(sim::Address to, sim::Address from, sim::Address barrier, int rank) {
   move_to_block<Bytes>(to, from, rank);

@@ -27,6 +27,11 @@ TL_VECTOR_TYPES(int, int) TL_VECTOR_TYPES(uint, unsigned) TL_VECTOR_TYPES(float,
 #define __log2f log2f
 #define __ldg(pointer) (*(pointer))
 
+namespace tl {
+inline int64_t to_foreign(int64_t number) { return sim::show_number(number), number; }
+inline uint64_t to_foreign(uint64_t number) { return sim::show_number(number), number; }
+}  // namespace tl
+
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - tl::sim::now->shared; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }

@@ -10,7 +10,8 @@
 #define TL_RESTRICT
 #define TL_LIBM(name) __builtin_##name
 #define TL_LINE int line = __builtin_LINE()
-#define __global__
+#define TL_UNWATCHED __attribute__((no_sanitize("kernel-address")))  // Its accesses are no CUDA function's.
+#define __global__ TL_UNWATCHED
 #define __device__
 #define __host__
 #define __noinline__
@@ -59,28 +60,34 @@ template <class T> void store(Pointer<T> to, T value) {
   if (sim::now->garbage) sim::make_garbage(&value, sizeof(T));
   sim::store(to, &value, sizeof(T));
 }
-template <class T> Pointer<T> hand_over(Pointer<T> pointer) { return sim::hand_over(pointer), pointer; }
+template <class T> struct Writable : Pointer<T> {};
+template <class T> Writable<T> hand_over(Pointer<T> pointer) { return sim::hand_over(pointer), Writable<T>{pointer}; }
 template <class T> T* hand_over(T* pointer) { return pointer; }
-template <class T> typename Mutable<T>::type* plain_pointer(Pointer<T> pointer) {
-  return sim::show_to_foreign_code(pointer), (typename Mutable<T>::type*)pointer.address.at;
+template <class T> typename Mutable<T>::type* plain_pointer(Pointer<T> pointer, const sim::Loan& loan = {}, bool is_writable = false) {
+  return sim::show_to_foreign_code(pointer), loan.start(pointer, is_writable), (typename Mutable<T>::type*)pointer.address.at;
 }
-template <class T> T* plain_pointer(T* pointer) { return pointer; }
-template <class T> T load_fresh(Pointer<T> from) { return sim::check_fresh_load(from, sizeof(T)), *(const T*)from.address.at; }
+template <class T> typename Mutable<T>::type* plain_pointer(Writable<T> pointer, const sim::Loan& loan = {}) { return plain_pointer<T>(pointer, loan, true); }
+template <class T> T* plain_pointer(T* pointer) {
+  sim::lend_registers(shows_garbage<T>);
+  return pointer;
+}
+template <class T> TL_UNWATCHED T load_fresh(Pointer<T> from) { return sim::check_fresh_load(from, sizeof(T)), *(const T*)from.address.at; }
 template <class T> void store_fresh(Pointer<T> to, T word) { sim::store(hand_over(to), &word, sizeof(T), sim::Write::atomic); }
 inline uint32_t shared_address(sim::Address pointer) { return uint32_t(pointer.at - sim::now->shared); }
 
-inline void read_bytes(void* to, sim::Address from, int bytes) { sim::load(to, from, bytes); }
-template <class T> void read_bytes(void* to, const T* from, int bytes) { sim::read_registers(from, bytes, sizeof(T)), __builtin_memcpy(to, from, bytes); }
-inline void write_bytes(sim::Address to, const void* from, int bytes) { sim::store(to, from, bytes); }
-inline void write_bytes(void* to, const void* from, int bytes) { sim::write_registers(to, from, bytes); }
+inline sim::Sound read_bytes(void* to, sim::Address from, int bytes) { return sim::load(to, from, bytes); }
+template <class T> sim::Sound read_bytes(void* to, const T* from, int bytes) {
+  return __builtin_memcpy(to, from, bytes), sim::read_registers(from, bytes, sizeof(T));
+}
+inline void write_bytes(sim::Address to, const void* from, int bytes, sim::Sound sound) { sim::store(to, from, bytes, sim::Write::plain, sound); }
+inline void write_bytes(void* to, const void* from, int bytes, sim::Sound sound) { sim::write_registers(to, from, bytes, sound); }
 
 namespace sim {
 template <class T> T nowhere() { return T{}; }
 }  // namespace sim
 template <int Bytes, class To, class From> void move(To to, From from, bool exists = true) {
   char word[Bytes] = {};
-  if (exists) read_bytes(word, from, Bytes);
-  write_bytes(to, word, Bytes);
+  write_bytes(to, word, Bytes, exists ? read_bytes(word, from, Bytes) : 0);
 }
 template <int Bytes, class To, class From> void move(To* to, Pointer<From> from, bool exists = true) {
   const char zeros[Bytes] = {};
@@ -109,6 +116,12 @@ template <Format F> void convert_pair(Narrow<F>* to, const float* from) {
   for (int i = 0; i < 2; ++i) {
     if (sim::is_watched(from + i)) sim::read_registers(from + i, 4, 4);
     sim::Assignment<Narrow<F>>{to + i} = narrow<F>(from[i]);
+  }
+}
+template <Format F> void widen_pair(half* to, const Narrow<F>* from) {
+  for (int i = 0; i < 2; ++i) {
+    if (sim::is_watched(from + i)) sim::read_registers(from + i, 1, 1);
+    sim::Assignment<half>{to + i} = narrow<Format::f16>(widen(from[i]));
   }
 }
 template <class To, class From> To truncate(From value) {
@@ -158,7 +171,7 @@ using sim::ballot, sim::print;
 template <Shuffle Kind> uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   return sim::shuffle(Kind, word, lane, width, mask);
 }
-template <Atomic Kind, class T, class Combine> T atomic(Pointer<T> to, T value, Combine combine) {
+template <Atomic Kind, class T, class Combine> TL_UNWATCHED T atomic(Pointer<T> to, T value, Combine combine) {
   T old;
   if (to.address.at < to.address.low || to.address.at + sizeof(T) > to.address.high) sim::load(&old, to, sizeof(T));
   old = *(const T*)to.address.at;
@@ -166,6 +179,16 @@ template <Atomic Kind, class T, class Combine> T atomic(Pointer<T> to, T value, 
   sim::store(to, &combined, sizeof(T), Kind == Atomic::other && is_same<T, uint8_t> ? sim::Write::nibble : sim::Write::atomic);
   return old;
 }
+
+namespace sim {
+template <class T, class Function>
+void check_monoid(Function function, T identity, T element, const char* fields, bool combines_identities, int count, int64_t row, int64_t place,
+                  int64_t length, TL_LINE) {
+  const auto combine = [](const void* function, const void* operands, void* result) { *(T*)result = (*(const Function*)function)((const T*)operands); };
+  now->line = line;
+  check_monoid({combine, &function, &identity, sizeof(T), fields, combines_identities}, &element, count, row, place, length);
+}
+}  // namespace sim
 
 // Matrices
 

@@ -45,7 +45,7 @@ template <class T, int Count> struct array {
     has_escaped |= !is_still_tracked;
     return elements;
   }
-  T* operator+(Index index) { return escaped(shows_garbage<T>), at(index.value); }
+  T* operator+(Index index) { return escaped(true), at(index.value); }
 };
 
 template <class T, class U, int Count> T* view(array<U, Count>& registers) { return (T*)registers.escaped(false); }

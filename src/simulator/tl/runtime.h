@@ -11,6 +11,8 @@ struct Dim3 {
 
 // Stands for the line that first read an unwritten register, or is 0 for a value that is not garbage.
 using Origin = uint8_t;
+// Where a vector that holds garbage is moved, a bit for each of its bytes that is none.
+using Sound = uint32_t;
 
 // The running thread's view of the machine.
 struct Registers {
@@ -44,8 +46,8 @@ uint32_t encode(Format format, float value);
 
 void declare_registers(void* registers, int bytes);
 void point_at_registers(void* registers, int bytes, bool forgets_garbage);
-void read_registers(const void* registers, int bytes, int element_bytes);
-void write_registers(void* registers, const void* from, int bytes);
+Sound read_registers(const void* registers, int bytes, int element_bytes);
+void write_registers(void* registers, const void* from, int bytes, Sound sound = 0);
 void finish_assignment(void* element, int bytes);
 void make_garbage(void* data, int bytes);
 [[noreturn]] void fail_on_register(int64_t index, int count);
@@ -61,11 +63,11 @@ void expect_writes(const char* low, const char* high);
 int alias_of(const void* variable);
 void fence_device();
 
-void load(void* to, Address from, int bytes);
+Sound load(void* to, Address from, int bytes);
 void load_into_registers(void* registers, Address from, int bytes);
 enum class Write { plain, atomic, nibble };
-void store(Address to, const void* from, int bytes, Write kind = Write::plain);
-void store_in_block(Address to, const void* from, int bytes, int rank);
+void store(Address to, const void* from, int bytes, Write kind = Write::plain, Sound sound = 0);
+void store_in_block(Address to, const void* from, int bytes, int rank, Sound sound);
 void copy_async(Address to, Address from, int bytes, bool exists);
 void commit_copies();
 void await_copies(int pending);

@@ -318,3 +318,62 @@ def test_an_unwritten_part_of_a_workspace(dtype):
 
     assert main(64, 64).tolist() == [-11] * 64 + [0] * 64
     assert_reports(main, (64, 65), "before anything was written", "T.copy\\(Work, part", "reaches global memory")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float8_e4m3"])
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_one_unwritten_narrow_element_among_real_ones_that_look_like_it(dtype, is_staged):
+    @T.prim_func
+    def main(X: T.Tensor((512,), dtype), Y: T.Tensor((512,), dtype), skipped: T.int32, unread: T.int32):
+        with T.Kernel(1, threads=32):
+            first, second, tile = (alloc(512, dtype) for alloc in (T.alloc_fragment, T.alloc_fragment, T.alloc_shared))
+            for i in T.Parallel(512):
+                if i != skipped:
+                    first[i] = X[i]
+            if is_staged:
+                T.copy(first, tile), T.copy(tile, second)
+            if unread < 0:
+                T.copy(second if is_staged else first, Y)
+            else:
+                for i in T.Parallel(512):
+                    if i != unread:
+                        Y[i] = (second if is_staged else first)[i]
+
+    kernel, kind = tilelang.compile(main, target="sim"), T.dtype(dtype).as_torch()
+    x = torch.tensor([0xF5, 0xFF], dtype=torch.uint8).repeat(256 * kind.itemsize).view(kind)
+    for skipped in -1, 37:
+        kernel(x, y := torch.zeros_like(x), skipped, skipped)
+        assert (y.view(torch.uint8) != x.view(torch.uint8)).sum() == (skipped > 0) * kind.itemsize
+    assert_reports(kernel, (x, y, 37, -1), "before anything was written", "reaches global memory")
+    assert_reports(kernel, (x, y, 37, 36), "before anything was written", "reaches global memory")
+
+
+@pytest.mark.parametrize(("dtype", "total"), [("float16", "float32"), ("int8", "int32")])
+@pytest.mark.parametrize(("arch", "load"), [("sm_90a", "tma_fetch"), ("sm_80", "move_async")])
+def test_an_unwritten_element_that_is_loaded_asynchronously(dtype, total, arch, load):
+    @T.prim_func
+    def main(B: T.Tensor((64, 256), dtype), Y: T.Tensor((64, 64), total), skipped: T.int32, rows: T.int32):
+        W = T.alloc_global((64, 256), dtype)
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(64, 256):
+                if i * 256 + j != skipped:
+                    W[i, j] = -1
+        with T.Kernel(1, threads=128):
+            a, b, c = (
+                T.alloc_shared((64, 64), dtype),
+                T.alloc_shared((64, 64), dtype),
+                T.alloc_fragment((64, 64), total),
+            )
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(W[0, k * 64], a), T.copy(B[0, k * 64], b)
+                T.gemm(a, b, c, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                if i < rows:
+                    Y[i, j] = c[i, j]
+
+    kernel, b = tilelang.compile(main, target=f"sim -arch={arch}"), torch.ones(64, 256, dtype=getattr(torch, dtype))
+    assert load in kernel.get_kernel_source()
+    kernel(b, y := torch.zeros(64, 64, dtype=getattr(torch, total)), 63 * 256 + 5, 63)
+    assert (y[:63] == -256).all()
+    assert_reports(kernel, (b, y, 63 * 256 + 5, 64), "before anything was written", r"T.copy\(W", "reaches global")

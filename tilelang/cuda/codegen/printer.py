@@ -176,6 +176,8 @@ class _KernelPrinter:
             self.declare(stmt.buffer)
         elif kind in (ir.Break, ir.Continue) or ir.call_name(stmt) == "thread_return":
             self.line({ir.Break: "break;", ir.Continue: "continue;"}.get(kind, "return;"))
+        elif ir.call_name(stmt) == "check_monoid":
+            self.check_monoid(*walk.operands(stmt.value))
         elif kind is ir.Evaluate and type(stmt.value) is not ir.IntImm:
             self.line(f"{self.expr(stmt.value)};")
         for child in walk.children(stmt) if kind in (ir.SeqStmt, ir.AttrStmt) else ():
@@ -188,6 +190,13 @@ class _KernelPrinter:
         if is_local:
             return f"{self.buffer(buffer)}[{self.expr(index)}] = {value};"
         return f"tl::store({self.buffer(buffer)} + {self.expr(index, 10)}, {value});"
+
+    def check_monoid(self, combine: Expr, *operands: Expr) -> None:
+        element = c_type(ir.dtype_of(combine))
+        function = f"[&](const {element}* tl_operands) {{ return {self.expr(combine)}; }}"
+        self.line("#ifdef TL_SIMULATOR")
+        self.line(f"tl::sim::check_monoid<{element}>({function}, {', '.join(map(self.expr, operands))});")
+        self.line("#endif")
 
     def loop(self, stmt: Stmt) -> None:
         notes = ir.notes_of(stmt)
@@ -271,6 +280,8 @@ class _KernelPrinter:
         if name in EXTERN_CALLS:
             text = f"{args[0].value}({', '.join(map(self.foreign_argument, args[1:]))})"
             return text if dtype in ("", "void", "handle") else f"tl::from_foreign<{c_type(dtype)}>({text})", _ATOM
+        if name == "combiner_operand":
+            return f"tl_operands[{int(args[0])}]", _ATOM
         if name == "pointer_value":
             return f"{c_type(dtype)}(tl::plain_pointer({self.expr(args[0])}))", _ATOM
         if name == "tensor_map":
@@ -308,8 +319,9 @@ class _KernelPrinter:
         if ir.call_name(expr) == "address":
             may_write = ir.call_attrs(expr)["mode"] != "r"
             return f"tl::to_foreign(tl::plain_pointer({f'tl::hand_over({text})' if may_write else text}))"
-        is_narrow = type(expr) is not ir.StringImm and dtypes.is_narrow_float(ir.dtype_of(expr))
-        return f"tl::to_foreign({text})" if is_narrow else text
+        dtype = "handle" if type(expr) is ir.StringImm else ir.dtype_of(expr)
+        # The simulator must see an integer that may be an address.
+        return f"tl::to_foreign({text})" if dtypes.is_narrow_float(dtype) or dtype in ("int64", "uint64") else text
 
 
 def _is_packed(buffer: Buffer) -> bool:

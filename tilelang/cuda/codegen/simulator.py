@@ -88,7 +88,7 @@ def _open(image: bytes) -> ctypes.CDLL:
 @functools.cache
 def runtime_image() -> bytes:
     """The simulator's own library. It is no kernel and takes seconds to build, so it is always cached."""
-    options = ["-O2", "-fwrapv", "-ftree-vectorize"]
+    options = ["-O2", "-fwrapv", "-ftree-vectorize", "-ldl"]
     options += [] if "clang" in host_compiler() else ["-fvect-cost-model=dynamic"]
     key = cache.digest(_toolchain_digest(), options)
     parts = cache.fetch(key, even_if_disabled=True)
@@ -142,6 +142,8 @@ def compile_source(
         for name in dict.fromkeys(launch["name"] for launch in plan["launches"])
     )
     options = [*_KERNEL_FLAGS, *(flag for flag in flags if flag[:2] in ("-D", "-U", "-I"))]
+    if "tl::to_foreign(tl::plain_pointer(" in source and "clang" not in host_compiler():
+        options.append("-fsanitize=kernel-address")  # It calls the runtime before each access of a CUDA function.
     key = cache.digest(_toolchain_digest(), cache.without_quotations(source), options)
     is_cacheable = not cache.includes_outside_files(source, flags)
     parts = cache.fetch(key) if is_cacheable else None

@@ -10,7 +10,7 @@ from typing import Any
 from tilelang.cuda.lower.digit_levels import is_first_thread, levels_of, shuffle
 from tilelang.cuda.lower.partition import is_inside, over_modes, register_modes
 from tilelang.cuda.lower.sorting import scratch_size
-from tilelang.cuda.lowering import Lowering, fill, unrolled
+from tilelang.cuda.lowering import Lowering, device, fill, unrolled
 from tilelang.cuda.memory.barriers import can_synchronise
 from tilelang.cuda.memory.lock_step import group_barrier
 from tilelang.errors import UnsupportedError
@@ -175,6 +175,7 @@ class _Scan:
             return self.set(self.totals, register, ir.choose(inside, ir.load(values, [register]), self.neutral))
 
         up = [over_modes(self.free, start, span)]
+        up += [over_modes(self.free, self.check_laws, span)] if self.op.field_types else []
         down: list[Stmt] = []
         below, below_free, below_mode = values, list(self.free), None
         for kind, mode in levels_of(layout, self.op.dim, self.at.group):
@@ -189,6 +190,19 @@ class _Scan:
             down.append(self.add_prefix(below, below_free, below_mode, prefix, replaces))
             below, below_free, below_mode = prefix, free, mode if kind == "register" else None
         return up, down
+
+    def check_laws(self, register: Expr) -> Stmt:
+        """Shows an element to the simulator, which tries the program's function on each row."""
+        op, layout, shape = self.op, self.layout, self.layout.shape
+        at = list(layout.element(self.at.thread, register))
+        place = shape[op.dim] - 1 - at[op.dim] if self.reverse else at[op.dim]
+        place = ir.choose(is_inside(layout, at), ir.as_expr(place), ir.as_expr(-1))
+        row = ir.flatten([0 if dim == op.dim else index for dim, index in enumerate(at)], shape)
+        fields = "".join(f"{'f' if dtypes.is_float(kind) else kind[0]}{dtypes.size(kind)}" for kind in op.field_types)
+        combines_identities = isinstance(op, ops.Scan) and len(levels_of(layout, op.dim, self.at.group)) > 1
+        monoid = op.combine, op.identity, ir.load(self.totals, [register]), ir.StringImm(fields), combines_identities
+        count = math.prod(mode.size for mode in self.free)
+        return device("check_monoid", *monoid, count, row, place, shape[op.dim], span=self.span)
 
     def add_prefix(
         self, target: Buffer, free: list[Mode], spanned: Mode | None, prefix: Buffer, replaces: bool

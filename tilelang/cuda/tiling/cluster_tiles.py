@@ -153,6 +153,7 @@ class _Spreader:
             return device("send_to_block", *pointers, barrier, rank, template=(size,), span=span)
 
         total = ops.Reduce(op.src, own, kind, op.dim, combine=combine, identity=op.identity, span=span)
+        total = total.replace(field_types=op.field_types) if isinstance(op, ops.Reduce) else total
         expect = device("mbarrier_arrive_expecting", barrier, math.prod(table.shape) * size, span=span)
         meeting = [
             ir.when(ir.equals(self.kernel.thread_var, 0), expect),
