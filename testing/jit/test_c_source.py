@@ -157,10 +157,11 @@ def test_the_descriptors_of_small_tensors_are_mended_on_blackwell(tmp_path, arch
     def from_c(a, b, scale, c):
         assert library.product(a.data_ptr(), b.data_ptr(), scale, c.data_ptr(), *a.shape, None) == 0
 
+    def from_python(*arguments):
+        Launcher(variant.plan, [], module, None)(*arguments)  # A used one might keep a descriptor.
+
     # With k = 1024, B has exactly 128 KiB.
-    for call, (k, large) in itertools.product(
-        [from_c, Launcher(variant.plan, [], module, None)], [(1016, 0), (1024, 1)]
-    ):
+    for call, (k, large) in itertools.product([from_c, from_python], [(1016, 0), (1024, 1)]):
         a, b, c = torch.randint(-2, 3, (8, k)).half(), torch.randint(-2, 3, (k, 64)).half(), torch.zeros(8, 64)
         (marked := ctypes.c_int.in_dll(library, "marked_maps")).value = 0
         call(a, b, 0.5, c)
