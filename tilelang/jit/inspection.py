@@ -75,8 +75,10 @@ def _resources(launch: Mapping[str, Any], arch: Arch, log: str) -> list[str]:
     blocks = min(limits.values())
     reasons = " and ".join(name for name, count in limits.items() if count == blocks)
     traded = " at launch, then moved between the warps" if launch["entry_registers"] else ""
+    serialised = re.search(rf"instructions are serialized (due to .*) in (the )?function '{launch['name']}'", log)
     return [
         *lines,
+        *([f"gemms: none stays in flight, as ptxas waits for each {serialised[1]}"] if serialised else []),
         f"registers: {registers} a thread{traded}",
         f"spills: {spills} bytes, with a stack of {stack} bytes",
         f"occupancy: {blocks} blocks a multiprocessor ({blocks * warps} of {most_warps} warps), limited by {reasons}",

@@ -19,7 +19,10 @@ namespace tl {
 template <class T> using tensor = T*;
 template <class T, int Count> using array = T[Count];
 template <class T> TL_DEVICE T* shared(int offset, int, const char*) { return (T*)(tl_shared_memory + offset); }
-template <class T> TL_DEVICE T* tensor_at(int64_t address) { return (T*)__cvta_global_to_generic(address); }
+template <class T> TL_DEVICE T* tensor_at(int64_t address) {
+  asm("" : "+l"(address));  // NVRTC 13.0 can loop for ever if it sees that the address was loaded.
+  return (T*)__cvta_global_to_generic(address);
+}
 template <class T, class U> TL_DEVICE T* view(U* pointer) { return (T*)pointer; }
 template <class T> TL_DEVICE void store(T* to, T value) { *to = value; }
 // Only the simulator checks that the indices behind this offset lie inside their buffer.
