@@ -184,8 +184,8 @@ def _backward_kernel(batch: int, heads: int, length: int, dim: int, causal: bool
 def _forward_tile(length: int, dim: int, causal: bool) -> tuple[int, int, int, int]:
     """(block_M, block_N, stages, threads). Long sequences afford wider tiles, which waste more at the diagonal."""
     if dim == 128:
-        return 128, 176 if length >= 8192 or not causal else 128, 2, 256
-    return (256, 64, 3, 512) if length == 2048 and causal else (192, 128, 3, 384)
+        return 128, 176 if length >= (8192 if causal else 4096) else 128, 2, 256
+    return 192, 96, 3, 384
 
 
 def _attentions() -> Iterator[Workload]:

@@ -39,6 +39,7 @@ class PassConfigKey(str, enum.Enum, metaclass=_WithIgnoredKeys):
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_DISABLE_GEMM_OVERLAP = "tl.disable_gemm_overlap"
     TL_DISABLE_PING_PONG = "tl.disable_ping_pong"
+    TL_DISABLE_EPILOGUE_OVERLAP = "tl.disable_epilogue_overlap"
     TL_DISABLE_PERSISTENT = "tl.disable_persistent"
     TL_DISABLE_MULTICAST = "tl.disable_multicast"
     TL_DISABLE_BLOCK_REORDER = "tl.disable_block_reorder"

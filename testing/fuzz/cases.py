@@ -25,7 +25,7 @@ from .tilings import at_any_size, long_rows, plain_gemm
 
 _SWITCHES = (
     "warp_specialized", "tma_lower", "wgmma", "gemm_overlap", "persistent", "multicast", "tma_store",
-    "tile_forwarding", "shared_memory_reuse", "relay",
+    "tile_forwarding", "shared_memory_reuse", "relay", "epilogue_overlap",
 )  # fmt: skip
 _MAX_SHARED_BYTES = 160 << 10  # The rest is left to the compiler.
 FEATURES = {
@@ -38,7 +38,9 @@ FEATURES = {
     "TMA store": "tl::tma_store<", "persistent": "grid_blocks", "cp.async": "tl::move_async", "staging": "_staged",
     "borrowing": "parked", "split sum": "float> parts", "cluster tile": "own_total",
     "gathering producer": "gathered by", "other tile": "for the program", "hoisted reduction": "keeps its share",
-    "extra stages": "shared memory is free", "im2col": "tl::tma_fetch_im2col",
+    "extra stages": "shared memory is free", "im2col": "tl::tma_fetch_im2col", "dealt tiles": "long with short",
+    "late store": "store: made during", "early load": "loaded during the loop", "wide load": "_loaded",
+    "loads by lanes": "_now = tl::shuffle(",
 }  # fmt: skip
 """What the generated source shows of the paths that a case reached."""
 

@@ -235,6 +235,12 @@ class _Builder:
             top = p.allocate((self.m,), self.total, "fragment")
             p.emit(f"T.reduce_max({c.name}, {top.name}, dim=1)", f"{top.name} = {c.name}.max(1)")
             each(p, c, f"{c.name}[i, j] - ({top.name}[i] * 2 + by)")
+        if not p.is_portable and self.total == "float32" and p.chance(0.25):
+            residual, place = p.tensor([self.M, self.N], "float16", -2, 2).name, f"by * {self.m} + i, bx * {self.n} + j"
+            p.emit(
+                [f"for i, j in T.Parallel{c.shape}:", f"    {c.name}[i, j] += {residual}[{place}]"],
+                [f"i, j = np.indices({c.shape})", f"{c.name}[...] += get({residual}, {place})"],
+            )
         if self.out.dtype == "float16" or p.chance(0.3):
             each(p, c, f"T.cast({c.name}[i, j], 'int32') % 100 + (i - j) % 3")
         if p.chance(0.4):

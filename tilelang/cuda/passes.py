@@ -27,14 +27,16 @@ from tilelang.cuda.lower.prologue import open_and_close
 from tilelang.cuda.lower.relays import lower_relays, relay_transposes
 from tilelang.cuda.lower.unswitch import unswitch_loops
 from tilelang.cuda.lower.vectorize import vectorize
-from tilelang.cuda.lower.wide_loads import widen_loads
+from tilelang.cuda.lower.wide_copies import widen_loads
 from tilelang.cuda.memory.barriers import insert_barriers
 from tilelang.cuda.memory.dynamic_shapes import bound_shared_shapes
 from tilelang.cuda.schedule.early_loads import keep_loads_early
+from tilelang.cuda.schedule.epilogues import add_first_values_last, overlap_epilogues
 from tilelang.cuda.schedule.explicit import lower_explicit_calls, plan_explicit_work, record_explicit_operands
 from tilelang.cuda.schedule.explicit_registers import trade_registers
+from tilelang.cuda.schedule.look_ahead import look_ahead
 from tilelang.cuda.schedule.overlap import overlap_gemms
-from tilelang.cuda.schedule.prefetch import prefetch_scalars, record_async_copies
+from tilelang.cuda.schedule.prefetch import record_async_copies
 from tilelang.cuda.schedule.rings import lower_roles
 from tilelang.cuda.schedule.scheduler import schedule
 from tilelang.cuda.schedule.stores import forward_tiles
@@ -90,6 +92,7 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     stage_fragments,
     exchange_subtiles,
     hoist_reductions,
+    add_first_values_last,
     widen_loads,
     allocate_scratch,
     Contract("laid out", (tile_level, laid_out)),
@@ -100,7 +103,6 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     use_byte_transposes,
     overlap_gemms,
     place_waits,
-    prefetch_scalars,
     distribute_loops,
     Contract("scheduled", (tile_level, laid_out, addressed, scheduled)),
     use_matrix_stores,
@@ -109,6 +111,8 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     keep_loads_early,
     # Write out what one thread does.
     check_skipped_shares,
+    overlap_epilogues,
+    look_ahead,
     Contract("lowered in part", (addressed,)),
     lower_roles,
     lower_relays,

@@ -123,11 +123,11 @@ def chained(S, dtype, bn, threads, sums_weights=False, keys_are_values=False, k_
 @pytest.mark.parametrize(
     ("dtype", "bn", "threads", "configs", "options", "wanted"),
     [
-        (FP8, 128, 256, FAST, {}, "the last gemm runs during"),
+        (FP8, 128, 256, FAST, {}, "the last gemm runs after"),
         (FP8, 64, 128, {}, {}, "promoted"),
         ("int8", 32, 128, {}, {"sums_weights": True}, RELAYED),
         ("int8", 64, 256, {}, {"keys_are_values": True}, "has other uses"),
-        (FP8, 64, 256, FAST, {"k_last": True}, "the last gemm runs during"),
+        (FP8, 64, 256, FAST, {"k_last": True}, "the last gemm runs after"),
         ("int8", 64, 128, {"tl.disable_wgmma": True}, {}, "by shuffles"),
     ],
 )

@@ -15,9 +15,11 @@ from tilelang.jit.inspection import find_disassembler
 
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 FAST_PATHS = "wgmma m64n", "copy: TMA", "multicast to", "on persistent blocks", "store: TMA", "mask: skipped"
-FAST_PATHS += ("in flight across iterations", "during the next iteration", "in panels", "longest first")
-# Blocks that take different steps cannot share tiles.
-EXCUSED = {("attention", "block sparse"): {"multicast to"}}
+FAST_PATHS += ("in flight across iterations", "the last gemm runs", "in panels", "long with short")
+FAST_PATHS += ("store: made during",)
+# Blocks that take different steps cannot share tiles, a release awaits the store, and only graded tiles can be dealt.
+EXCUSED = {("attention", "block sparse"): {"multicast to"}, ("gemm", "release atomic"): {"store: made during"}}
+EXCUSED |= {("causal", "varlen"): {"long with short", "on persistent blocks"}}
 EDITS = [("gemm", edit) for edit in GEMM_EDITS] + [("attention", edit) for edit in ATTENTION_EDITS]
 EDITS += [("causal", edit) for edit in CAUSAL_EDITS]
 
@@ -46,7 +48,7 @@ def check_values(on, case):
 
 @pytest.mark.parametrize(("family", "edit"), EDITS)
 def test_an_edit_keeps_the_values_and_the_decisions(on, family, edit):
-    assert len(fast_paths(family, "")) == {"gemm": 7, "attention": 7, "causal": 6}[family]
+    assert len(fast_paths(family, "")) == {"gemm": 8, "attention": 7, "causal": 7}[family]
     assert fast_paths(family, "") - fast_paths(family, edit) == EXCUSED.get((family, edit), set())
     check_values(on, case_of(family, edit, on.target == "cuda"))
 
@@ -59,11 +61,20 @@ def test_pairs_of_blocks_cover_any_grid(on, rows, columns):
 
 @pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
 @pytest.mark.parametrize(("family", "edit"), [("causal", "varlen"), ("causal", "soft cap"), ("attention", "assert")])
-def test_the_softmax_runs_between_the_two_waits_in_the_machine_code(family, edit):
+def test_the_machine_code_keeps_the_schedule(family, edit):
     case = case_of(family, edit, True)
-    sass = tilelang.compile(case.program, target=HOPPER, pass_configs=case.pass_configs).get_sass()
-    steps = [(step, len(list(run))) for step, run in itertools.groupby(re.findall(r"gsb0, 0x\d|MUFU.EX2|HGMMA", sass))]
-    overlapped = [steps[place + 1] for place, (step, _) in enumerate(steps) if step == "gsb0, 0x1"]
+
+    def steps(pattern, **config):
+        sass = tilelang.compile(case.program, target=HOPPER, pass_configs=case.pass_configs | config).get_sass()
+        return [(step, len(list(run))) for step, run in itertools.groupby(re.findall(pattern, sass))]
+
+    # In a turn, a warp group issues both gemms and waits for neither.
+    turns = steps(r"BAR.SYNC|BAR.ARV|gsb0, 0x|MUFU.EX2|HGMMA")
+    held = [turns[place + 1 : place + 3] for place, (step, _) in enumerate(turns) if step == "BAR.SYNC"]
+    assert [("HGMMA", 16), ("BAR.ARV", 1)] in held
+    # Without turns, its own softmax runs between the two waits.
+    alone = steps(r"gsb0, 0x\d|MUFU.EX2|HGMMA", **{"tl.disable_ping_pong": True})
+    overlapped = [alone[place + 1] for place, (step, _) in enumerate(alone) if step == "gsb0, 0x1"]
     assert overlapped and all(step == "MUFU.EX2" and count >= 64 for step, count in overlapped)
 
 

@@ -8,11 +8,12 @@ from tilelang.cuda.layouts.gemm_plan import WGMMA_SPARE_REGISTERS
 from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nodes import Stmt
 
 OVERHEAD_REGISTERS = 48
 """An allowance for addresses, descriptors and temporaries."""
+_LOOP_REGISTERS = 32
 _MAX_BLOCKS = 4
 _MAX_REGISTERS = 240
 _PRODUCER_REGISTERS = (40, 32, 24)
@@ -31,6 +32,13 @@ def fragment_registers(kernel: Kernel, stmt: Stmt) -> int:
 def gemm_registers(kernel: Kernel, arch: Arch, group: Group) -> int:
     """The most that each thread of a group can have for fragments, beside what a `wgmma` needs."""
     return RegisterFile(arch, max(group.count, kernel.threads - WARP_GROUP)).most() - WGMMA_SPARE_REGISTERS
+
+
+def spare_registers(kernel: Kernel, arch: Arch, loop: Stmt) -> int:
+    """What the consumers of a scheduled kernel have left in a loop, beside its fragments, cursors and addresses."""
+    consumers = kernel.roles[-1] if kernel.roles else Role("", kernel.all_threads)
+    own = consumers.registers or RegisterFile(arch, consumers.group.count).at_entry(kernel.min_blocks or 1)
+    return own - fragment_registers(kernel, loop) - _LOOP_REGISTERS
 
 
 class RegisterFile:

@@ -1,22 +1,16 @@
-"""Load what a computed operand takes from tensors, such as its scales, once for each row and an iteration early."""
+"""Load what a computed operand takes from tensors, such as its scales, once for each row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
-from typing import Any
+from collections.abc import Callable
 
-from tilelang.config import PassConfigKey
-from tilelang.cuda.schedule.loads import slicer_of_loop
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts
-from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, parallel
-from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.nodes import Expr, Stmt
 from tilelang.layout.fragment import FragmentLayout, register_mode
-from tilelang.transform.context import Context
 
 _RUNS = (256, 128, 64, 32, 16)
 
@@ -73,38 +67,3 @@ def hold_scales(
         return held[-1][1]
 
     return fetches, map_unconditional(value, from_fragment)
-
-
-def fetch_ahead(kernel: Kernel, context: Context, fetches: Set[Stmt]) -> None:
-    """Each of these loops, if it stands in the body of a `for`, loads the next iteration's values."""
-    if context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS) or context.on(PassConfigKey.TL_DISABLE_EARLY_LOADS):
-        return
-
-    def copy(source: Buffer, target: Buffer, span: ir.Span) -> Stmt:
-        return parallel(ir.shape_of(target), lambda *at: ir.store(target, at, ir.load(source, at), span), span)
-
-    def visit(loop: Stmt) -> Any:
-        items = ir.statements(loop.body) if type(loop) is ir.For else []
-        if fetches.isdisjoint(items) or effects_of(loop).has(Effect.ACQUIRES | Effect.AWAITS_LAUNCH):
-            return None
-        slicer, var = slicer_of_loop(kernel, loop), loop.loop_var
-        own = [stmt for stmt in items if stmt in fetches and slicer.can_run(stmt)]
-        ahead = {
-            held: kernel.allocate(
-                f"{held.name}_next", ir.shape_of(held), ir.dtype_of(held), ir.FRAGMENT, kernel.layouts[held]
-            )
-            for stmt in own
-            for held in effects_of(stmt).writes
-        }
-
-        def fetch(at: Expr) -> Stmt:
-            wanted = slicer.extract({stmt: walk.replace_buffers(stmt, ahead) for stmt in own})
-            return ir.when(at < loop.extent, walk.substitute(wanted, {var: at}), span=loop.span)
-
-        for stmt in own:
-            context.decide(stmt.span, "what it reads from tensors is loaded once for each row, an iteration early")
-        arrived = [copy(source, target, own[0].span) for target, source in ahead.items()]
-        rest = [stmt for stmt in items if stmt not in set(own)]
-        return [fetch(0), walk.rebuild(loop, bodies=[[arrived, fetch(var + 1), rest]])]
-
-    kernel.body = walk.rewrite_statements(kernel.body, visit)

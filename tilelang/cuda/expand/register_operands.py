@@ -18,7 +18,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
 from tilelang.cuda.arch import WARP
-from tilelang.cuda.expand.operand_scales import fetch_ahead, hold_scales, map_unconditional, steady_run
+from tilelang.cuda.expand.operand_scales import hold_scales, map_unconditional, steady_run
 from tilelang.cuda.layouts.gemm_plan import depth_per_step, plan_gemm
 from tilelang.cuda.lower.nibbles import UnpackNibbles, match_nibbles, paired_row, with_float_difference
 from tilelang.ir import dtypes, ops, walk
@@ -116,7 +116,6 @@ class _Forwarder:
         self.lives = lifetimes(kernel, self.facts, {ir.SHARED, ir.FRAGMENT})
         self.dependences = Dependences(kernel)
         self.transposes: dict[Buffer, Buffer] = {}
-        self.fetches: set[Stmt] = set()
 
     def run(self) -> None:
         kernel, context = self.kernel, self.context
@@ -138,7 +137,6 @@ class _Forwarder:
         kernel.body = walk.rewrite_statements(kernel.body, replacements.get)
         kernel.body = walk.redirect_elements(kernel.body, transposed)
         kernel.drop_unused_buffers()
-        fetch_ahead(kernel, context, self.fetches)
 
     def site(self, stmt: Stmt, loop: Stmt, trips: float) -> _Site | None:
         gemm, found = _gemm(stmt), []
@@ -246,7 +244,6 @@ class _Forwarder:
         # In a transposed result, a lane's two rows should be neighbours in memory.
         order = paired_row(place) if site.swaps else place
         stmts, value = hold_scales(_stored_value(nest), nest, (place, order), layout, kernel, self.facts)
-        self.fetches.update(stmts)
         for number in range(count):
             part, own = parts[number % 2], ir.variable("j")
             self.facts.bind_range(own, layout.shape[1])

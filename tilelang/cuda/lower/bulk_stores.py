@@ -11,6 +11,7 @@ from tilelang.cuda.lower.vectorize import move
 from tilelang.cuda.lowering import Lowering, device, unrolled
 from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout.matrix import TILE_ROWS
@@ -30,16 +31,25 @@ class BulkStore(ops.TileOp):
     staging: Buffer
     """Of shape (warps, 16, panel), in one or more slots."""
     is_summed: bool = False
+    is_awaited: bool = False
+    """Whether the block relies on its having landed."""
+    only: int | None = None
+    """The one batch that a piece stores."""
 
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write(self.is_summed, asynchronous=True)]
 
+    def batches(self, kernel: Kernel) -> tuple[int, int]:
+        """How many, and the chunks in each. A fence takes long, so if every chunk has a slot they share one."""
+        chunks = kernel.layouts[self.src.buffer].registers // (ir.shape_of(self.staging)[-1] // 2)
+        return (1, chunks) if kernel.stages[self.staging] == chunks else (chunks, 1)
+
+    def pieces(self, kernel: Kernel) -> list[BulkStore]:
+        return [self.replace(only=number) for number in range(self.batches(kernel)[0])]
+
     def lower(self, at: Lowering) -> list[Stmt]:
-        layout, span = at.kernel.layouts[self.src.buffer], self.span
-        slots, panel = at.kernel.stages[self.staging], ir.shape_of(self.staging)[-1]
-        chunks, is_first_lane = layout.registers // (panel // 2), ir.equals(at.lane, 0)
-        # A fence takes long, so if every chunk has a slot they share one. Otherwise the slots are used in turn.
-        together = chunks if slots == chunks else 1
+        span, slots, is_first_lane = self.span, at.kernel.stages[self.staging], ir.equals(at.lane, 0)
+        count, together = self.batches(at.kernel)
 
         def batch(number: Expr) -> list[Stmt]:
             def each(step: Callable[[Lowering, Expr], Stmt]) -> Stmt:
@@ -57,7 +67,7 @@ class BulkStore(ops.TileOp):
                 ir.when(is_first_lane, [each(self.send), device("tma_store_commit", span=span)], span=span),
             ]
 
-        return [unrolled(chunks // together, batch, span)]
+        return [unrolled(count, batch, span)] if self.only is None else batch(self.only)
 
     def stage(self, at: Lowering, chunk: Expr) -> Stmt:
         """Put 16 rows of one panel in the chunk's slot."""

@@ -47,9 +47,23 @@ def open_and_close(kernel: Kernel, context: Context) -> None:
         found = (expr for stmt in copies for expr in walk.expressions(stmt) if ir.call_name(expr) == "tensor_map")
         maps = {ir.call_attrs(expr)["map"].key: expr for expr in found}
         fences = [device("fence_mbarrier_init"), device("fence_proxy_async")] if context.machine.has_tma else []
-        first = [*(device("prefetch_tensor_map", item) for item in maps.values()), setups, fences]
-        opening.insert(0, ir.when(ir.equals(kernel.thread_var, 0), first))
-    kernel.body = ir.seq(opening, body, drain, closing)
+        # A fence would wait for the descriptors, so another thread asks for those.
+        prefetches = [device("prefetch_tensor_map", item) for item in maps.values()]
+        jobs = ((0, [setups, fences]), (kernel.threads - 1, prefetches))
+        opening.insert(0, [ir.when(ir.equals(kernel.thread_var, thread), job) for thread, job in jobs])
+    kernel.body = ir.seq(opening, _drained(ir.seq(body), drain), closing)
+
+
+def _drained(body: Stmt, drain: list[Stmt]) -> list[Stmt]:
+    """Roles that store nothing end without it, so that their code never joins the others' again."""
+    *earlier, last = ir.statements(body) or [body]
+
+    def stores(stmt: Stmt) -> bool:
+        return any(ir.call_name(inner) == "tma_store" for inner in walk.substatements(stmt))
+
+    if type(last) is not ir.IfThenElse or any(map(stores, earlier)) or not effects_of(last).has(Effect.MBARRIER):
+        return [body, *drain] if stores(body) else [body]
+    return [*earlier, walk.map_children(last, lambda side: _drained(side, drain))]
 
 
 def _initialise(kernel: Kernel, barriers: Buffer) -> Stmt:

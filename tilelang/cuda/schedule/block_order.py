@@ -13,6 +13,7 @@ from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.producer import pipelined_loops
+from tilelang.cuda.schedule.dealing import Dealer
 from tilelang.cuda.schedule.multicast import Pairing
 from tilelang.cuda.schedule.rings import PAIR
 from tilelang.ir import dtypes, ops, walk
@@ -90,7 +91,9 @@ class BlockOrder:
         is_small = tiles is not None and tiles <= self.context.machine.multiprocessors
         if is_small or self.context.on(PassConfigKey.TL_DISABLE_PERSISTENT):
             return False
-        if any(trend not in (0, _GROWS | _SHRINKS) for trend in self.trends):
+        uneven = [trend for trend in self.trends if trend not in (0, _GROWS | _SHRINKS)]
+        may_deal = uneven in ([_GROWS], [_SHRINKS]) and not self.context.on(PassConfigKey.TL_DISABLE_BLOCK_REORDER)
+        if uneven and not may_deal:
             obstacle = "the tiles' trip counts differ, which the hardware balances better"
         elif any(access.atomic for loop in self.loops for access in effects_of(loop).accesses):
             obstacle = "they would stay in step, and their atomics meet at the same addresses"
@@ -129,27 +132,36 @@ class BlockOrder:
         if self.is_fixed or kernel.cluster or not (uneven is not None or panel or is_persistent or too_tall or pairing):
             return
 
-        def locate(tile: Expr, extents: Sequence[Expr]) -> list[Expr]:
-            if uneven is not None:
-                return _longest_first(tile, extents, uneven, slopes[uneven] == _GROWS, self.section(uneven))
-            return _in_order(tile, extents) if panel is None else _in_panels(tile, extents, *panel)
-
         grid, size = [facts.simplify(ir.maximum(extent, 0)) for extent in kernel.grid], PAIR if pairing else 1
         total = facts.simplify(ir.ceildiv(math.prod(grid), size))
         block, launched = ir.variable("block"), ir.variable("launched_blocks")
 
-        def one_tile(tile: Expr, body: Stmt, role: Role | None) -> Stmt:
+        def one_tile(tile: Expr, body: Stmt, role: Role | None, dealer: Dealer | None = None) -> Stmt:
+            def locate(tile: Expr, extents: Sequence[Expr]) -> list[Expr]:
+                if uneven is None:
+                    return _in_order(tile, extents) if panel is None else _in_panels(tile, extents, *panel)
+                others, length = [extent for dim, extent in enumerate(extents) if dim != uneven], extents[uneven]
+                if dealer:
+                    row, rank = dealer.deal(math.prod(others), length)
+                else:
+                    row, rank, _ = _panel_position(tile, length, math.prod(others), self.section(uneven))
+                found = _in_order(row, others)
+                return [*found[:uneven], length - 1 - rank if slopes[uneven] == _GROWS else rank, *found[uneven:]]
+
             found, extra = _paired(tile, grid, pairing, locate) if pairing else (locate(tile, grid), [])
             binds = [ir.Bind(var, ir.cast(at, "int32")) for var, at in zip(kernel.block_vars, found, strict=True)]
             if pairing and role and role.name != "producer" and not facts.is_multiple(math.prod(grid), PAIR):
                 body = ir.when(tile * PAIR + pairing.rank < math.prod(grid), body, self.idle(body))
-            return ir.seq(extra, binds, body)
+            return ir.seq(dealer and dealer.bindings, extra, binds, body)
 
         def over_tiles(body: Stmt, role: Role | None) -> Stmt:
             worker, workers, wave, tile = block // size, launched // size, ir.variable("wave"), ir.variable("tile")
             if is_persistent:
                 body = walk.rewrite_statements(body, partial(_in_last_wave, tile + workers >= total))
-                inner = [ir.Bind(tile, wave * workers + worker), one_tile(tile, body, role)]
+                inner = [
+                    ir.Bind(tile, wave * workers + worker),
+                    one_tile(tile, body, role, Dealer(wave, worker, workers)),
+                ]
                 body = ir.loop(wave, ir.ceildiv(total - worker, workers), inner, keep_rolled=True)
             else:
                 body = one_tile(worker, body, role)
@@ -165,7 +177,8 @@ class BlockOrder:
         kernel.ranges[launched] = size, 2**20
         kernel.block_vars, kernel.grid, kernel.is_persistent = (block,), (total * size,), is_persistent
         kernel.cluster = (PAIR, 1, 1) if pairing else None
-        order = "longest first" if uneven is not None else f"in panels of {panel[0]}" if panel else "in order"
+        by_length = "long with short" if is_persistent else "longest first"
+        order = by_length if uneven is not None else f"in panels of {panel[0]}" if panel else "in order"
         self.context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if is_persistent else ""))
 
     def idle(self, body: Stmt) -> Stmt:
@@ -218,10 +231,3 @@ def _panel_position(tile: Expr, long: Expr, across: Expr, size: int) -> tuple[Ex
         else ir.maximum(ir.minimum(size, across - panel * size), 1)
     )
     return panel * size + within % width, within // width, panel
-
-
-def _longest_first(tile: Expr, extents: Sequence[Expr], axis: int, grows: bool, section: int) -> list[Expr]:
-    others = [extent for dim, extent in enumerate(extents) if dim != axis]
-    row, rank, _ = _panel_position(tile, extents[axis], math.prod(others), section)
-    found = ir.unflatten(row, others[::-1])[::-1]
-    return [*found[:axis], extents[axis] - 1 - rank if grows else rank, *found[axis:]]

@@ -11,10 +11,12 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.producer import pipelined_loops, producer_obstacle
 from tilelang.cuda.lower import im2col, tma
+from tilelang.cuda.lower.wide_copies import WideCopy
 from tilelang.cuda.tiling.gemm_costs import stages_for_step
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
+from tilelang.ir.facts import Facts
 from tilelang.ir.intrinsics import SYNCHRONISES, Effect
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nest import Nest, direct_effects, is_parallel, window_of
@@ -144,11 +146,7 @@ class EngineLoads:
         """The large windows that the consumers load themselves between loops, with nothing to hide the wait."""
         found: dict[Stmt, list[Region]] = defaultdict(list)
         for stmt in outside_inner_loops(self.kernel.body):
-            nest = Nest.match(stmt) if stmt not in self.loads and stmt not in self.gathers else None
-            for access in effects_of(stmt).accesses if nest and nest.is_static and len(nest.vars) == 2 else ():
-                if nest is None or access.is_write or ir.space_of(access.buffer) != ir.GLOBAL or not access.indices:
-                    continue
-                window = window_of(access.buffer, access.indices, nest, self.facts)
+            for window in () if stmt in self.loads or stmt in self.gathers else _windows_read(stmt, self.facts):
                 if window is None or len(window.axes) != 2 or not self.slicer.can_compute_at(stmt, *window.starts):
                     continue
                 rows, row_bytes = window.shape[0], window.shape[1] * dtypes.size(window.dtype)
@@ -172,6 +170,16 @@ class EngineLoads:
         if load.eviction_policy or not is_private or size <= _STREAMED_BYTES:
             return load
         return dataclasses.replace(load, eviction_policy="evict_first")
+
+
+def _windows_read(stmt: Stmt, facts: Facts) -> Iterator[Region | None]:
+    nest = Nest.match(stmt)
+    for access in effects_of(stmt).accesses:
+        if not access.is_write and ir.space_of(access.buffer) == ir.GLOBAL:
+            if isinstance(op := ops.tile_op(stmt), WideCopy):
+                yield op.src
+            elif nest and nest.is_static and len(nest.vars) == 2 and access.indices:
+                yield window_of(access.buffer, access.indices, nest, facts)
 
 
 def stages_to_hide_loads(loop: Stmt, blocks: int) -> int:
@@ -204,7 +212,7 @@ def slicer_of_loop(kernel: Kernel, loop: Stmt) -> Slicer:
 
 
 def outside_inner_loops(stmt: Stmt) -> Iterator[Stmt]:
-    if is_parallel(stmt) or type(stmt) in (ir.For, ir.While):
+    if type(stmt) in (ir.For, ir.While) or ops.tile_op(stmt):
         yield stmt
     else:
         for child in walk.children(stmt):

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -24,8 +23,8 @@ from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile, f
 from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.expand.masks import split_where_unmasked
 from tilelang.cuda.lower.operand_waits import operand_fills, with_operand_waits
-from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.shared_memory import dependences_of
+from tilelang.cuda.schedule.turns import FIRST_TURN_BARRIER, Turn
 from tilelang.cuda.schedule.waits import are_chained, async_gemm, holds, overlaps_gemms, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -33,33 +32,8 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
-from tilelang.ir.region import Access
 from tilelang.transform.channels import Acquire, ChannelOp, Release
 from tilelang.transform.context import Context
-
-_FIRST_TURN_BARRIER = 1
-
-
-@dataclass(frozen=True, eq=False)
-class Turn(ops.TileOp):
-    """Warp groups issue their gemms in turn, so that one's gemms run during the others' arithmetic."""
-
-    names = ("turn",)
-    is_collective = ends_accesses = False
-    action: str
-    """"take" or "pass"; "open" and "close" put the first turn in play and take the last out."""
-    guarded: tuple[Access, ...] = ()
-    """What the gemms of this turn read. Any barrier for it must come before the turn is taken."""
-
-    def accesses(self) -> list[Access]:
-        return list(self.guarded)
-
-    def lower(self, at: Lowering) -> list[Stmt]:
-        takes = self.action in ("take", "close")
-        whose = at.warp_group if takes else (at.warp_group + 1) % (at.group.count // WARP_GROUP)
-        name = "named_barrier_sync" if takes else "named_barrier_arrive"
-        stmt = device(name, whose + _FIRST_TURN_BARRIER, 2 * WARP_GROUP, span=self.span)
-        return [stmt if self.action in ("take", "pass") else ir.when(ir.equals(whose, 0), stmt)]
 
 
 def overlap_gemms(kernel: Kernel, context: Context) -> None:
@@ -122,7 +96,7 @@ class _Stager:
     def __init__(self, kernel: Kernel, context: Context, role: Role | None) -> None:
         self.kernel, self.context, self.role = kernel, context, role
         self.facts, self.dependences = kernel.facts(), dependences_of(kernel)
-        self.takes_turns = False
+        self.groups, self.takes_turns = role.group.count // WARP_GROUP if role else 0, False
 
     def block(self, body: Stmt) -> Stmt:
         return ir.seq(self.hoisted(ir.statements(map(self.statement, ir.statements(body)))))
@@ -196,10 +170,14 @@ class _Stager:
         self.context.decide(loop.span, "gemms stay in flight across iterations")
         wait = ops.Await("gemm", groups, span=loop.span).to_stmt()
         finished = tuple(access for gemm in gemms for access in effects_of(gemm).accesses if access.region)
-        drain = ops.Await("gemm", 0, finished, span=loop.span).to_stmt()
         # ptxas serialises the loop if it finds the sums' first values being computed on the way in.
         sums = tuple(access for access in finished if access.is_write)
         settle = ops.Await("gemm", 0, sums, span=loop.span).to_stmt()
+        # Where several groups stay in flight, ptxas 13.0 also does if the sums are read right after their wait.
+        drain = [
+            ops.Await("gemm", 0, finished, span=loop.span).to_stmt(),
+            ir.invoke("keep_order") if groups > 1 else None,
+        ]
         if body.always_runs or not releases:
             steady = body.with_items([issue, wait, ir.when(loop.loop_var > 0, releases), items[end:]])
             return [settle, steady, drain, ir.when(self.runs(loop), releases)]
@@ -262,7 +240,9 @@ class _Stager:
         if fragment_registers(self.kernel, loop) + OVERHEAD_REGISTERS // 2 > registers.most():
             return "both gemms' fragments would not fit in the registers"
         early, late = self.dependences.partition(tail, middle)
-        self.context.decide(loop.span, "the last gemm runs during the next iteration's arithmetic")
+        how = "after the next iteration's first, and warp groups take turns to issue them"
+        how = how if self.may_take_turns(middle) else "during the next iteration's arithmetic"
+        self.context.decide(loop.span, f"the last gemm runs {how}")
 
         def at(iteration: Expr, stmts: list[Stmt]) -> Stmt:
             return walk.substitute(walk.with_fresh_variables(ir.seq(stmts)), {loop.loop_var: iteration})
@@ -297,13 +277,15 @@ class _Stager:
             for delayed, awaited in itertools.product(_channel_ops(tail, Acquire), _channel_ops(head, Acquire))
         )
 
-    def in_turn(self, issue: list[Stmt], arithmetic: list[Stmt]) -> list[Stmt]:
+    def may_take_turns(self, arithmetic: list[Stmt]) -> bool:
         is_private = all(ir.space_of(item) in (ir.FRAGMENT, ir.LOCAL) for item in effects_of(ir.seq(arithmetic)).writes)
-        groups = 0 if self.role is None else self.role.group.count // WARP_GROUP
-        if not (groups > 1 and is_private) or self.context.on(PassConfigKey.TL_DISABLE_PING_PONG):
+        return self.groups > 1 and is_private and not self.context.on(PassConfigKey.TL_DISABLE_PING_PONG)
+
+    def in_turn(self, issue: list[Stmt], arithmetic: list[Stmt]) -> list[Stmt]:
+        if not self.may_take_turns(arithmetic):
             return issue
         self.takes_turns = True
-        self.kernel.named_barriers |= {_FIRST_TURN_BARRIER + group for group in range(groups)}
+        self.kernel.named_barriers |= {FIRST_TURN_BARRIER + group for group in range(self.groups)}
         places = [place for place, stmt in enumerate(issue) if async_gemm(stmt)]
         first, last = places[0], places[-1] + 1
         guarded = tuple(access for access in effects_of(ir.seq(_gemms(issue))).accesses if access.asynchronous)

@@ -14,14 +14,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilelang.config import PassConfigKey
 from tilelang.cuda.lowering import device
 from tilelang.cuda.schedule.loads import outside_inner_loops, slicer_of_loop
 from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
-from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.channels import in_slot
@@ -62,60 +60,6 @@ def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int) -> None:
             walk.rebuild(loop, bodies=[steady]),
             await_copies(0, loads) if walk.leaves_early(loop.body) else None,
         )
-
-    kernel.body = walk.rewrite_statements(kernel.body, visit)
-
-
-def _in_a_word(load: Expr) -> str:
-    dtype = ir.dtype_of(load)
-    return "int32" if dtypes.bits(dtype) < 32 and not dtypes.is_float(dtype) else dtype
-
-
-def prefetch_scalars(kernel: Kernel, context: Context) -> None:
-    """Load what steers a pipelined loop, such as a block mask or a page table, one iteration before it is used."""
-    if context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS) or context.on(PassConfigKey.TL_DISABLE_EARLY_LOADS):
-        return
-    written, facts = kernel.storages(effects_of(kernel.body).writes), kernel.facts()
-
-    def visit(loop: Stmt) -> list[Any] | None:
-        is_pipelined = type(loop) is ir.For and ir.notes_of(loop).get("num_stages")
-        if not is_pipelined or effects_of(loop).has(Effect.ACQUIRES | Effect.AWAITS_LAUNCH):
-            return None
-        var, inner, body = loop.loop_var, walk.defined_variables(loop.body), list[Stmt]()
-        runs_through = not walk.leaves_early(loop.body)
-        known: dict[Expr, Expr] = {}
-        loads: dict[Expr, Expr] = {}
-
-        def early(expr: Expr, is_certain: bool = runs_through) -> Expr:
-            if type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL:
-                load = walk.substitute(expr, known)
-                is_free = all(map(walk.is_pure, load.indices)) and walk.variables(load).isdisjoint(inner)
-                if is_free and kernel.storage(expr.source) not in written:
-                    value = ir.variable(f"{expr.source.name}_now", ir.dtype_of(expr))
-                    loads[value] = load if is_certain else facts.speculated(load)
-                    return value
-            return walk.map_operands(expr, lambda operand: early(operand, is_certain and not walk.is_lazy(expr)))
-
-        used = walk.variables(loop.body)
-        for stmt in ir.statements(walk.rewrite_statements(loop.body, visit)):
-            steers = type(stmt) is ir.IfThenElse or (type(stmt) is ir.Bind and stmt.var in used)
-            body.append(walk.map_own_expressions(stmt, early) if steers else stmt)
-            if type(stmt) is ir.Bind and walk.is_pure(stmt.value) and walk.variables(stmt.value).isdisjoint(inner):
-                known[stmt.var] = stmt.value
-        cells = {
-            value: kernel.allocate(f"{load.source.name}_next", (1,), _in_a_word(load), ir.LOCAL)
-            for value, load in loads.items()
-        }
-
-        def fetch(at: Expr) -> Stmt:
-            new = {value: load for value, load in loads.items() if ir.static(at) == 0 or var in walk.variables(load)}
-            stores = [ir.store(cells[value], [0], walk.substitute(load, {var: at})) for value, load in new.items()]
-            return ir.when(at < loop.extent, stores, span=loop.span)
-
-        # Unless it is hidden, the CUDA compiler tests each value as soon as it has asked for it.
-        now = [device("keep_value", ir.address(ir.load(cell, [0]), "r", 1)) for cell in cells.values()]
-        now += [ir.Bind(name, ir.cast(ir.load(cell, [0]), ir.dtype_of(name))) for name, cell in cells.items()]
-        return [fetch(0), walk.rebuild(loop, bodies=[[now, fetch(var + 1), body]])]
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
 

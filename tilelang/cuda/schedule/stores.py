@@ -16,6 +16,7 @@ from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower import tma
 from tilelang.cuda.lower.bulk_stores import BulkStore
 from tilelang.cuda.lower.guards import ends_on_vector
+from tilelang.cuda.lower.wide_copies import WideCopy, has_blocks, is_wide
 from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.budget import Option
 from tilelang.cuda.memory.lock_step import group_barrier
@@ -202,7 +203,7 @@ class EngineStores:
             return stmt if is_parallel(stmt) else None
         if store.staging not in self.kernel.stages:
             self.context.decline(span, "store: no TMA", "shared memory is short")
-            return stmt
+            return self.widened(stmt, store)
         tile, slots, is_certain = store.tile, self.kernel.stages[store.staging], ir.static(store.test) == 1
         self.context.rely_on_alignment(self.kernel, tile.window.buffer, 16 // dtypes.size(tile.window.dtype))
         what, where = "atomic add" if tile.is_summed else "store", "" if is_certain else ", in tiles that are whole"
@@ -214,6 +215,13 @@ class EngineStores:
         ]
         reads = [ir.Bind(new, old, span) for new, old in zip(starts, tile.window.starts, strict=True) if new is not old]
         window = dataclasses.replace(tile.window, starts=tuple(starts))
-        bulk = [reads, BulkStore(result, window, tile.warps, store.staging, tile.is_summed, span=span).to_stmt()]
+        op = BulkStore(result, window, tile.warps, store.staging, tile.is_summed, bool(store.after), span=span)
         plain = None if is_certain else walk.with_fresh_variables(stmt)
-        return ir.when(store.test, [compute, store.before, bulk, store.after], plain, span)
+        return ir.when(store.test, [compute, store.before, reads, op.to_stmt(), store.after], plain, span)
+
+    def widened(self, stmt: Stmt, store: _Store) -> Any:
+        tile, is_plain = store.tile, ir.static(store.test) == 1 and not store.tile.is_summed
+        if not (is_plain and has_blocks(tile.layout) and is_wide(tile.window, self.kernel, self.context, self.facts)):
+            return stmt
+        compute, result = tile.into_registers(self.kernel)
+        return [compute, WideCopy(result, tile.window, span=stmt.span).to_stmt()]

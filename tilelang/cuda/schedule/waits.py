@@ -12,6 +12,7 @@ from tilelang.cuda.analysis.occupancy import fragment_registers
 from tilelang.cuda.memory.shared_memory import dependences_of
 from tilelang.cuda.schedule.load_batches import LoadBatches
 from tilelang.cuda.schedule.loads import is_plain_load
+from tilelang.cuda.schedule.turns import Turn
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
@@ -126,6 +127,8 @@ def place_waits(kernel: Kernel, context: Context) -> None:
         result: list[Stmt] = []
         flights: list[_Flight] = []
         loads: list[Stmt] = []
+        # There the other groups' arithmetic hides a gemm, and ptxas does better with all of this one's in one block.
+        takes_turns = any(isinstance(ops.tile_op(stmt), Turn) for stmt in items)
 
         def land(count: int) -> None:
             landed, flights[:] = flights[:count], flights[count:]
@@ -134,7 +137,7 @@ def place_waits(kernel: Kernel, context: Context) -> None:
                 work = ir.seq(since_last_gemm(result))
                 is_loose = all(ir.space_of(buffer) in (ir.FRAGMENT, ir.LOCAL) for buffer in effects_of(work).writes)
                 hides_work = is_loose and fragment_registers(kernel, work) >= _WORTH_HIDING
-                result.extend([ir.invoke("keep_order")] if hides_work else [])
+                result.extend([ir.invoke("keep_order")] if hides_work and not takes_turns else [])
                 finished = tuple(access for flight in landed for access in flight.gemm.accesses())
                 result.append(ops.Await("gemm", len(flights), finished, span=landed[-1].gemm.span).to_stmt())
                 result.extend(release for flight in landed for release in flight.releases)

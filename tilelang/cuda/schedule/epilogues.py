@@ -1,0 +1,199 @@
+"""Make an epilogue's loads and stores while the tensor cores work, a piece in each iteration of a main loop.
+
+    for tile:                         for tile:
+        for k: acc += a @ b               for k: acc += a @ b; store a piece of the last `out`, or load one of `r`
+        r = load(R[tile])       ->        out = f(acc, r)
+        out = f(acc, r)               store the last `out`
+        store(out, C[tile])
+
+The pieces wait in registers that the loop leaves free. `r` and `out` can be the same ones, as the stores come first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tilelang.config import PassConfigKey
+from tilelang.cuda.analysis.occupancy import fragment_registers, spare_registers
+from tilelang.cuda.lower.bulk_stores import BulkStore
+from tilelang.cuda.lower.tma import Warm
+from tilelang.cuda.lower.wide_copies import WideCopy, is_wide
+from tilelang.cuda.schedule.waits import async_gemm, holds
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.intrinsics import Effect
+from tilelang.ir.kernel import Kernel, Role
+from tilelang.ir.nest import Nest, is_parallel, window_of
+from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.transform.context import Context
+
+
+def add_first_values_last(kernel: Kernel, context: Context) -> None:
+    """Needs layouts. A sum that starts from a tensor's tile starts from zero, and its epilogue adds the tile."""
+    if context.on(PassConfigKey.TL_DISABLE_EPILOGUE_OVERLAP):
+        return
+    items, facts = ir.statements(kernel.body), kernel.facts()
+    for place, (first, loop) in enumerate(itertools.pairwise(items)):
+        nest = Nest.match(first) if type(loop) is ir.For and ir.notes_of(loop).get("num_stages") else None
+        if nest is None or type(store := nest.body) is not ir.BufferStore or type(store.value) is not ir.Cast:
+            continue
+        load, sums = store.value.value, store.buffer
+        is_global = type(load) is ir.TensorLoad and ir.space_of(load.source) == ir.GLOBAL
+        window = window_of(load.source, load.indices, nest, facts) if is_global else None
+        if window is None or not is_wide(window, kernel, context, facts) or not ir.same(store.indices, nest.vars):
+            continue
+        if _only_sums(loop, sums) and not kernel.has_views(sums) and _passes(first, loop, kernel):
+            values = ir.const(0, "float32"), ir.Add(ir.load(sums, nest.vars), store.value)
+            clear, add = (nest.with_body(ir.store(sums, nest.vars, value, store.span)).to_stmt() for value in values)
+            context.decide(first.span, f"`{load.source.name}`: added after the loop")
+            kernel.body = ir.seq(items[:place], clear, loop, walk.with_fresh_variables(add), items[place + 2 :])
+            return
+
+
+def _only_sums(loop: Stmt, sums: Buffer) -> bool:
+    users = [async_gemm(stmt) for stmt in walk.substatements(loop) if sums in own_effects(stmt).touched]
+    return (
+        bool(users)
+        and ir.dtype_of(sums) == "float32"
+        and all(op and sums not in {op.a.buffer} and ir.static(op.clear) == 0 and not op.unawaited for op in users)
+    )
+
+
+def _passes(load: Stmt, others: Stmt, kernel: Kernel) -> bool:
+    """Whether a load from tensors gives the same before and after these statements."""
+    effects = effects_of(others)
+    is_changed = not kernel.storages(effects_of(load).reads).isdisjoint(kernel.storages(effects.writes))
+    return not is_changed and not effects.has(Effect.ACQUIRES | Effect.RELEASES | Effect.AWAITS_LAUNCH)
+
+
+def overlap_epilogues(kernel: Kernel, context: Context) -> None:
+    """Needs barriers, which it leaves right: a store only moves later, and a load past nothing that could change it."""
+    if not kernel.roles or context.on(PassConfigKey.TL_DISABLE_EPILOGUE_OVERLAP):
+        return
+    loaded: set[Buffer] = set()
+
+    def visit(body: Stmt, role: Role | None) -> Any:
+        if role is None or role.name != "consumers":
+            return body
+        overlapper = _Overlapper(kernel, context, loaded)
+        if not kernel.is_persistent:
+            return overlapper.tile(body)
+        waves = walk.find(body, ir.For)[0]
+        return walk.rewrite_statements(body, lambda stmt: overlapper.waves(stmt) if stmt.same_as(waves) else None)
+
+    def without_hint(stmt: Stmt) -> Any:
+        return [] if isinstance(op := ops.tile_op(stmt), Warm) and op.window.buffer in loaded else None
+
+    kernel.rewrite_roles(visit)
+    kernel.body = walk.rewrite_statements(kernel.body, without_hint)
+
+
+def _main_loop(stmt: Stmt) -> Stmt | None:
+    """The loop in a staged scope, if gemms are in flight at the end of each iteration."""
+    loops = (
+        [item for item in ir.statements(stmt.body) if type(item) is ir.For] if ir.is_scope(stmt, "tl.staged") else []
+    )
+    loops = [loop for loop in loops if not is_parallel(loop) and not holds(loop, BulkStore)]
+    waits = [op for loop in loops for op in map(ops.tile_op, walk.substatements(loop)) if isinstance(op, ops.Await)]
+    return loops[0] if len(loops) == 1 and waits and all(wait.pending for wait in waits) else None
+
+
+def _outside_loops(stmt: Stmt) -> Iterator[Stmt]:
+    yield stmt
+    if type(stmt) not in (ir.For, ir.While, ir.AttrStmt):
+        for child in walk.children(stmt):
+            yield from _outside_loops(child)
+
+
+class _Overlapper:
+    def __init__(self, kernel: Kernel, context: Context, loaded: set[Buffer]) -> None:
+        self.kernel, self.context, self.loaded = kernel, context, loaded
+        self.before: list[Stmt] = []
+        self.after: list[Stmt] = []
+        """Around all of a block's tiles."""
+
+    def waves(self, loop: Stmt) -> list[Any]:
+        loop = walk.rebuild(loop, bodies=[self.tile(loop.body)])
+        return [self.before, loop, self.after]
+
+    def tile(self, body: Stmt) -> Stmt:
+        """It takes the block that holds the last main loop. Whatever follows the loop there is its epilogue."""
+        items = ir.statements(body)
+        place = max((place for place, stmt in enumerate(items) if _main_loop(stmt)), default=None)
+        if place is not None:
+            return self.overlapped(items[:place], items[place], items[place + 1 :])
+        branches = [stmt for stmt in items if holds(stmt, ops.Gemm)]
+        if [type(stmt) for stmt in branches] != [ir.IfThenElse]:
+            return body
+        taken, *other = walk.children(branches[0])
+        branch = walk.rebuild(branches[0], bodies=[self.tile(taken), *other])
+        return ir.seq(branch if stmt.same_as(branches[0]) else stmt for stmt in items)
+
+    def overlapped(self, prologue: list[Stmt], scope: Stmt, epilogue: list[Stmt]) -> Stmt:
+        kernel, loop = self.kernel, _main_loop(scope)
+        assert loop is not None
+        free = spare_registers(kernel, self.context.machine, loop)
+        site, load = self.store_in(epilogue, free), self.load_in(scope, epilogue)
+        store: Any = site and ops.tile_op(site)
+        copy: Any = load and ops.tile_op(load)
+        order = list(_outside_loops(ir.seq(epilogue)))
+        alias: dict[Buffer, Buffer] = {}
+        if site and load and order.index(load) < order.index(site) and _are_alike(store.src, copy.dst, kernel):
+            alias = {copy.dst.buffer: store.src.buffer}
+        elif load and fragment_registers(kernel, ir.seq(site, load)) > free:
+            self.context.decline(load.span, "load: not made during the loop", "registers are short")
+            load = None
+        if not (site or load):
+            return ir.seq(prologue, scope, epilogue)
+        cursor = kernel.allocate("piece", (1,), "int32", ir.LOCAL)
+        step, replaced, stores = ir.load(cursor, [0]), dict[Stmt, Any](), list[Stmt]()
+        if site:
+            self.context.decide(site.span, "store: made during the next tile's loop")
+            cells = [kernel.allocate("origin", (1,), ir.dtype_of(start), ir.LOCAL) for start in store.dst.starts]
+            later = store.replace(dst=dataclasses.replace(store.dst, starts=tuple(ir.load(c, [0]) for c in cells)))
+            stores = [piece.to_stmt() for piece in later.pieces(kernel)]
+            saved = [ir.store(cell, [0], start) for cell, start in zip(cells, store.dst.starts, strict=True)]
+            replaced[site] = [saved, ir.store(cursor, [0], 0)]
+            self.after = [ir.when(ir.equals(step, 0), later.to_stmt())]
+        pieces, idle = list(stores), ir.store(cursor, [0], len(stores))
+        if load:
+            self.context.decide(load.span, f"`{copy.src.buffer.name}`: loaded during the loop")
+            self.loaded.add(copy.src.buffer)
+            pieces += [piece.to_stmt() for piece in copy.pieces(kernel)]
+            replaced[load] = []
+        self.before = [idle]
+        one = [ir.when(ir.equals(step, number), piece) for number, piece in enumerate(pieces)]
+        advanced = ir.when(step < len(pieces), [one, ir.store(cursor, [0], step + 1)])
+        is_long = (ir.static(loop.extent) or 0) >= len(pieces) and not walk.leaves_early(loop.body)
+        rest = [] if is_long else [ir.when(step <= number, piece) for number, piece in enumerate(pieces)]
+        replaced[loop] = [walk.rebuild(loop, bodies=[[loop.body, advanced]]), rest, idle]
+        body = walk.rewrite_statements(ir.seq(prologue, scope, epilogue), replaced.get)
+        return walk.replace_buffers(ir.seq(None if kernel.is_persistent else idle, body), alias)
+
+    def store_in(self, epilogue: list[Stmt], free: int) -> Stmt | None:
+        """The last, if nothing waits for it."""
+        found = {stmt: ops.tile_op(stmt) for stmt in _outside_loops(ir.seq(epilogue))}
+        site = next((stmt for stmt, op in reversed(found.items()) if isinstance(op, BulkStore)), None)
+        if site is None or not self.kernel.is_persistent or getattr(found[site], "is_awaited", True):
+            return None
+        if fragment_registers(self.kernel, site) > free:
+            self.context.decline(site.span, "store: not made during the next tile's loop", "registers are short")
+            return None
+        return site
+
+    def load_in(self, scope: Stmt, epilogue: list[Stmt]) -> Stmt | None:
+        """The first, if it gives the same when the loop starts."""
+        for place, stmt in enumerate(epilogue):
+            if isinstance(op := ops.tile_op(stmt), WideCopy) and op.src.space == ir.GLOBAL:
+                passed = ir.seq(scope, epilogue[:place])
+                is_known = walk.variables(stmt).isdisjoint(walk.defined_variables(passed))
+                return stmt if is_known and _passes(stmt, passed, self.kernel) else None
+        return None
+
+
+def _are_alike(a: Any, b: Any, kernel: Kernel) -> bool:
+    return bool(a.dtype == b.dtype and kernel.layouts[a.buffer] == kernel.layouts[b.buffer])
