@@ -41,9 +41,8 @@ class Lowering:
         return self.warp // (WARP_GROUP // WARP)
 
 
-def device(name: str, *args: Any, span: Span = None, **attrs: Any) -> Stmt:
-    """A call of `tl::<name>` from the device headers. The attribute `template` gives its template arguments."""
-    return ir.Evaluate(ir.call(name, args, **attrs), span)
+device = ir.invoke
+"""A call of `tl::<name>` from the device headers."""
 
 
 def unrolled(extent: int, body: Callable[[Expr], Any], span: Span, name: str = "r") -> Stmt:

@@ -15,8 +15,8 @@ from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
-from tilelang.ir.nest import Nest, holds_collective, is_collective, parallel
-from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.nest import Nest, direct_effects, holds_collective, is_collective, parallel
+from tilelang.ir.nodes import Buffer, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.transform.context import Context
@@ -39,7 +39,7 @@ class _Stager:
         self.homes: dict[Buffer, Group] = {}
         self.writers: dict[Buffer, set[Group]] = defaultdict(set)
         for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
-            effects = effects_of(stmt) if is_collective(stmt) else own_effects(stmt)
+            effects = direct_effects(stmt)
             self.homes |= dict.fromkeys(effects.touched if is_collective(stmt) else (), group)
             for buffer in effects.writes:
                 self.writers[buffer].add(group)
@@ -144,15 +144,15 @@ class _Stager:
         return copies
 
     def loop(self, stmt: Stmt) -> list[Stmt]:
-        nest = Nest.match(stmt)
-        assert nest is not None
+        nest = Nest.of(stmt)
         fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel)
         if not fragments:
             return [stmt]
         copies, before, after = self.shared_copies(fragments, stmt.span), [], []
         for fragment, copy in copies.items():
             layout = self.kernel.layouts[fragment]
-            before += [] if _overwrites(nest, fragment) else [copy_loop(fragment, copy, layout, stmt.span)]
+            is_overwritten = fragment.same_as(nest.whole_target) and fragment not in effects_of(nest.body).reads
+            before += [] if is_overwritten else [copy_loop(fragment, copy, layout, stmt.span)]
             after += [copy_loop(copy, fragment, layout, stmt.span)] if fragment in effects_of(stmt).writes else []
         # Writing to shared memory can forbid replicas from running, which may unsettle the other fragments.
         return [*before, *self.loop(walk.replace_buffers(stmt, copies)), *after]
@@ -171,13 +171,3 @@ class _Stager:
                 after += self.loop(copy_loop(moved, region.buffer, self.kernel.layouts[region.buffer], op.span))
             op = op.replace(**{name: Region.whole(moved)}, unawaited=op.unawaited and name == "a")
         return [*before, op.to_stmt(), *after]
-
-
-def is_whole_access(nest: Nest, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-    return nest.extents == ir.shape_of(buffer) and ir.same(tuple(indices), nest.vars)
-
-
-def _overwrites(nest: Nest, fragment: Buffer) -> bool:
-    is_stored = type(nest.body) is ir.BufferStore and nest.body.buffer.same_as(fragment)
-    is_whole = is_stored and is_whole_access(nest, fragment, nest.body.indices)
-    return is_whole and fragment not in effects_of(nest.body).reads

@@ -16,13 +16,12 @@ import numpy as np
 
 from tilelang.cuda.analysis.ownership import enumerate_points, fragment_uses
 from tilelang.cuda.arch import WARP
-from tilelang.cuda.layouts.stage_fragments import is_whole_access
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import evaluate
-from tilelang.ir.kernel import THREAD_GROUP, Kernel, statements_by_group
-from tilelang.ir.nest import Nest, is_parallel
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nest import Nest, direct_effects, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import FragmentLayout
 from tilelang.transform.context import Context
@@ -41,10 +40,7 @@ class _Staging:
 
 
 def exchange_subtiles(kernel: Kernel, context: Context) -> None:
-    statements = [stmt for stmt, _ in statements_by_group(kernel.body, kernel.all_threads)]
-    if any(ir.is_scope(stmt, THREAD_GROUP) for stmt in statements):
-        return
-    stagings = list(_stagings(kernel, statements))
+    stagings = [] if kernel.has_groups else list(_stagings(kernel))
     if not stagings:
         return
     by_copy = {staging.copy: staging for staging in stagings}
@@ -96,10 +92,10 @@ def exchange_subtiles(kernel: Kernel, context: Context) -> None:
     kernel.drop_unused_buffers()
 
 
-def _stagings(kernel: Kernel, statements: list[Stmt]) -> Iterator[_Staging]:
+def _stagings(kernel: Kernel) -> Iterator[_Staging]:
     users: dict[tuple[Buffer, bool], dict[Stmt, None]] = defaultdict(dict)
-    for stmt in statements:
-        for access in (effects_of(stmt) if is_parallel(stmt) else own_effects(stmt)).accesses:
+    for stmt in kernel.outer_statements():
+        for access in direct_effects(stmt).accesses:
             users[access.buffer, access.is_write][stmt] = None
     for staged in kernel.buffers:
         writers, readers = list(users[staged, True]), list(users[staged, False])
@@ -111,14 +107,13 @@ def _stagings(kernel: Kernel, statements: list[Stmt]) -> Iterator[_Staging]:
         # A staging copy has the very span of the loop that it serves; a copy that the program wrote has its own.
         value, is_added = copy.body.value, reader.span is not None and reader.span.same_as(copy.span)
         if is_added and type(value) is ir.TensorLoad and ir.space_of(value.source) == ir.FRAGMENT:
-            if is_whole_access(copy, value.source, value.indices) and is_whole_access(copy, staged, copy.body.indices):
+            if copy.covers(value.source, value.indices) and copy.covers(staged, copy.body.indices):
                 yield _Staging(value.source, staged, writers[0], readers[0])
 
 
 def _windows(staging: _Staging, reader: Stmt) -> tuple[Nest, list[tuple[Expr, ...]]]:
     """The loop as it was before staging, and each way in which it indexes the fragment."""
-    nest = Nest.match(walk.replace_buffers(reader, {staging.staged: staging.fragment}))
-    assert nest is not None
+    nest = Nest.of(walk.replace_buffers(reader, {staging.staged: staging.fragment}))
     return nest, [use.indices for use in fragment_uses(nest, {}) if use.buffer.same_as(staging.fragment)]
 
 

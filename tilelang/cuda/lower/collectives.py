@@ -92,9 +92,7 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
         return unrolled(ir.shape_of(sums)[0], body, span)
 
     def gather(register: Expr) -> Stmt:
-        value = ir.cast(ir.load(values, [register]), dtype)
-        if op.kind.startswith("abs") and not dtypes.is_unsigned(dtype):
-            value = ir.pure("abs", [value], dtype)
+        value = op.term(ir.load(values, [register]))
         exists = is_inside(source, source.element(thread, register))
         return ir.when(exists, add(_result_register(op, at, register), value), span=span)
 

@@ -71,8 +71,7 @@ class _Vectorizer(FactsRewriter):
         root = walk.map_children(root, self.with_marks)
         if type(root) is not ir.For or root.loop_var not in self.watched:
             return root
-        notes = ir.notes_of(root) | {"may_race": self.watched[root.loop_var]}
-        return ir.loop(root.loop_var, root.extent, root.body, root.kind, root.span, **notes)
+        return ir.with_notes(root, may_race=self.watched[root.loop_var])
 
     def rewrite(self, stmt: Stmt) -> Stmt:
         if type(stmt) is ir.SeqStmt:

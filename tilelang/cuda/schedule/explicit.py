@@ -55,8 +55,7 @@ def plan_explicit_work(kernel: Kernel, context: Context) -> None:
         kernel.rewrite_in_groups(CopyPlanner(kernel, context).visit)
         kernel.body = walk.rewrite_blocks(kernel.body, settle_gemms)
         WaitResolver(kernel, context.machine.has_tma).run()
-        found = map(ops.tile_op, walk.substatements(kernel.body))
-        kernel.awaits_gemms = any(isinstance(op, ops.Gemm) and op.unawaited for op in found)
+        kernel.awaits_gemms = any(op.unawaited for op in ops.find(kernel.body, ops.Gemm))
 
 
 def lower_explicit_calls(kernel: Kernel, context: Context) -> None:
@@ -64,8 +63,7 @@ def lower_explicit_calls(kernel: Kernel, context: Context) -> None:
     if not _is_explicit(kernel):
         return
     arch, effects = context.machine, effects_of(kernel.body)
-    stmts = walk.substatements(kernel.body)
-    after_copies = {_barrier_of(stmt) for stmt in stmts if ir.call_name(stmt) == "mbarrier_arrive_after_copies"}
+    after_copies = set(map(_barrier_of, walk.calls(kernel.body, "mbarrier_arrive_after_copies")))
     feeds_engines = arch.has_tma and any(access.asynchronous for access in effects.accesses)
 
     def visit(stmt: Stmt) -> Any:

@@ -54,8 +54,7 @@ def _is(stmt: Stmt, kind: Any) -> bool:
 
 
 def _channel_ops(stmts: list[Stmt], kind: type[ChannelOp] = ChannelOp) -> list[ChannelOp]:
-    found = (ops.tile_op(inner) for stmt in stmts for inner in walk.substatements(stmt))
-    return [op for op in found if isinstance(op, kind)]
+    return [op for stmt in stmts for op in ops.find(stmt, kind)]
 
 
 def _gemms(stmts: list[Stmt]) -> list[Stmt]:

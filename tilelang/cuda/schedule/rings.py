@@ -157,8 +157,7 @@ def lower_roles(kernel: Kernel, context: Context) -> None:
     """Needs barriers. Afterwards roles and channels are the explicit tier's groups, mbarriers, copies and trades."""
     if not kernel.roles:
         return
-    found = (ops.tile_op(stmt) for stmt in walk.substatements(kernel.body))
-    rings = list(dict.fromkeys(op.channel for op in found if isinstance(op, Reserve) and isinstance(op.channel, Ring)))
+    rings = list(dict.fromkeys(op.channel for op in ops.find(kernel.body, Reserve) if isinstance(op.channel, Ring)))
     gathers = any(ring.is_gathered for ring in rings)
     producer = Group(kernel.roles[0].group.start, WARP_GROUP if gathers else WARP)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilelang.config import PassConfigKey
+from tilelang.cuda.analysis.contiguity import can_add_vectors
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.analysis.tile_stores import TileStore, has_accumulators, unguarded
 from tilelang.cuda.analysis.uniformity import Uniformity
@@ -34,7 +35,6 @@ from tilelang.layout.matrix import TILE_ROWS, warp_grid
 from tilelang.transform.context import Context
 from tilelang.transform.forward_tiles import forward_copies
 
-_SUMMABLE = ("float32", "float16", "bfloat16")
 _MAX_SLOTS = 4
 _GAIN, _GAIN_PER_SLOT = 1.03, 0.003
 
@@ -46,7 +46,7 @@ def _is_enabled(context: Context) -> bool:
 
 def _window_obstacle(window: Region, is_summed: bool, kernel: Kernel, context: Context, facts: Facts) -> str:
     size = dtypes.size(window.dtype)
-    if not (window.dtype in _SUMMABLE if is_summed else size <= 4) or len(window.axes) != 2 or window.steps:
+    if not (can_add_vectors(window.buffer) if is_summed else size <= 4) or len(window.axes) != 2 or window.steps:
         return "it is not a matrix of a type that the engine takes"
     if not ends_on_vector(window.buffer, 16 // size, facts):
         return "the tensor's rows do not end at multiples of 16 bytes"
