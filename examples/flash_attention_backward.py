@@ -64,8 +64,10 @@ def attention_backward(
             T.copy(V[b, head, bx * block_N, 0], V_shared)
             T.clear(dk)
             T.clear(dv)
-            first = bx * block_N // block_M if causal else 0
-            for k in T.Pipelined(first, T.ceildiv(length, block_M), num_stages=stages):
+            # Each block starts at its diagonal and wraps round, so that their atomics seldom meet.
+            first, tiles = bx * block_N // block_M, T.ceildiv(length, block_M)
+            for step in T.Pipelined(tiles - first if causal else tiles, num_stages=stages):
+                k = first + step if causal else (first + step) % tiles
                 T.copy(Q[b, head, k * block_M, 0], Q_shared)
                 T.copy(LSE[b, head, k * block_M], lse)
                 T.copy(dO[b, head, k * block_M, 0], dO_shared)

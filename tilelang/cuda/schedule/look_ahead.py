@@ -101,16 +101,19 @@ class _Loop:
                 replaced[stmt] = walk.map_own_expressions(stmt, lambda expr: self.early(expr, None, is_certain))
             elif (nest := Nest.match(stmt)) and self.fills_few_registers(nest):
                 value = self.early(nest.body.value, nest, is_certain)
-                replaced[stmt] = nest.with_body(
-                    ir.store(nest.body.buffer, nest.body.indices, value, nest.span)
-                ).to_stmt()
+                store = ir.store(nest.body.buffer, nest.body.indices, value, nest.span)
+                replaced[stmt] = stmt if value.same_as(nest.body.value) else nest.with_body(store).to_stmt()
             if type(stmt) is ir.Bind and walk.is_pure(stmt.value) and walk.variables(stmt.value).isdisjoint(self.inner):
                 self.known[stmt.var] = stmt.value
         if not self.found:
             return loop
         moving = [item for item in self.found if var in walk.variables(item.load)]
         ahead = [ir.when(ir.equals((var + 1) % item.lanes, 0), self.fetch(item, var + 1)) for item in moving]
-        body = [list(map(self.current, self.found)), ahead, walk.rewrite_statements(loop.body, replaced.get)]
+        # As late as can be, which is during a gemm if one comes first. No jump may skip it.
+        old = ir.statements(loop.body)
+        items = [walk.rewrite_statements(stmt, replaced.get) for stmt in old]
+        place = next(at for at, stmt in enumerate(old) if not items[at].same_as(stmt) or walk.leaves_early(stmt))
+        body = [items[:place], list(map(self.current, self.found)), ahead, items[place:]]
         # Lanes past the loop's end load nothing, but still take part in the shuffles.
         zeros = [item.each(lambda cell: _stored(cell, 0)) for item in self.found if item.lanes > 1]
         return [zeros, [self.fetch(item, 0) for item in self.found], walk.rebuild(loop, bodies=[body])]
