@@ -1,4 +1,4 @@
-"""Beside wgmma, lanes load a loop's scales and masks for later iterations, and pass them round."""
+"""A loop's scales and masks are loaded ahead. In a stream of gemms, lanes load them for later iterations."""
 
 import pytest
 import torch
@@ -39,4 +39,29 @@ def test_each_iteration_gets_its_own_scales_and_mask(on, steps):
     expected = (a.float() @ a.float().T) * (rows * whole.flip(0) * taken).sum(1, keepdim=True)
     assert torch.equal(kernel(a, rows, whole, taken)[:, :60], expected)
     assert "`Rows`: loaded an iteration early" in kernel.explain()
-    assert kernel.get_kernel_source().count("tl::shuffle(") == 3
+    assert "tl::shuffle(" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("steps", [0, 5, 33, 70])
+def test_lanes_load_the_mask_of_a_stream_of_gemms(on, steps):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(A: T.Tensor((n, 64, 16), T.float16), Taken: T.Tensor((n,), T.bool), C: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            a, total = T.alloc_shared((64, 16), T.float16), T.alloc_fragment((64, 64), T.float32)
+            T.clear(total)
+            for k in T.Pipelined(n, num_stages=3):
+                if Taken[k] and k % 8 != 7:
+                    T.copy(A[k, :, :], a)
+                    T.gemm(a, a, total, transpose_B=True)
+            T.copy(total, C)
+
+    kernel, a, taken = (
+        on.compile(main, [-1]),
+        on.randint(-2, 3, steps, 64, 16, dtype=torch.float16),
+        on.randint(0, 3, steps) > 0,
+    )
+    chosen = a[taken & (torch.arange(steps, device=on.device) % 8 != 7)].float()
+    assert torch.equal(kernel(a, taken), (chosen @ chosen.mT).sum(0))
+    assert "tl::shuffle(" in kernel.get_kernel_source()

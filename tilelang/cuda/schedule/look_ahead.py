@@ -1,7 +1,7 @@
 """Load a loop's few values from tensors ahead of their iteration: what steers it, and the scales of its gemms.
 
-A load in every iteration costs `wgmma` a twentieth of its speed. So beside those, the lanes that need the same value
-each load it for another iteration:
+A load in every iteration costs an unbroken stream of `wgmma` a twentieth of its speed. So there the lanes that need the
+same value each load it for another iteration. Where the threads await each gemm, the shuffles would cost more.
 
     for k in range(n):            next = S[lane]
         s = S[k]            ->    for k in range(n):
@@ -25,7 +25,7 @@ from tilelang.cuda.lower.digit_levels import shuffle
 from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.lock_step import BARRIER
 from tilelang.cuda.schedule.waits import async_gemm
-from tilelang.ir import dtypes, walk
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.intrinsics import Effect
@@ -89,6 +89,8 @@ class _Loop:
         own = (stmt for stmt, group in statements_by_group(loop, Group(0, 0)) if not group.count)
         self.has_wgmma = any(map(async_gemm, own))
         """Whole warps then run the loop together."""
+        waits = (op for op in map(ops.tile_op, walk.substatements(loop)) if isinstance(op, ops.Await))
+        self.is_streaming = self.has_wgmma and all(wait.pending for wait in waits if wait.work == "gemm")
         self.known: dict[Expr, Expr] = {}
         self.found: list[_Early] = []
         self.room = min(_MAX_REGISTERS, spare_registers(kernel, context.machine, loop)) if self.has_wgmma else 0
@@ -108,12 +110,11 @@ class _Loop:
         if not self.found:
             return loop
         moving = [item for item in self.found if var in walk.variables(item.load)]
-        ahead = [ir.when(ir.equals((var + 1) % item.lanes, 0), self.fetch(item, var + 1)) for item in moving]
         # As late as can be, which is during a gemm if one comes first. No jump may skip it.
         old = ir.statements(loop.body)
         items = [walk.rewrite_statements(stmt, replaced.get) for stmt in old]
         place = next(at for at, stmt in enumerate(old) if not items[at].same_as(stmt) or walk.leaves_early(stmt))
-        body = [items[:place], list(map(self.current, self.found)), ahead, items[place:]]
+        body = [items[:place], list(map(self.current, self.found)), list(map(self.renewed, moving)), items[place:]]
         # Lanes past the loop's end load nothing, but still take part in the shuffles.
         zeros = [item.each(lambda cell: _stored(cell, 0)) for item in self.found if item.lanes > 1]
         return [zeros, [self.fetch(item, 0) for item in self.found], walk.rebuild(loop, bodies=[body])]
@@ -141,7 +142,7 @@ class _Loop:
                 renamed = dict(zip(item.nest.vars if item.nest else (), own, strict=True))
                 if ir.same(walk.substitute(item.load, renamed), load):
                     return walk.substitute(item.now, renamed)
-        is_moving = self.has_wgmma and self.loop.loop_var in walk.variables(load)
+        is_moving = self.is_streaming and self.loop.loop_var in walk.variables(load)
         is_shared = is_moving and not self.uniformity().varies(walk.substitute(load, dict.fromkeys(own, 0)))
         word = "int32" if dtypes.bits(dtype) < 32 and not dtypes.is_float(dtype) else dtype
         if nest is None:
@@ -161,6 +162,14 @@ class _Loop:
         at = first + (self.kernel.thread_var % item.lanes if item.lanes > 1 else 0)
         load = walk.substitute(item.load, {self.loop.loop_var: at})
         return ir.when(at < self.loop.extent, item.each(lambda cell: _stored(cell, load)), span=self.loop.span)
+
+    def renewed(self, item: _Early) -> Any:
+        var = self.loop.loop_var
+        if item.lanes > 1:
+            return ir.when(ir.equals((var + 1) % item.lanes, 0), self.fetch(item, var + 1))
+        # Loading the last value twice costs less than a branch.
+        load = walk.substitute(item.load, {var: ir.minimum(var + 1, self.loop.extent - 1)})
+        return item.each(lambda cell: _stored(cell, load))
 
     def current(self, item: _Early) -> Any:
         first = self.kernel.thread_var % WARP // item.lanes * item.lanes
