@@ -29,6 +29,9 @@ def product(epilogue, steps, rows=None, width=256, out="float16"):
                     T.copy(C[y * 128, x * width], acc)
                 else:
                     T.clear(acc)
+                if epilogue == "scratch":
+                    for i, j in T.Parallel(128, width):
+                        C[y * 128 + i, x * width + j] = R[y * 128 + i, x * width + j]
                 for k in T.Pipelined(steps, num_stages=4):
                     if epilogue == "break" and k >= Stop[0]:
                         break
@@ -41,6 +44,9 @@ def product(epilogue, steps, rows=None, width=256, out="float16"):
                 if epilogue in ("residual", "break"):
                     for i, j in T.Parallel(128, width):
                         acc[i, j] += R[y * 128 + i, x * width + j]
+                if epilogue == "scratch":
+                    for i, j in T.Parallel(128, width):
+                        acc[i, j] += C[y * 128 + i, x * width + j]
                 T.copy(acc, C[y * 128, x * width])
                 if epilogue == "release":
                     T.sync_threads()
@@ -59,7 +65,8 @@ def check(on, epilogue, steps, rows=None, config=None, **options):
     c = on.randint(-2, 3, M, N, dtype=getattr(torch, options.get("out", "float16")))
     depth = 64 * (1 if epilogue == "break" else steps)
     expected = a[:, :depth].float() @ b[:, :depth].float().T
-    expected += r if epilogue in ("residual", "break") else c if epilogue in ("accumulate", "rescaled") else 0
+    expected += r if epilogue in ("residual", "break", "scratch") else 0
+    expected += c if epilogue in ("accumulate", "rescaled") else 0
     if epilogue == "some tiles":
         expected[256:384] = c[256:384]
     kernel(a, b, r, on.tensor([1, 2], torch.int32), c)
@@ -76,6 +83,7 @@ def check(on, epilogue, steps, rows=None, config=None, **options):
         ("residual", 13, {STORED, LOADED}),
         ("accumulate", 3, {STORED, LOADED, ADDED}),
         ("break", 4, {STORED, LOADED}),
+        ("scratch", 3, {STORED}),
         ("release", 2, set()),
         ("rescaled", 1, set()),
     ],

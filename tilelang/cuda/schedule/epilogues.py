@@ -66,7 +66,10 @@ def _only_sums(loop: Stmt, sums: Buffer) -> bool:
 def _passes(load: Stmt, others: Stmt, kernel: Kernel) -> bool:
     """Whether a load from tensors gives the same before and after these statements."""
     effects = effects_of(others)
-    is_changed = not kernel.storages(effects_of(load).reads).isdisjoint(kernel.storages(effects.writes))
+    # A barrier may be what orders the load with a write anywhere else.
+    has_barrier = effects.has(Effect.WARP_BARRIER | Effect.BLOCK_BARRIER | Effect.NAMED_BARRIER)
+    writes = (effects_of(kernel.body) if has_barrier else effects).writes
+    is_changed = not kernel.storages(effects_of(load).reads).isdisjoint(kernel.storages(writes))
     return not is_changed and not effects.has(Effect.ACQUIRES | Effect.RELEASES | Effect.AWAITS_LAUNCH)
 
 
