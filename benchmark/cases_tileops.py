@@ -1,14 +1,18 @@
-"""The operators of `tileops` at large workloads of its own manifest. Their results are compared between compilers."""
+"""The operators of `tileops` at large workloads of its own manifest.
+
+Results are compared between the compilers, or with torch where the order of atomics or a random draw shows in them.
+"""
 
 import inspect
 import math
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import tileops
 import torch
-from library_cases import CASES, DEVICE, Case, integers, normal
+from library_cases import CASES, DEVICE, EXACT, Case, Tolerance, integers, normal
 from tileops import manifest
 
 MAX_BYTES = 1 << 30
@@ -43,11 +47,82 @@ def workload_of(name: str, entry: dict[str, Any]) -> Any:
     raise ValueError(f"No workload of {name} is below {MAX_BYTES >> 30} GiB")
 
 
+def dropout(run: Callable[[], Any], op: Any, x: torch.Tensor) -> Case:
+    """The mask depends on which thread takes an element. So this checks what is kept, how much, and how scattered."""
+
+    def canonical(y: torch.Tensor) -> list[torch.Tensor]:
+        kept = (y != 0).flatten().float()
+        shares = [kept.mean(), *((kept * kept.roll(1 << power)).mean().sqrt() for power in range(14))]
+        return [torch.where(y != 0, y, x / (1 - op.p)), torch.stack(shares)]
+
+    def reference() -> list[torch.Tensor]:
+        return [x / (1 - op.p), torch.full((15,), 1 - op.p, device=DEVICE)]
+
+    return Case(run, reference, [None, Tolerance(8 / math.sqrt(x.numel()), 0)], canonical)
+
+
+def permute_align(run: Callable[[], Any], op: Any, experts: torch.Tensor) -> Case:
+    """Each expert's routes come in any order, before its padding."""
+    routes, size = experts.flatten().long(), op.block_size
+    counts = routes.bincount(minlength=op.num_experts)
+    owners = torch.repeat_interleave((counts + size - 1) // size)
+
+    def canonical(results: Any) -> list[torch.Tensor]:
+        slots, block_owners, total = results
+        places = (slots != len(routes)).nonzero().flatten()
+        found = slots[places].long()
+        return [places, found.sort().values, routes[found], block_owners[: len(owners)], total]
+
+    def reference() -> list[torch.Tensor]:
+        numbers, ordered = torch.arange(len(routes), device=DEVICE), routes.sort().values
+        padding = -counts % size
+        places = numbers + (padding.cumsum(0) - padding)[ordered]
+        return [places, numbers, ordered, owners, torch.tensor([len(owners) * size], device=DEVICE)]
+
+    return Case(run, reference, EXACT, canonical)
+
+
+def pre_permute(run: Callable[[], Any], op: Any, tokens: torch.Tensor, experts: torch.Tensor) -> Case:
+    """Each expert's rows come in any order. The workload packs them tightly, and gives where each expert's end."""
+    routes = experts.flatten().long()
+
+    def canonical(results: Any) -> list[torch.Tensor]:
+        rows, ends, places = results
+        return [rows[places.long()], ends, places.sort().values, routes[places.argsort()]]
+
+    def reference() -> list[torch.Tensor]:
+        ends, numbers = routes.bincount(minlength=op.num_local_experts).cumsum(0), torch.arange(len(routes))
+        return [tokens.repeat_interleave(experts.shape[1], 0), ends, numbers.to(DEVICE), routes.sort().values]
+
+    return Case(run, reference, EXACT, canonical)
+
+
+def top_k(run: Callable[[], Any], op: Any, logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor) -> Case:
+    """The positions come in any order, and ties may go either way. One past the last selects nothing."""
+    keys = torch.arange(logits.shape[2] + 1, device=DEVICE)
+    is_seen = (keys >= starts[..., None, None]) & (keys < ends[..., None, None])
+    scores = torch.where(is_seen, torch.nn.functional.pad(logits.mT, (0, 1)), -1e30)
+
+    def canonical(positions: torch.Tensor) -> torch.Tensor:
+        return scores.gather(-1, positions.long()).sort(descending=True).values
+
+    return Case(run, lambda: scores.topk(op.top_k).values, EXACT, canonical)
+
+
+WITH_REFERENCE = {
+    "DropoutFwdOp": dropout,
+    "MoEPermuteAlignFwdOp": permute_align,
+    "MoEPrePermuteFwdOp": pre_permute,
+    "TopKSelectFwdOp": top_k,
+}
+
+
 def case_of(op_class: type, name: str, entry: dict[str, Any]) -> Case:
     call = workload_of(name, entry)
     inputs = {key: tensor_of(spec) for key, spec in call.specs.items() if key in call.signature.inputs}
     op = op_class(**call.arguments({key: tensor_of(call.specs[key]) for key in call.signature.ctor_tensors}))
-    return Case(lambda: op(**inputs), None)
+    run = partial(op, **inputs)
+    return WITH_REFERENCE[name](run, op, *inputs.values()) if name in WITH_REFERENCE else Case(run, None)
 
 
 def register() -> None:

@@ -1,7 +1,7 @@
 """Time the kernels of libraries that are written in TileLang, under this compiler and the original. Worst first.
 
 The cases are those of `testing/compat`, at their large size, and their values are checked under both compilers.
-For `fla-core`, `sglang` and `tileops`, a sample of each result is compared between the compilers.
+Where a case of `fla-core`, `sglang` or `tileops` has no reference, a sample of each result is compared between them.
 """
 
 from __future__ import annotations

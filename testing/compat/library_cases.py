@@ -29,6 +29,8 @@ class Case:
     reference: Callable[[], Any] | None
     tolerance: Tolerance | list[Tolerance | None] | None = None
     """One for all results or one for each. None goes by a result's type."""
+    canonical: Callable[[Any], Any] = lambda results: results
+    """What the reference can know of results whose order or random draws are free."""
 
 
 class Size(NamedTuple):
@@ -82,7 +84,7 @@ def with_gradients(function: Callable[..., Any], *inputs: torch.Tensor) -> list[
 
 
 def differences(case: Case, got: Any, expected: Any) -> Iterator[str]:
-    pairs = list(zip(tensors_in(got), tensors_in(expected), strict=True))
+    pairs = list(zip(tensors_in(case.canonical(got)), tensors_in(expected), strict=True))
     tolerances = case.tolerance if isinstance(case.tolerance, list) else [case.tolerance] * len(pairs)
     for number, ((result, wanted), tolerance) in enumerate(zip(pairs, tolerances, strict=True)):
         if result.shape != wanted.shape:
