@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,13 +35,28 @@ def register_op(
         )
     if name not in _named:
         names = [param.name for param in inputs]
-        _named[name] = kernel.identity, (_mutating_operator if mutated else _operator)(name, kernel, names)
+        make = _mutating_operator if mutated else _operator
+        _named[name] = kernel.identity, make(name, kernel, names, partial(_avoid_stale_graphs, name, kernel.identity))
     identity, op = _named[name]
     if identity != kernel.identity:
         raise ValueError(f"`{name}` is already the operator of another kernel. Give each its own name.")
     if backward is not None:
         op.register_autograd(backward, setup_context=setup_context)
     return op
+
+
+def _avoid_stale_graphs(name: str, identity: str) -> None:
+    """torch's disk caches know an operator by its name alone, which an edited kernel keeps.
+
+    The kernel goes into their keys. Those that a backward calls are unknown until it is traced, so the cache that
+    would skip that tracing is turned off. These settings belong to a thread, so this runs in the one that traces.
+    """
+    from torch._functorch import config
+
+    config.enable_autograd_cache = False
+    tag = f" {name}={identity}"
+    if tag not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += tag
 
 
 def call_as_operator(kernel: CallableKernel, args: Sequence[Any]) -> Any:
@@ -70,7 +86,9 @@ def _unnamed_operator(kernel: CallableKernel) -> Any:
     return _named[name][1]
 
 
-def _operator(name: str, kernel: CallableKernel, names: Sequence[str]) -> Any:
+def _operator(
+    name: str, kernel: CallableKernel, names: Sequence[str], on_trace: Callable[[], None] = lambda: None
+) -> Any:
     signature = kernel.signature
     inputs, outputs = signature.inputs, signature.outputs
     # Autograd hands out gradients with any strides, and a copy does no harm to a tensor that is only read.
@@ -83,6 +101,7 @@ def _operator(name: str, kernel: CallableKernel, names: Sequence[str]) -> Any:
         return tuple(result) if len(outputs) > 1 else result
 
     def infer_shapes(*args: Any) -> Any:
+        on_trace()
         slots = signature.slots_for(args)
         place = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), kernel.program.device)
         results = tuple(param.empty(slots, place) for param in outputs)
@@ -94,10 +113,12 @@ def _operator(name: str, kernel: CallableKernel, names: Sequence[str]) -> Any:
     return op
 
 
-def _mutating_operator(name: str, kernel: CallableKernel, names: Sequence[str]) -> Any:
+def _mutating_operator(name: str, kernel: CallableKernel, names: Sequence[str], on_trace: Callable[[], None]) -> Any:
     """Autograd ignores what a custom operator does to its arguments. It sees through one that is composed of others."""
 
     def run(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            on_trace()
         result = call_as_operator(kernel, args)
         return tuple(result) if isinstance(result, list) else result
 
