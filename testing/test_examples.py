@@ -11,9 +11,11 @@ from tilelang.jit import JITKernel
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = sorted(path for path in FOLDER.rglob("*.py") if path.parent.name != "ascend")
+LARGE_TILES = {"latent_decoding", "warp_pipeline"}  # Not every GPU has the shared memory.
+CASES = [pytest.param(path, marks=[pytest.mark.hopper] * (path.stem in LARGE_TILES)) for path in EXAMPLES]
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_example(path, monkeypatch):
     built = []
     construct = JITKernel.__init__

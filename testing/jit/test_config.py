@@ -61,6 +61,7 @@ def test_bad_defaults_name_the_variable(monkeypatch, text):
         tilelang.lower(affine, "sim")
 
 
+@pytest.mark.hopper
 def test_options_reach_ptxas():
     flags = ["-Xptxas", "-dlcm=cg", "--ptxas-options=-v,--register-usage-level=10"]
     kernel = tilelang.compile(

@@ -95,6 +95,7 @@ def test_a_pipeline_sees_what_earlier_iterations_stored(on):
     assert torch.equal(x, expected)
 
 
+@pytest.mark.hopper
 def test_a_pipeline_may_load_more_than_shared_memory_holds(on):
     @tile.kernel(target=on.target)
     def main(X):

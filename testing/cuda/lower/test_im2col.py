@@ -174,6 +174,7 @@ def test_a_pair_of_blocks_shares_the_weights_or_the_pixels(on, shape, filters, t
     assert torch.equal(kernel(x, w).cpu().float(), expected)
 
 
+@pytest.mark.hopper
 def test_an_exported_kernel_encodes_the_same_map(on, tmp_path):
     memory, options = on.randint(1, 100, 2 * 9 * 7 * 64 + 1, dtype=torch.float16), ((2, 3), (1, 2), (2, 1), (0, 2))
     images = [part.view(2, 9, 7, 64) for part in (memory[:-1], memory[1:])]
