@@ -34,7 +34,9 @@ def _spread(
     for dim, width in vectors.items():
         while width > 1 and (shape[dim] % width or math.prod(shape) < math.prod(widths) * width * threads):
             width //= 2
-        widths[dim] = width
+        # One and a half vectors each would put a branch in every step of a reduction.
+        is_uneven = bool(combined) and 2 * math.prod(shape) == 3 * math.prod(widths) * width * threads
+        widths[dim] = width // 2 if is_uneven and width > 1 else width
     chunks = [shape[dim] // widths[dim] for dim in order]
 
     def cost(counts: tuple[int, ...]) -> tuple[int, ...]:

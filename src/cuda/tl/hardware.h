@@ -201,6 +201,9 @@ TL_DEVICE void check(bool condition, const char* message) {
 template <class... Values> TL_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
 #endif
 TL_DEVICE uint32_t ballot(bool vote, uint32_t mask) { return __ballot_sync(mask, vote); }
+template <class T> TL_DEVICE T warp_sum(T word) { return __reduce_add_sync(~0u, word); }
+template <class T> TL_DEVICE T warp_max(T word) { return __reduce_max_sync(~0u, word); }
+template <class T> TL_DEVICE T warp_min(T word) { return __reduce_min_sync(~0u, word); }
 template <Shuffle Kind> TL_DEVICE uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   if constexpr (Kind == Shuffle::index) return __shfl_sync(mask, word, lane, width);
   else if constexpr (Kind == Shuffle::butterfly) return __shfl_xor_sync(mask, word, lane, width);

@@ -171,6 +171,13 @@ using sim::ballot, sim::print;
 template <Shuffle Kind> uint32_t shuffle_word(uint32_t word, int lane, int width, uint32_t mask) {
   return sim::shuffle(Kind, word, lane, width, mask);
 }
+template <class T, class Combine> T across_warp(T word, Combine combine) {
+  for (int lane = 1; lane < 32; lane *= 2) word = combine(word, T(sim::shuffle(Shuffle::butterfly, word, lane, 32, ~0u)));
+  return word;
+}
+template <class T> T warp_sum(T word) { return across_warp(word, [](uint32_t a, uint32_t b) { return T(a + b); }); }
+template <class T> T warp_max(T word) { return across_warp(word, [](T a, T b) { return a < b ? b : a; }); }
+template <class T> T warp_min(T word) { return across_warp(word, [](T a, T b) { return b < a ? b : a; }); }
 template <Atomic Kind, class T, class Combine> TL_UNWATCHED T atomic(Pointer<T> to, T value, Combine combine) {
   T old;
   if (to.address.at < to.address.low || to.address.at + sizeof(T) > to.address.high) sim::load(&old, to, sizeof(T));

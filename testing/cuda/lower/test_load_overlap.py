@@ -124,3 +124,109 @@ def test_copies_into_windows_that_lie_apart_share_one_wait(on, step, waits):
         expected[k // 3, k % 3 * step :][:64] = x[k]
     assert torch.equal(kernel(x), expected)
     assert kernel.get_kernel_source().count("await_copies") == waits
+
+
+@pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
+@pytest.mark.parametrize("padding", [0.0, 2.0])
+def test_the_masked_rows_of_a_convolution_load_together(on, padding):
+    @T.prim_func
+    def main(X: T.Tensor((8, 512), "float16"), S: T.Tensor((8,), "float32"), Y: T.Tensor((8, 512), "float32")):
+        with T.Kernel(8, threads=128) as b:
+            total = T.alloc_fragment((512,), "float32")
+            T.clear(total)
+            for p in T.serial(4):
+                for j in T.Parallel(512):
+                    value = T.if_then_else(b >= p, T.cast(X[b - p, j], "float32"), padding)
+                    scale = T.if_then_else(b >= p, S[b - p], 1.0)
+                    total[j] += value * scale
+            T.copy(total, Y[b, :])
+
+    x, s = on.randint(-9, 9, 8, 512).half(), on.randint(-9, 9, 8).float()
+    rows = torch.nn.functional.pad(x * s[:, None], (0, 0, 3, 0), value=padding)
+    assert torch.equal(on.compile(main, -1)(x, s), sum(rows[p : p + 8] for p in range(4)))
+    assert padding or count_waits(main) <= 2
+
+
+def test_a_window_row_is_tested_once_and_its_end_proves_its_bounds(on):
+    @T.prim_func
+    def main(X: T.Tensor((55, 9), "float32"), Y: T.Tensor((7,), "float32")):
+        with T.Kernel(7, threads=32) as b:
+            total = T.alloc_var("float32")
+            for row in T.serial(9):
+                for column in T.serial(9):
+                    if b * 55 // 7 + row < (b * 55 + 61) // 7:
+                        total += X[b * 55 // 7 + row, column]
+            Y[b] = total
+
+    x, kernel = on.randint(-9, 9, 55, 9).float(), on.compile(main, -1)
+    assert kernel(x).tolist() == [x[b * 55 // 7 : (b * 55 + 61) // 7].sum().item() for b in range(7)]
+    assert re.search(r"if \(.*\+ row <[^?]*for \(int column[^?]*$", kernel.get_kernel_source())
+
+
+@pytest.mark.parametrize("steps, stages, pragma", [(100, 0, "#pragma unroll 16"), (2, 2, "")])
+def test_the_loads_of_a_recurrence_may_be_unrolled(on, steps, stages, pragma):
+    @T.prim_func
+    def main(X: T.Tensor((steps, 128), "float32"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            state = T.alloc_fragment((128,), "float32")
+            T.clear(state)
+            for step in T.Pipelined(steps, num_stages=stages) if stages else T.serial(steps):
+                for j in T.Parallel(128):
+                    if j < 100:
+                        state[j] = X[step, j] - state[j]
+            T.copy(state, Y)
+
+    x, kernel = on.randint(-9, 9, steps, 128).float(), on.compile(main, -1)
+    x[:, 100:] = 0
+    assert torch.equal(kernel(x), x[1::2].sum(0) - x[::2].sum(0))
+    assert re.search(r"(#pragma.*)?\s*for \(int step", kernel.get_kernel_source()).group(1) == (pragma or None)
+
+
+def test_a_padded_window_is_unrolled_only_as_far_as_its_loads_can_overlap(on):
+    @T.prim_func
+    def main(X: T.Tensor((4, 4, 32), "float32"), Y: T.Tensor((4, 4, 32), "float32")):
+        with T.Kernel(4, 4, threads=32) as (d, h):
+            w, total = T.get_thread_binding(), T.alloc_var("float32")
+            for kd in T.serial(3):
+                for kh in T.serial(3):
+                    for kw in T.serial(3):
+                        if d >= kd and h >= kh and w >= kw:
+                            total += X[d - kd, h - kh, w - kw]
+            Y[d, h, w] = total
+
+    x, kernel = on.randint(-9, 9, 4, 4, 32).float(), on.compile(main, -1)
+    windows = torch.nn.functional.pad(x, (2, 0) * 3).unfold(0, 3, 1).unfold(1, 3, 1).unfold(2, 3, 1)
+    assert torch.equal(kernel(x), windows.sum((3, 4, 5)))
+    assert re.search(r"unroll 1\s*for \(int kd[^#]*#pragma unroll\s*for \(int kh", kernel.get_kernel_source())
+
+
+def test_a_scattered_row_has_one_address_and_constant_offsets(on):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((2048,), "float32"), Rows: T.Tensor((1,), "int32"), Y: T.Tensor((n, 2048), "float32")):
+        with T.Kernel(1, threads=128):
+            for j in T.Parallel(2048):
+                Y[Rows[0], j] = X[j]
+
+    x, y, kernel = on.randn(2048), on.zeros(3, 2048), on.compile(main)
+    kernel(x, on.randint(1, 2, 1).int(), y)
+    assert torch.equal(y[1], x) and not y[::2].any()
+    assert "int64_t(r) * int64_t(512)" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("past", [0, 1])
+def test_a_share_of_the_rows_is_tested_only_if_it_may_pass_the_end(on, past):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n, 32), "float32"), Y: T.Tensor((n, 32), "float32")):
+        with T.Kernel(4, threads=32) as b:
+            share = T.ceildiv(n, 4)
+            for row in T.serial(T.min(share * b, n), T.min(share * (b + 1), n + past)):
+                for j in T.Parallel(32):
+                    Y[row, j] = X[row, j]
+
+    x, kernel = on.randn(10, 32), on.compile(main, -1)
+    assert torch.equal(kernel(x), x)
+    assert ("if (" in kernel.get_kernel_source()) == bool(past)

@@ -142,3 +142,23 @@ def test_refusals():
         reduction("bitor", (4, 4), 1, 32, out="int32")
     with pytest.raises(DTypeError, match="positions"):
         reduction("argmax", (4, 400), 1, 32, out="int8")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+@pytest.mark.parametrize("kind", ["sum", "max", "min"])
+def test_a_warp_reduces_integers_in_one_instruction(on, kind, dtype):
+    reduce = getattr(T, f"reduce_{kind}")
+
+    @T.prim_func
+    def main(X: T.Tensor((192,), dtype), Y: T.Tensor((1,), dtype)):
+        with T.Kernel(1, threads=64):
+            values, result = T.alloc_fragment((192,), dtype), T.alloc_fragment((1,), dtype)
+            T.copy(X, values)
+            reduce(values, result, dim=0)
+            T.copy(result, Y)
+
+    x, kernel = on.randint(-99, 99, 192).int().view(getattr(torch, dtype)), on.compile(main, -1)
+    expected = {"sum": sum, "max": max, "min": min}[kind](x.tolist())
+    assert kernel(x).item() % 2**32 == expected % 2**32
+    assert "shuffle_xor" not in kernel.get_kernel_source()
+    assert "3> values" in kernel.get_kernel_source()

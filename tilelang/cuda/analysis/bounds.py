@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.facts import Facts, is_index
+from tilelang.ir.facts import Facts, conjuncts, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr
 
@@ -32,12 +32,26 @@ class SymbolicBounds:
             return False
         if type(test.a) is ir.FloorDiv and (ir.static(test.a.b) or 0) > 0 and type(test.b) is ir.Var and is_less:
             test = ir.LT(test.a.a, test.b * test.a.b)
-        slack = test.b - test.a - 1 if is_less else test.a - test.b
+        if self._is_nonnegative(self._least(test.b - test.a - 1 if is_less else test.a - test.b)):
+            return True
+        # Taken by itself, a range's start cancels against its extent: `start + (end - start)`.
+        return is_less and self._is_nonnegative(self._least(test.b - 1 + self.facts.simplify(self._least(0 - test.a))))
+
+    def _least(self, slack: Expr) -> Expr:
         for var, extent in self.extents.items():
             form = self.facts.affine(slack, [var]) if var in walk.variables(slack) else None
             if form is not None:
                 slack = form[0] + (ir.cast(extent - 1, ir.dtype_of(slack)) * form[1][0] if form[1][0] < 0 else 0)
+        return slack
+
+    def _is_nonnegative(self, slack: Expr) -> bool:
         return self.facts.is_nonnegative(self.facts.simplify(self._in_quotients(ir.as_expr(slack))))
+
+    def limits(self, condition: Expr) -> Expr:
+        """The constant bounds that follow from it: `i < end` gives `i < 55` if `end` is at most that."""
+        tests = (test for test in conjuncts(condition) if type(test) is ir.LT and is_index(test))
+        ends = ((test.a, self.facts.bounds(test.b)[1]) for test in tests if ir.static(test.b) is None)
+        return ir.all_of(index < end for index, end in ends if abs(end) < 2**30)
 
     def _in_quotients(self, expr: Expr) -> Expr:
         """Where `n // 64` occurs, write `n` as `q * 64 + r`."""

@@ -202,7 +202,7 @@ class _KernelPrinter:
         notes = ir.notes_of(stmt)
         if stmt.kind != ir.ForKind.SERIAL:
             self.line(f"#pragma unroll {notes.get('unroll_factor', '')}".rstrip())
-        elif notes.get("num_stages") or notes.get("keep_rolled"):
+        elif notes.get("keep_rolled") or (notes.get("num_stages") and _uses_shared_memory(stmt)):
             self.line("#pragma unroll 1")
         with self.names.scope():
             extent, name = self.expr(stmt.extent, 8), self.names.define(stmt.loop_var)
@@ -322,6 +322,11 @@ class _KernelPrinter:
         dtype = "handle" if type(expr) is ir.StringImm else ir.dtype_of(expr)
         # The simulator must see an integer that may be an address.
         return f"tl::to_foreign({text})" if dtypes.is_narrow_float(dtype) or dtype in ("int64", "uint64") else text
+
+
+def _uses_shared_memory(stmt: Stmt) -> bool:
+    effects = effects_of(stmt)
+    return effects.has(ir.Effect.MBARRIER) or any(ir.space_of(item.buffer) == ir.SHARED for item in effects.accesses)
 
 
 def _is_packed(buffer: Buffer) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower.digit_levels import is_first_thread, levels_of, shuffle
 from tilelang.cuda.lower.partition import is_inside, over_modes, register_modes
 from tilelang.cuda.lower.sorting import scratch_size
@@ -22,6 +23,8 @@ from tilelang.ir.region import Region
 from tilelang.ir.sorting import Sort
 from tilelang.layout import FragmentLayout, Mode, SharedLayout
 from tilelang.transform.context import Context
+
+_WARP_REDUCTIONS = ("sum", "max", "min")
 
 
 def _compact(thread: Expr, dropped: Sequence[Mode]) -> Expr:
@@ -102,7 +105,10 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
     stmts = [fill(sums, lambda _: neutral, span), over_modes(register_modes(source), gather, span)]
     if op.is_per_thread:
         return stmts
-    stmts += [exchange(mode.stride << bit) for mode in shuffled for bit in range(mode.size.bit_length() - 1)]
+    if kind in _WARP_REDUCTIONS and dtype in ("int32", "uint32") and math.prod(mode.size for mode in shuffled) == WARP:
+        stmts.append(fill(sums, lambda r: ir.call(f"warp_{kind}", [ir.load(sums, [r])], dtype), span))
+    else:
+        stmts += [exchange(mode.stride << bit) for mode in shuffled for bit in range(mode.size.bit_length() - 1)]
     if op.scratch is None:
         return stmts
     table, (_, width) = op.scratch.buffer, _exchanges(op, source, at.group)[0]

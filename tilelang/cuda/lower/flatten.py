@@ -11,7 +11,7 @@ from tilelang.cuda.memory.shared_memory import stage_bytes
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import FactsRewriter
+from tilelang.ir.facts import FactsRewriter, is_index
 from tilelang.ir.kernel import SLOT, Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import SharedLayout
@@ -99,6 +99,10 @@ class _Flattener(FactsRewriter):
             reach = sum(bounds(extent)[1] * max(map(abs, bounds(stride))) for extent, stride in terms)
             is_one_row = len(shape) == 1 and ir.static(strides[0]) == 1 and ir.dtype_of(shape[0]) == "int32"
             dtype = "int32" if reach < 2**31 or is_one_row else "int64"
+            indices = [ir.cast(at, dtype) for at in indices]
+            if dtype == "int64" and not all(is_index(ir.as_expr(at)) for at in indices):
+                # Widened term by term, an unrolled loop's constants become part of the instruction.
+                indices = [self.facts.simplify(at) if is_index(ir.as_expr(at)) else at for at in indices]
             offset = sum(ir.cast(at, dtype) * ir.cast(step, dtype) for at, step in zip(indices, strides, strict=True))
         if buffer in self.slots:
             offset += self.slots[buffer] * (stage_bytes(self.kernel, buffer) * 8 // dtypes.bits(ir.dtype_of(buffer)))

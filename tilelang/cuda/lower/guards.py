@@ -6,6 +6,7 @@ Needs per-thread code after `vectorize`. Afterwards each move is aligned and lie
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.bounds import SymbolicBounds
@@ -60,7 +61,10 @@ class _Guard(FactsRewriter):
         effects = effects_of(stmt)
         if not effects.has(Effect.MEMORY) and not any(ir.space_of(buffer) == ir.GLOBAL for buffer in effects.touched):
             return stmt
-        stmt = self.descend(walk.map_own_expressions(stmt, self.expression))
+        stmt = walk.map_own_expressions(stmt, self.expression)
+        is_guard = type(stmt) is ir.IfThenElse and stmt.else_case is None
+        with self.facts.assuming(self.bounds.limits(stmt.condition)) if is_guard else nullcontext():
+            stmt = self.descend(stmt)
         if type(stmt) is ir.BufferStore:
             return ir.when(self.inside(stmt.buffer, stmt.indices), stmt, span=stmt.span)
         if type(stmt) is ir.Evaluate and ir.call_name(stmt) == "if_then_else":

@@ -21,6 +21,8 @@ from tilelang.layout import FragmentLayout, Mode
 _MAX_REGISTER_COPIES = 512
 _MAX_INDEXING_LOOP = 128
 _MAX_LOADING_COPIES = 64
+_PREDICATES = 7  # A guarded load in flight holds one, so more copies of it only take registers.
+_LOADS_IN_FLIGHT = 16
 _MAX_LOADING_STATEMENTS = 16
 
 
@@ -152,13 +154,28 @@ def lower_loose_fragments(kernel: Kernel, registers: Registers) -> None:
         if kind == ir.ForKind.SERIAL and extent <= _MAX_INDEXING_LOOP and extent * copies <= _MAX_REGISTER_COPIES:
             indexed = [at for at in effects_of(body).accesses if stmt.loop_var in walk.variables(*at.indices or ())]
             loads = any(ir.space_of(access.buffer) == ir.GLOBAL and not access.is_write for access in indexed)
-            is_short = extent * copies <= _MAX_LOADING_COPIES and not notes and _is_straight(body)
-            if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed) or (loads and is_short):
+            overlaps = loads and not notes and _is_straight(body)
+            if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed):
                 kind = ir.ForKind.UNROLLED
+            elif overlaps and _count_guarded_loads(stmt.body) >= _PREDICATES:
+                notes = {"keep_rolled": True}
+            elif overlaps and extent * copies <= _MAX_LOADING_COPIES:
+                kind = ir.ForKind.UNROLLED
+            elif overlaps and copies == 1 and walk.find(body, ir.IfThenElse):  # Without one, NVRTC unrolls enough.
+                kind, notes = ir.ForKind.UNROLLED, {"unroll_factor": _LOADS_IN_FLIGHT}
         copies *= 1 if kind == ir.ForKind.SERIAL else extent
         return ir.loop(stmt.loop_var, extent, body, kind, stmt.span, **notes), copies
 
     kernel.body = unroll(walk.redirect_elements(kernel.body, to_register))[0]
+
+
+def _count_guarded_loads(stmt: Stmt, loops: tuple[Stmt, ...] = ()) -> int:
+    """How many different conditions its serial loops put around loads, as a padded window's do."""
+    if type(stmt) is ir.IfThenElse and ir.GLOBAL in map(ir.space_of, effects_of(stmt.then_case).reads):
+        tested = walk.variables(stmt.condition)
+        return math.prod(ir.static(loop.extent) or 1 for loop in loops if loop.loop_var in tested)
+    inner = (*loops, stmt) if type(stmt) is ir.For and stmt.kind == ir.ForKind.SERIAL else loops
+    return max((_count_guarded_loads(child, inner) for child in walk.children(stmt)), default=0)
 
 
 def _is_straight(body: Stmt) -> bool:

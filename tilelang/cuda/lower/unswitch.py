@@ -31,8 +31,22 @@ def fast_path(test: Expr, fast: Stmt, general: Stmt, span: Span) -> Stmt:
 
 
 def unswitch_loops(kernel: Kernel, context: Context) -> None:
+    kernel.body = _with_guards_outside(kernel.body)
     if any(ir.is_scope(stmt, _FAST_PATH) or _is_masked_load(stmt) for stmt in walk.substatements(kernel.body)):
         kernel.body = _unmarked(walk.rewrite_statements(kernel.body, _Unswitcher(kernel).visit))
+
+
+def _with_guards_outside(stmt: Stmt) -> Stmt:
+    """An unrolled loop that loads, wholly under one unchanging condition, needs no second version."""
+    stmt = walk.map_children(stmt, _with_guards_outside)
+    if not _is_unrolled(stmt) or type(guard := stmt.body) is not ir.IfThenElse or guard.else_case is not None:
+        return stmt
+    effects = effects_of(stmt)
+    if effects.has(~Effect.MEMORY) or walk.leaves_early(guard) or ir.GLOBAL not in map(ir.space_of, effects.reads):
+        return stmt
+    if stmt.loop_var in walk.variables(guard.condition) or not walk.is_pure(guard.condition):
+        return stmt
+    return ir.when(guard.condition, walk.rebuild(stmt, bodies=[guard.then_case]), span=guard.span)
 
 
 class _Unswitcher:

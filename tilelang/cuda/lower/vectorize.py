@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -153,9 +153,9 @@ class _Vectorizer(FactsRewriter):
             if everywhere is not None and _in_memory(effects_of(body.then_case).touched):
                 return or_one_by_one(everywhere, self.vector_loop(lanes, body.then_case, span, unawaited))
         items = ir.statements(body)
-        fixed = list(takewhile(lambda item: type(item) is ir.Bind and loop.is_invariant(item.value), items[:-1]))
-        if fixed:
-            return ir.seq(fixed, self.vector_loop(lanes, ir.seq(items[len(fixed) :]), span, unawaited))
+        if fixed := [item for item in items[:-1] if type(item) is ir.Bind and loop.is_invariant(item.value)]:
+            rest = ir.seq([item for item in items if not any(map(item.same_as, fixed))])
+            return ir.seq(fixed, self.vector_loop(lanes, rest, span, unawaited))
         whole = body = self.with_settled_conditions(body, lanes)
         tests: list[Expr] = []
         while len(tests) < _MAX_MASKS and (mask := self.liftable_mask(loop, whole)) is not None:
@@ -239,6 +239,7 @@ class _Vectorizer(FactsRewriter):
         before: list[Stmt] = []
         after: list[Stmt] = []
         cells: dict[Any, Expr] = {}
+        masks: dict[Buffer, Expr] = {}
         for run in runs:
             self.record(run, span)
             others = _other_lanes(run, loop)
@@ -254,6 +255,9 @@ class _Vectorizer(FactsRewriter):
                 return move(element, cell, run.width, True, span, run.aligned, adds=ADD in run.kinds)
 
             before.append(ir.AllocBuffer(held))
+            masks |= (
+                {held: run.load_condition} if set(run.kinds) == {READ} and ir.static(run.load_condition) is None else {}
+            )
             if ir.static(run.load_condition) != 0:
                 before.append(self.moves(run, loop, partial(transfer, loads=True)))
             if ir.static(run.store_condition) != 0:
@@ -277,6 +281,7 @@ class _Vectorizer(FactsRewriter):
 
         read_back = {run.buffer for run in runs if self.is_read_after_clipped_store(run, loop)}
         body = walk.redirect_elements(walk.rewrite_statements(loop.body, in_registers), redirect) if runs else loop.body
+        body = walk.map_expressions(body, partial(_without_repeated_masks, masks=masks)) if masks else body
         return ir.seq(before, in_pairs(VectorLoop(loop.lanes, body, span, self.contiguity)), after)
 
     def is_read_after_clipped_store(self, run: Run, loop: VectorLoop) -> bool:
@@ -328,6 +333,17 @@ def _if_converted(stmt: Stmt) -> Stmt:
     if not then.buffer.same_as(otherwise.buffer) or not ir.same(tuple(then.indices), tuple(otherwise.indices)):
         return stmt
     return ir.store(then.buffer, then.indices, ir.choose(stmt.condition, then.value, otherwise.value), then.span)
+
+
+def _without_repeated_masks(expr: Expr, masks: dict[Buffer, Expr]) -> Expr:
+    """A masked move has left zeros already. Choosing them again would make a branch, which holds up later loads."""
+    expr = walk.map_operands(expr, lambda operand: _without_repeated_masks(operand, masks))
+    if ir.call_name(expr) != "if_then_else" or not ir.same(expr.args[2], ir.const(0, ir.dtype_of(expr))):
+        return expr
+    condition, value = expr.args[:2]
+    cell = value.value if type(value) is ir.Cast else value
+    is_masked = type(cell) is ir.TensorLoad and cell.source in masks and ir.same(masks[cell.source], condition)
+    return value if is_masked and "e8m0" not in ir.dtype_of(cell) else expr
 
 
 def _in_memory(buffers: Iterable[Buffer]) -> bool:
