@@ -230,3 +230,19 @@ def test_a_share_of_the_rows_is_tested_only_if_it_may_pass_the_end(on, past):
     x, kernel = on.randn(10, 32), on.compile(main, -1)
     assert torch.equal(kernel(x), x)
     assert ("if (" in kernel.get_kernel_source()) == bool(past)
+
+
+@pytest.mark.parametrize("multiplies, bounds", [(False, "(32, 1)"), (True, "(32)")])
+def test_small_blocks_that_shared_memory_limits_may_take_more_registers(multiplies, bounds):
+    @T.prim_func
+    def main(X: T.Tensor((8192, 16, 384), "float16"), Y: T.Tensor((8192, 16, 16), "float32")):
+        with T.Kernel(8192, threads=32) as b:
+            rows, result = T.alloc_shared((16, 384), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.copy(X[b, :, :], rows)
+            for i, j in T.Parallel(16, 16):
+                result[i, j] = rows[j, i * 24]
+            if multiplies:
+                T.gemm(rows, rows, result, transpose_B=True)
+            T.copy(result, Y[b, :, :])
+
+    assert f"__launch_bounds__{bounds}" in tilelang.compile(main, target="cuda -arch=sm_90a").get_kernel_source()

@@ -16,7 +16,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.transform.context import Context
 
 _MAX_REGISTERS = 256
-_MANY_BLOCKS, _LIKELY_REGISTERS = 8, 112  # Of so many, a few more registers cost only a small share.
+_MANY_BLOCKS, _LIKELY_REGISTERS = 16, 112  # Single warps without gemms seldom take more.
 
 
 def free_registers(kernel: Kernel, context: Context) -> None:
@@ -26,6 +26,7 @@ def free_registers(kernel: Kernel, context: Context) -> None:
     may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
     if count is not None and not (kernel.is_cooperative or may_spin):
         blocks = min(blocks, -(-count // arch.multiprocessors))
-    registers = _LIKELY_REGISTERS if blocks >= _MANY_BLOCKS else _MAX_REGISTERS
+    has_gemm = any("mma" in (ir.call_name(stmt) or "") for stmt in walk.substatements(kernel.body))
+    registers = _LIKELY_REGISTERS if blocks >= _MANY_BLOCKS and not has_gemm else _MAX_REGISTERS
     if not kernel.min_blocks and (blocks == 1 or blocks * kernel.threads * registers <= REGISTERS_PER_SM):
         kernel.min_blocks = 1
