@@ -276,7 +276,8 @@ class _KernelPrinter:
         if name == "address" and _is_packed(args[0].source):
             return f"{self.bytes(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
         if name == "address":
-            return f"{self.buffer(args[0].source)} + {self.expr(args[0].indices[0], 10)}", 9
+            steps = walk.operands(args[0].indices[0]) if attrs.get("in_two_steps") else args[0].indices
+            return " + ".join([self.buffer(args[0].source), *(self.expr(step, 10) for step in steps)]), 9
         if name in EXTERN_CALLS:
             text = f"{args[0].value}({', '.join(map(self.foreign_argument, args[1:]))})"
             return text if dtype in ("", "void", "handle") else f"tl::from_foreign<{c_type(dtype)}>({text})", _ATOM

@@ -15,24 +15,51 @@ from tilelang.layout.matrix import warp_grid
 from tilelang.layout.shared import SWIZZLE_ROWS
 
 
+def _swizzled(buffer: Buffer) -> SharedLayout:
+    return SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
+
+
+def _swizzle_alike(owner: Buffer, view: Buffer) -> bool:
+    """Whether the view only regroups the owner's rows, so that both swizzles put each element in the same place."""
+    if len(view.ty.strides) or not all(isinstance(size, int) for size in (*ir.shape_of(owner), *ir.shape_of(view))):
+        return False
+    a, b = _swizzled(owner), _swizzled(view)
+    if not (a.swizzle and b.swizzle) or (a.element_bits, a.shape[-1]) != (b.element_bits, b.shape[-1]):
+        return False
+    is_one_panel = a.pitch == a.shape[-1]
+    return (a.rows, b.rows) == (a.shape[-2], b.shape[-2]) and (is_one_panel or a.rows == b.rows)
+
+
 class SharedLayouts:
-    """The first choice for a buffer stands, and the program's own comes first. A buffer with views keeps its rows."""
+    """The first choice for a buffer stands, and the program's own comes first.
+
+    A buffer and its views are swizzled together if they agree on the swizzle. Otherwise they keep their rows.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         accesses = effects_of(kernel.body).accesses
-        self.aliased = {kernel.views[a.buffer] for a in accesses if a.buffer in kernel.views} | set(kernel.views)
         self.addressed = {access.buffer for access in accesses if access.by_pointer and access.indices is None}
+        self.aliases: dict[Buffer, list[Buffer]] = {}
+        for view in dict.fromkeys(
+            a.buffer for a in accesses if a.buffer in kernel.views and ir.space_of(a.buffer) == ir.SHARED
+        ):
+            self.aliases.setdefault(kernel.views[view], [kernel.views[view]]).append(view)
+        self.in_rows = set(kernel.views)
+        for owner, names in self.aliases.items():
+            is_free = all(_swizzle_alike(owner, name) and name not in self.addressed for name in names)
+            self.in_rows = self.in_rows - set(names) if is_free else self.in_rows | {owner}
         for buffer, layout in list(kernel.layouts.items()):
-            if ir.space_of(buffer) == ir.SHARED and (buffer in self.aliased or not isinstance(layout, SharedLayout)):
+            is_aliased = buffer in kernel.views or buffer in self.aliases
+            if ir.space_of(buffer) == ir.SHARED and (is_aliased or not isinstance(layout, SharedLayout)):
                 del kernel.layouts[buffer]
 
     def prefer_swizzle(self, buffer: Buffer, is_operand: bool = False) -> None:
         # CUDA code that is given a pointer expects rows, except in a gemm's operand, which is always swizzled.
-        is_free = buffer not in self.aliased and (is_operand or buffer not in self.addressed)
+        is_free = buffer not in self.in_rows and (is_operand or buffer not in self.addressed)
         if ir.space_of(buffer) == ir.SHARED and is_free:
-            layout = SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
-            self.kernel.layouts.setdefault(buffer, layout)
+            for name in self.aliases.get(self.kernel.views.get(buffer, buffer), [buffer]):
+                self.kernel.layouts.setdefault(name, _swizzled(name))
 
     def suit(self, nest: Nest, layout: FragmentLayout | None, contiguous_dims: Callable[[], Iterable[int]]) -> None:
         """Swizzle a buffer if a warp's threads reach down its columns in this loop."""

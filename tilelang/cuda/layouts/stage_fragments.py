@@ -14,12 +14,15 @@ from tilelang.errors import UnsupportedError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
-from tilelang.ir.nest import Nest, direct_effects, holds_collective, is_collective, parallel
+from tilelang.ir.nest import Nest, direct_effects, holds_collective, is_collective, parallel, window_of
 from tilelang.ir.nodes import Buffer, Span, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.transform.context import Context
+
+_MEMORIES = ir.GLOBAL, ir.SHARED
 
 
 def stage_fragments(kernel: Kernel, context: Context) -> None:
@@ -47,6 +50,10 @@ class _Stager:
     @cached_property
     def uniformity(self) -> Uniformity:
         return Uniformity(self.kernel)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self.kernel.facts()
 
     def visit(self, stmt: Stmt, group: Group) -> Any:
         nest, op = Nest.match(stmt), ops.tile_op(stmt)
@@ -148,6 +155,8 @@ class _Stager:
         fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel)
         if not fragments:
             return [stmt]
+        if (whole := self.over_whole(nest, fragments[0])) is not None:
+            return [whole.to_stmt()]
         copies, before, after = self.shared_copies(fragments, stmt.span), [], []
         for fragment, copy in copies.items():
             layout = self.kernel.layouts[fragment]
@@ -156,6 +165,33 @@ class _Stager:
             after += [copy_loop(copy, fragment, layout, stmt.span)] if fragment in effects_of(stmt).writes else []
         # Writing to shared memory can forbid replicas from running, which may unsettle the other fragments.
         return [*before, *self.loop(walk.replace_buffers(stmt, copies)), *after]
+
+    def over_whole(self, nest: Nest, fragment: Buffer) -> Nest | None:
+        """A loop that only updates a rectangle of a fragment, as one in which each element's holder does that."""
+        effects, layout = effects_of(nest.body), self.kernel.layouts[fragment]
+        first, *others = (access for access in effects.accesses if ir.space_of(access.buffer) not in _MEMORIES)
+        if effects.opaque or effects.writes != {fragment} or "preferred_layout" in nest.notes or first.indices is None:
+            return None
+        if any(
+            not (other.buffer.same_as(fragment) and ir.same(other.indices, first.indices)) for other in (first, *others)
+        ):
+            return None
+        window = window_of(fragment, first.indices, nest, self.facts)
+        if window is None or len(window.axes) != len(layout.shape) or layout.threads != nest.notes["layout"].threads:
+            return None
+        starts = [ir.static(start) for start in window.starts]
+        if None in starts:
+            return None
+        whole = Nest.build(layout.shape, lambda *_: None, nest.span, **nest.notes | {"layout": layout})
+        dims = list(zip(whole.vars, starts, nest.extents, strict=True))
+        inside = ir.all_of(test for var, start, extent in dims for test in (var >= start, var < start + extent))
+        body = walk.substitute(
+            nest.body, {old: var - start for old, (var, start, _) in zip(nest.vars, dims, strict=True)}
+        )
+        body = walk.redirect_elements(
+            body, lambda buffer, _: (buffer, whole.vars) if buffer.same_as(fragment) else None
+        )
+        return whole.with_body(ir.when(inside, body, span=nest.span))
 
     def gemm(self, op: ops.Gemm) -> list[Stmt]:
         before, after = [], []

@@ -11,7 +11,7 @@ from tilelang.cuda.memory.shared_memory import stage_bytes
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import FactsRewriter, is_index
+from tilelang.ir.facts import FactsRewriter, is_index, summands
 from tilelang.ir.kernel import SLOT, Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import SharedLayout
@@ -54,7 +54,28 @@ class _Flattener(FactsRewriter):
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.UNROLLED:
             self.unrolled.add(stmt.loop_var)
         stmt = walk.map_own_expressions(self.descend(stmt), self.expression)
-        return self.chosen(self.spelled(stmt)) if ir.call_name(stmt) == MOVE else stmt
+        return self.stepped(self.chosen(self.spelled(stmt))) if ir.call_name(stmt) == MOVE else stmt
+
+    def stepped(self, move: Stmt) -> Stmt:
+        """Add what unrolled loops give to a `cp.async`'s target last, so that it becomes the instruction's constant.
+
+        Otherwise the CUDA compiler holds each target in a register of its own, unless it changes with a slot,
+        and a role that has given up its registers spills them.
+        """
+        (to, *others), attrs = move.value.args, ir.call_attrs(move.value)
+        tile, offset = to.args[0].source, to.args[0].indices[0]
+        is_held = attrs.get("unawaited") and self.kernel.storage(tile) not in self.slots
+        if not (is_held and self.kernel.entry_registers and is_index(offset)):
+            return move
+        parts: dict[bool, Expr] = {}
+        for factor, term in summands(offset):
+            is_step = ir.static(term) is None and walk.variables(term) <= self.unrolled
+            parts[is_step] = parts.get(is_step, 0) + term * factor
+        if len(parts) < 2:
+            return move
+        place = ir.load(tile, [ir.Add(ir.as_expr(parts[False]), parts[True])])
+        to = ir.call("address", [place], "handle", **ir.call_attrs(to), in_two_steps=True)
+        return ir.Evaluate(ir.call(MOVE, [to, *others], **attrs), move.span)
 
     def spelled(self, move: Stmt) -> Stmt:
         """The CUDA compiler may split a plain vector store, but no load of the tensor can pass one in PTX."""

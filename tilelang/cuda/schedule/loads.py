@@ -37,6 +37,14 @@ def _reads_tensors(life: Lifetime) -> bool:
     return any(ir.space_of(buffer) == ir.GLOBAL for fill in life.fills for buffer in effects_of(fill).reads)
 
 
+def _is_converted_operand(life: Lifetime, facts: Facts) -> bool:
+    """Whether the threads compute a gemm's operand in a pipelined loop, from a window of a tensor."""
+    if life.stages < 2 or not any(isinstance(ops.tile_op(user), ops.Gemm) for user in life.users):
+        return False
+    fills = (fill for fill in life.fills if Nest.match(fill) and not is_plain_load(fill))
+    return any(window is not None for fill in fills for window in _windows_read(fill, facts))
+
+
 class EngineLoads:
     """The buffers all of whose fills a producer can make: by TMA, or as a warp group that gathers by `cp.async`."""
 
@@ -46,6 +54,8 @@ class EngineLoads:
         self.loads: dict[Stmt, tma.TileLoad | None] = {}
         """None for a fill that a later one's load includes."""
         self.gathers: set[Stmt] = set()
+        self.is_exposed = any(_is_converted_operand(life, self.facts) for own in lives.values() for life in own)
+        """Whether the threads await loads in each iteration. Only other blocks hide that, so gatherers do not pay."""
         switches = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, PassConfigKey.TL_DISABLE_TMA_LOWER
         loops = pipelined_loops(kernel)
         if not loops or not context.machine.has_tma or any(map(context.on, switches)):
@@ -62,7 +72,7 @@ class EngineLoads:
                 self.loads |= {fill: load for item in found if isinstance(item, dict) for fill, load in item.items()}
             elif _reads_tensors(own[0]):
                 context.decline(own[0].span, "copy: no TMA", obstacle)
-                if all(map(self.is_worth_gathering, own)):
+                if not self.is_exposed and all(map(self.is_worth_gathering, own)):
                     self.lives[buffer] = own
                     self.gathers |= {fill for life in own for fill in life.fills}
 

@@ -20,6 +20,7 @@ from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.facts import is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.channels import in_slot
@@ -29,22 +30,31 @@ from tilelang.transform.liveness import Lifetime
 _FEW_SLOTS = 2
 
 
-def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int) -> None:
-    """Each loop's loads go to slot `iteration % slots`, with as many slots as it asks for, up to `depth`."""
+def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int, least: int = 0) -> None:
+    """A loop's loads go to slot `iteration % slots`, with as many slots as it asks for, from `least` to `depth`."""
     filled = {fill: life.buffer for life in lives for fill in life.fills}
+    facts = kernel.facts()
+
+    def unclamped(expr: Expr) -> Expr:
+        """What the loop's range proves of a mask or a clamp would not show in `k + lead`."""
+        if ir.call_name(expr) == "if_then_else" and is_index(expr.args[0]) and facts.proves(expr.args[0]):
+            return unclamped(expr.args[1])
+        if type(expr) in (ir.Min, ir.Max) and is_index(expr):
+            return ir.cast(facts.simplify(expr), ir.dtype_of(expr))
+        return walk.map_operands(expr, unclamped)
 
     def visit(loop: Stmt) -> Stmt | None:
         loads = [stmt for stmt in outside_inner_loops(loop.body) if stmt in filled] if type(loop) is ir.For else []
         if not loads:
             return None
         loop = walk.rebuild(loop, bodies=[walk.rewrite_statements(loop.body, visit)])
-        slots, buffers = min(depth, ir.notes_of(loop)["num_stages"]), dict.fromkeys(filled[load] for load in loads)
+        slots = max(least, min(depth, ir.notes_of(loop)["num_stages"]))
+        buffers = dict.fromkeys(filled[load] for load in loads)
         slicer = slicer_of_loop(kernel, loop)
 
         def issue(iteration: Expr) -> list[Stmt]:
-            copies = walk.substitute(
-                slicer.extract({load: started(load) for load in loads}), {loop.loop_var: iteration}
-            )
+            copies = slicer.extract({load: started(walk.map_expressions(load, unclamped)) for load in loads})
+            copies = walk.substitute(copies, {loop.loop_var: iteration})
             if walk.leaves_early(loop.body) and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
                 copies = ir.seq(device("look_ahead", True), copies, device("look_ahead", False))
             copies = in_slot(buffers, iteration % slots, copies)

@@ -49,6 +49,7 @@ from tilelang.transform.liveness import Lifetime, lifetimes
 from tilelang.transform.slicing import with_guards_for_jumps
 
 _MAX_DEPTH = 32
+_LONG_LOOP, _LONE_SLOTS = 32, 4
 _ROOM = 256  # For the barriers and votes that later passes add.
 # Rough gains. They only rank the options when not all of them fit.
 _DEPTH_GAINS = (0.45, 0.6, 0.8, 0.94, 0.99)
@@ -146,7 +147,7 @@ class _Scheduler:
     def resident_blocks(self, base: Option, shared_bytes: int) -> int:
         if base.held:
             return self.registers.resident_blocks(shared_bytes)
-        return min(2, self.context.machine.blocks_by_shared_memory(shared_bytes))
+        return min(4 if self.engine.is_exposed else 2, self.context.machine.blocks_by_shared_memory(shared_bytes))
 
     def spare_slots(self, budget: Budget, chosen: list[Option]) -> Option:
         """More stages than a loop asks for, if its gemms are too short to hide a load and the memory would be idle."""
@@ -164,6 +165,17 @@ class _Scheduler:
                 return option
         return Option()
 
+    def slots_for_latency(self, budget: Budget, chosen: list[Option]) -> Option:
+        """A block that has its multiprocessor to itself hides a long loop's loads only by starting them early."""
+        context, loops, blocks = self.context, pipelined_loops(self.kernel), ir.static(math.prod(self.kernel.grid))
+        is_alone = blocks is not None and blocks <= context.machine.multiprocessors and not chosen[0].held
+        if not is_alone or len(loops) != 1 or (ir.static(loops[0].extent) or 0) < _LONG_LOOP:
+            return Option()
+        option = Option(slots={life.buffer: _LONE_SLOTS for life in self.prefetched})
+        is_deeper = 1 < max((chosen[0].slots.get(buffer, 0) for buffer in option.slots), default=0) < _LONE_SLOTS
+        fits = context.machine.blocks_by_shared_memory(budget.placed([*chosen, option]).shared_bytes + _ROOM) > 1
+        return option if is_deeper and fits and not context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES) else Option()
+
     def run(self) -> None:
         kernel, context = self.kernel, self.context
         lives = [*self.prefetched, *(life for own in self.engine.lives.values() for life in own)]
@@ -176,21 +188,23 @@ class _Scheduler:
             budget.tighten()
             chosen = bases[-1:]
         depth = self.depths[chosen[0]]
-        placed = budget.final([*chosen, self.spare_slots(budget, chosen)])
+        deeper = self.slots_for_latency(budget, chosen)
+        placed = budget.final([*chosen, self.spare_slots(budget, chosen), deeper])
         kernel.stages, kernel.offsets, kernel.shared_bytes = placed.stages, placed.offsets, placed.shared_bytes
         has_producer, is_persistent = bool(chosen[0].held), not self.persistent.isdisjoint(chosen)
-        self.record(depth, asked, is_persistent)
+        least = max(deeper.slots.values(), default=0)
+        self.record(depth, asked, least, is_persistent)
         if has_producer:
             self.split_roles()
         staged = {item.loop: item.rewritten(min(depth, item.stages)) for item in self.handovers if depth > 1}
         kernel.body = ir.seq(staged.get(stmt, stmt) for stmt in ir.statements(kernel.body))
-        prefetch(kernel, self.prefetched if depth > 1 else [], depth)
+        prefetch(kernel, self.prefetched if depth > 1 else [], depth, least)
         self.stores.apply()
         if kernel.shared_bytes > context.machine.shared_bytes:
             borrow_shared_memory(budget)
         self.order.apply(self.pairing if has_producer else None, is_persistent)
 
-    def record(self, depth: int, asked: int, is_persistent: bool) -> None:
+    def record(self, depth: int, asked: int, least: int, is_persistent: bool) -> None:
         kernel, context, room = self.kernel, self.context, "shared memory is short"
         if depth < asked:
             fewer = f"at most {depth} stages of {asked}" if depth > 1 or (depth and self.rings) else "no loads ahead"
@@ -198,7 +212,7 @@ class _Scheduler:
         if self.may_persist and not is_persistent:
             context.decline(kernel.span, "no persistent blocks", room)
         for life in self.prefetched if depth > 1 else ():
-            context.decide(life.span, f"copy: started ahead, in {min(depth, life.stages)} stages")
+            context.decide(life.span, f"copy: started ahead, in {max(least, min(depth, life.stages))} stages")
         for handover in self.handovers if depth > 1 else ():
             context.decide(handover.loop.span, f"tiles and barriers: {min(depth, handover.stages)} stages")
         for buffer in self.alternating:

@@ -1,0 +1,146 @@
+"""How shared tiles are laid out and filled: views that keep a swizzle, `cp.async`, and stages."""
+
+import re
+
+import pytest
+import torch
+
+import tilelang.language as T
+
+
+@pytest.mark.parametrize(
+    ("group", "depth", "is_swizzled"), [(16, 64, True), (8, 32, True), (4, 64, False), (16, 128, False)]
+)
+def test_a_view_that_regroups_rows_keeps_the_swizzle(on, group, depth, is_swizzled):
+    tokens = 64 // group
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((tokens, 2 * group, depth), "float16"),
+        B: T.Tensor((64, depth), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+        Back: T.Tensor((tokens, group, depth), "float16"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((2, 64, depth), "float16"), T.alloc_shared((64, depth), "float16")
+            acc, full = T.alloc_fragment((64, 64), "float32"), T.alloc_barrier(128)
+            by_token = T.view(a, (2, tokens, group, depth))
+            T.tma_copy(A[:, group:, :], by_token[1, :, :, :], barrier=full)
+            T.mbarrier_arrive(full)
+            T.copy(B, b)
+            T.mbarrier_wait_parity(full, 0)
+            T.gemm(a[1, :, :], b, acc, transpose_B=True, clear_accum=True)
+            T.copy(acc, C)
+            T.copy(by_token[1, :, :, :], Back)
+
+    a, b = on.randint(-3, 3, tokens, 2 * group, depth).half(), on.randint(-3, 3, 64, depth).half()
+    kernel = on.compile(main, out_idx=[2, 3])
+    product, back = kernel(a, b)
+    assert torch.equal(back, a[:, group:])
+    assert torch.equal(product, back.reshape(64, depth).float() @ b.float().T)
+    assert ("tl::wgmma_shared" in kernel.get_kernel_source()) == is_swizzled
+
+
+@pytest.mark.hopper
+def test_the_copies_of_a_role_with_few_registers_share_one_address(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=384):
+            tile = T.alloc_shared((64, 64), "float16")
+            if T.get_thread_binding() >= 256:
+                T.set_max_nreg(40, 0)
+                T.async_copy(A, tile)
+                T.ptx_wait_group(0)
+            else:
+                T.set_max_nreg(232, 1)
+            T.sync_threads()
+            for i, j in T.Parallel(64, 64):
+                B[i, j] = tile[63 - i, j]
+
+    a, kernel = on.randint(-99, 99, 64, 64).half(), on.compile(main, out_idx=[1])
+    assert torch.equal(kernel(a), a.flip(0))
+    assert re.search(r"move_async<16>\(tile \+ .*tid.* \+ r \* 1024,", kernel.get_kernel_source())
+
+
+def summed(trips, blocks, converts=False, threads=128):
+    """Block `bx` sums `A @ B` over its first `trips - bx` steps, through loads that are masked and clamped."""
+    depth = trips * 64
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, depth), "float16"),
+        B: T.Tensor((depth, 64), "float16"),
+        C: T.Tensor((blocks, 64, 64), "float32"),
+    ):
+        with T.Kernel(blocks, threads=threads) as bx:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(trips - bx if blocks > 1 else trips, num_stages=2):
+                for i, j in T.Parallel(64, 64):
+                    a[i, j] = A[i, k * 64 + j] * 2 if converts else A[i, k * 64 + j]
+                for i, j in T.Parallel(64, 64):
+                    b[i, j] = T.if_then_else(k * 64 + i < depth, B[T.min(k * 64 + i, depth - 1), T.min(j, 63)], 0)
+                T.gemm(a, b, acc)
+            T.copy(acc, C[bx, :, :])
+
+    return main
+
+
+def check_sums(on, trips, blocks, converts=False, threads=128):
+    kernel = on.compile(
+        summed(trips, blocks, converts, threads), out_idx=[2], pass_configs={"tl.disable_retiling": True}
+    )
+    a, b = on.randint(-2, 3, 64, trips * 64).half(), on.randint(-2, 3, trips * 64, 64).half()
+    want = [a[:, : (trips - bx) * 64].float() @ b[: (trips - bx) * 64].float() for bx in range(blocks)]
+    assert torch.equal(kernel(a, b), torch.stack(want) * (1 + converts))
+    return kernel
+
+
+def test_no_warp_group_gathers_for_threads_that_await_their_own_loads(on):
+    assert "gathered" in check_sums(on, 4, 2).explain()
+    assert "gathered" not in check_sums(on, 4, 2, converts=True).explain()
+
+
+@pytest.mark.parametrize(("trips", "stages"), [(4, 2), (33, 4)])
+def test_a_lone_block_starts_the_loads_of_a_long_loop_earlier(on, trips, stages):
+    assert f"started ahead, in {stages} stages" in check_sums(on, trips, 1, converts=True, threads=64).explain()
+
+
+def test_a_clamp_that_the_loop_never_reaches_leaves_a_load_asynchronous(on):
+    @T.prim_func
+    def main(A: T.Tensor((16, 256), "float16"), B: T.Tensor((4, 16, 64), "float32")):
+        with T.Kernel(4, threads=128) as bx:
+            tile, acc = T.alloc_shared((16, 64), "float16"), T.alloc_fragment((16, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(bx + 1, num_stages=3):
+                for i, j in T.Parallel(16, 64):
+                    tile[i, j] = T.if_then_else(k * 64 + j < 256, A[i, T.min(k * 64 + j, 255)], 0)
+                for i, j in T.Parallel(16, 64):
+                    acc[i, j] += tile[15 - i, j]
+            T.copy(acc, B[bx, :, :])
+
+    a, kernel = on.randint(-9, 9, 16, 256).half(), on.compile(main, out_idx=[1])
+    assert torch.equal(kernel(a), a.float().flip(0).view(16, 4, 64).cumsum(1).transpose(0, 1))
+    assert kernel.get_kernel_source().count("tl::move_async<16>") == 2
+
+
+@pytest.mark.parametrize(("top", "left", "rows", "columns"), [(32, 0, 32, 32), (32, 32, 32, 32), (5, 3, 40, 17)])
+def test_a_rectangle_of_an_accumulator_is_updated_where_it_lies(on, top, left, rows, columns):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 64), "float16"), D: T.Tensor((rows, columns), "float32"), C: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, acc, clear_accum=True)
+            for i, j in T.Parallel(rows, columns):
+                acc[top + i, left + j] += D[i, j] * i
+            T.copy(acc, C)
+
+    a, d = on.randint(-3, 3, 64, 64).half(), on.randint(-9, 9, rows, columns).float()
+    kernel, want = on.compile(main, out_idx=[2]), a.float() @ a.float()
+    want[top : top + rows, left : left + columns] += d * torch.arange(rows, device=d.device)[:, None]
+    assert torch.equal(kernel(a, d), want)
+    assert "goes through shared memory" not in kernel.explain()
