@@ -172,11 +172,8 @@ class _Stager:
         # ptxas serialises the loop if it finds the sums' first values being computed on the way in.
         sums = tuple(access for access in finished if access.is_write)
         settle = ops.Await("gemm", 0, sums, span=loop.span).to_stmt()
-        # Where several groups stay in flight, ptxas 13.0 also does if the sums are read right after their wait.
-        drain = [
-            ops.Await("gemm", 0, finished, span=loop.span).to_stmt(),
-            ir.invoke("keep_order") if groups > 1 else None,
-        ]
+        # In 13.0 it may also do so if they are read in the basic block of their last wait.
+        drain = [ops.Await("gemm", 0, finished, span=loop.span).to_stmt(), ir.invoke("keep_order")]
         if body.always_runs or not releases:
             steady = body.with_items([issue, wait, ir.when(loop.loop_var > 0, releases), items[end:]])
             return [settle, steady, drain, ir.when(self.runs(loop), releases)]
