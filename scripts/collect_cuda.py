@@ -67,7 +67,7 @@ class Recorder:
         for path in sorted(Path("examples").rglob("*.py")):
             if path.parent.name != "ascend" and path.stem not in UNRECORDED:
                 self.run_file(path)
-        for workload in run.WORKLOADS:
+        for workload in run.all_workloads():
             self.run("benchmark", workload.compile)
         for family, (_, own) in edits.FAMILIES.items():
             for edit in ("", *own):
