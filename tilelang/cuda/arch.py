@@ -30,8 +30,6 @@ class Arch:
     """Whether `mma.sync` is known to sum fp8 products at float32's precision by itself."""
     has_tma: bool = False
     """With it come the async proxy, `elect.sync`, and mbarriers that count bytes and can be slept on."""
-    has_im2col: bool = False
-    """Whether TMA's im2col mode is used. On Blackwell, drivers up to CUDA 13.1 encode it wrongly for small tensors."""
     has_clusters: bool = False
     has_multicast: bool = False
     """Whether one TMA load into several blocks of a cluster is faster than a load by each."""
@@ -62,7 +60,7 @@ _SM_120 = replace(
 )  # fmt: skip
 HOPPER = replace(
     _SM_100, name="sm_90a", multiprocessors=132, promotes_fp8_mma=True, has_multicast=True, has_wgmma=True,
-    has_register_trading=True, has_im2col=True,
+    has_register_trading=True,
 )  # fmt: skip
 PORTABLE = replace(_SM_86, name="compute_80")
 """What every GPU from Ampere on has. It is built as PTX, which the driver compiles for the card."""

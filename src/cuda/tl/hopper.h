@@ -84,15 +84,15 @@ TL_DEVICE void tma_fetch(void* to, const TensorMap& map, uint64_t* barrier, Inde
   else { TL_FOR_RANK(TL_HINTED_MULTICAST_LOAD); }
 }
 // (w, h, n) is the first pixel's place in the map's bounding box. Each pixel is read (dw, dh) from its place.
-#define TL_IM2COL(modifier, operand)                                                                                 \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" modifier         \
+#define TL_IM2COL(space, modifier, operand)                                                                          \
+  asm volatile("cp.async.bulk.tensor.4d.shared::" space ".global.im2col.mbarrier::complete_tx::bytes" modifier       \
                " [%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8}" operand ";"                                               \
                ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(c), "r"(w), "r"(h), "r"(n),   \
                "h"(uint16_t(dw)), "h"(uint16_t(dh)), "h"(uint16_t(Mask)) : "memory")
 template <int Mask>
 TL_DEVICE void tma_fetch_im2col(void* to, const TensorMap& map, uint64_t* barrier, int c, int w, int h, int n, int dw, int dh) {
-  if constexpr (Mask == 0) TL_IM2COL("", "");
-  else TL_IM2COL(".multicast::cluster", ", %9");
+  if constexpr (Mask == 0) TL_IM2COL(TL_OWN_BLOCK, "", "");
+  else TL_IM2COL("cluster", ".multicast::cluster", ", %9");
 }
 #define TL_PREFETCH(rank, point) TL_TMA("cp.async.bulk.prefetch.tensor." rank ".L2.global [%5, " point "];", "n"(0))
 template <class... Index> TL_DEVICE void tma_prefetch(const TensorMap& map, Index... index) {

@@ -205,3 +205,9 @@ def test_the_c_file_encodes_the_same_map(on, tmp_path):
         library = ctypes.CDLL(str(tmp_path / "product.so"))
     assert library.product(ctypes.c_void_p(image.data_ptr()), ctypes.c_void_p(result.data_ptr()), None) == 0
     assert torch.equal(result.cpu().float(), padded(expected, result))
+
+
+@pytest.mark.parametrize(("name", "space"), [("sm_90a", "cluster"), ("sm_100", "cluster"), ("sm_120", "cta")])
+def test_every_gpu_with_tma_uses_the_mode(name, space):
+    program = unfold((2, 11, 9, 64), (198, 576), (3, 1, 1, 1))
+    assert f".shared::{space}.global.im2col" in tilelang.compile(program, target=f"cuda -arch={name}").get_ptx()

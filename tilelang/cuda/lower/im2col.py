@@ -68,13 +68,16 @@ class Im2colCopy(BulkCopy):
 class Im2colLoad(tma.TileLoad):
     """The tile at (`row`, `column`) of the unfolded image. The window is the whole image."""
 
-    unfolding: Unfolding
-    row: Expr
-    column: Expr
+    names = ("im2col_fetch",)
+    scalars = (*tma.TileLoad.scalars, "row", "column")
+    mode = ", in im2col mode"
+    row: Expr = None
+    column: Expr = None
+    unfolding: Unfolding = dataclasses.field(kw_only=True)
 
     def band(self, number: Expr, count: int) -> Im2colLoad:
         row = self.row + number * (self.tile.shape[0] // count)
-        return dataclasses.replace(self, row=row, tile=tma.band_of(self.tile, number, count))
+        return self.replace(row=row, tile=tma.band_of(self.tile, number, count))
 
     def to_copy(self, barrier: Expr, mask: int = 0) -> Stmt:
         copy = Im2colCopy(self.window, self.tile, barrier, mask, unfolding=self.unfolding, span=self.span)
@@ -98,19 +101,21 @@ def _read_back(nest: Nest, tile: Region, unfolding: Unfolding, facts: Facts) -> 
     offset = nest.vars[-1] % run
     for row, number in itertools.product(_dividends(load.indices[0]), _dividends(test.a)):
         if ir.same(store.value, unfolding.element(load.source, row, number, offset, run)):
-            origin = [
+            top, left = (
                 facts.simplify(index - store.indices[dim] + tile.starts[dim])
                 for index, dim in zip((row, number * run + offset), tile.axes, strict=True)
-            ]
-            if walk.variables(*origin).isdisjoint(nest.vars):
-                return Im2colLoad(Region.whole(load.source), tile, "", nest.span, unfolding, *origin)
+            )
+            if walk.variables(top, left).isdisjoint(nest.vars):
+                return Im2colLoad(
+                    Region.whole(load.source), tile, row=top, column=left, unfolding=unfolding, span=nest.span
+                )
     return None
 
 
 def match(nest: Nest, tile: Region, kernel: Kernel, context: Context, facts: Facts) -> Im2colLoad | str:
     """The load that does the work of a `T.im2col` loop, or why there is none."""
     unfolding = nest.notes["im2col"]
-    if not context.machine.has_im2col or context.on(PassConfigKey.TL_DISABLE_TMA_IM2COL):
+    if context.on(PassConfigKey.TL_DISABLE_TMA_IM2COL):
         return "the im2col mode is off"
     if not unfolding:
         return "its taps, strides, dilations or padding are not known until the call"

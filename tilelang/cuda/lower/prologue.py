@@ -20,14 +20,13 @@ def open_and_close(kernel: Kernel, context: Context) -> None:
     effects = effects_of(kernel.body)
     if not effects.has(Effect.MBARRIER | Effect.CLUSTER | Effect.CONTROLS):
         return
-    stmts = list(walk.substatements(kernel.body))
-    copies = [stmt for stmt in stmts if ir.call_name(stmt) in ("tma_fetch", "tma_fetch_im2col", "tma_store")]
-    drain = [device("tma_store_wait_read", template=(0,))] * any(ir.call_name(stmt) == "tma_store" for stmt in copies)
+    fetches, stores = walk.calls(kernel.body, "tma_fetch", "tma_fetch_im2col"), walk.calls(kernel.body, "tma_store")
+    drain = [device("tma_store_wait_read", template=(0,))] if stores else []
     body = walk.rewrite_statements(
         kernel.body, lambda stmt: [drain, stmt] if ir.call_effect(stmt) == Effect.EXITS else None
     )
-    calls = [ir.call_effect(stmt) for stmt in stmts]
-    is_multicast = any(ir.call_attrs(stmt.value)["template"][0] for stmt in copies if ir.call_name(stmt) != "tma_store")
+    calls = [ir.call_effect(stmt) for stmt in walk.substatements(kernel.body)]
+    is_multicast = any(ir.call_attrs(stmt.value)["template"][0] for stmt in fetches)
     is_remote = is_multicast or any(
         Effect.CLUSTER in call and call & (Effect.MBARRIER | Effect.MEMORY) for call in calls
     )
@@ -44,6 +43,7 @@ def open_and_close(kernel: Kernel, context: Context) -> None:
         place = next(place for place, stmt in enumerate(items) if effects_of(stmt).has(needs))
         opening, body = [device("cluster_arrive_relaxed"), items[:place], device("cluster_wait")], items[place:]
     if setups:
+        copies = walk.calls(kernel.body, "tma_fetch", "tma_fetch_im2col", "tma_store")
         found = (expr for stmt in copies for expr in walk.expressions(stmt) if ir.call_name(expr) == "tensor_map")
         maps = {ir.call_attrs(expr)["map"].key: expr for expr in found}
         fences = [device("fence_mbarrier_init"), device("fence_proxy_async")] if context.machine.has_tma else []
@@ -57,12 +57,9 @@ def open_and_close(kernel: Kernel, context: Context) -> None:
 def _drained(body: Stmt, drain: list[Stmt]) -> list[Stmt]:
     """Roles that store nothing end without it, so that their code never joins the others' again."""
     *earlier, last = ir.statements(body) or [body]
-
-    def stores(stmt: Stmt) -> bool:
-        return any(ir.call_name(inner) == "tma_store" for inner in walk.substatements(stmt))
-
-    if type(last) is not ir.IfThenElse or any(map(stores, earlier)) or not effects_of(last).has(Effect.MBARRIER):
-        return [body, *drain] if stores(body) else [body]
+    is_stored_earlier = walk.calls(ir.seq(earlier), "tma_store")
+    if type(last) is not ir.IfThenElse or is_stored_earlier or not effects_of(last).has(Effect.MBARRIER):
+        return [body, *drain] if walk.calls(body, "tma_store") else [body]
     return [*earlier, walk.map_children(last, lambda side: _drained(side, drain))]
 
 

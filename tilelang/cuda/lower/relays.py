@@ -1,6 +1,6 @@
 """A third role, the *relay*: the idle warps of the producer's group transpose a tile on its way to the consumers.
 
-    producer: Reserve(b); Fetch(b); Publish(b)
+    producer: Reserve(b); TileLoad(b); Publish(b)
     relay:    Acquire(b); Reserve(t); t = b.T; Release(b); Publish(t)
     consumers:                                  Acquire(t); gemm(t); Release(t)
 
@@ -20,9 +20,10 @@ from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile, f
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower.byte_transposes import ByteTranspose
+from tilelang.cuda.lower.tma import TileLoad
 from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.shared_memory import total_bytes
-from tilelang.cuda.schedule.rings import Fetch, Ring, advance, rewind
+from tilelang.cuda.schedule.rings import Ring, advance, rewind
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
@@ -80,7 +81,7 @@ class _Relay:
         kernel, stmts = self.kernel, list(walk.substatements(self.kernel.body))
         transposes = {stmt: op for stmt in stmts if (op := ByteTranspose.match(stmt, kernel, self.facts))}
         self.lives = lifetimes(kernel, self.facts) if transposes else {}
-        for ring in dict.fromkeys(op.channel for op in map(ops.tile_op, stmts) if isinstance(op, Fetch)):
+        for ring in dict.fromkeys(op.channel for op in ops.find(kernel.body, TileLoad)):
             own = {stmt: op for stmt, op in transposes.items() if op.src.buffer in set(ring.buffers)}
             if not own:
                 continue

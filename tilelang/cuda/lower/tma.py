@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tilelang.cuda.lower.flatten import panel_address
 from tilelang.cuda.lowering import Lowering, device, unrolled
@@ -203,13 +202,25 @@ def band_of(region: Region, number: Expr, count: int) -> Region:
 
 
 @dataclass(frozen=True, eq=False)
-class TileLoad:
-    """A global window that goes to a fixed part of a shared buffer."""
+class TileLoad(TileOp):
+    """Start the load of a global window into a fixed part of the slot that is reserved in `channel`.
 
+    With a `rank`, and if `shares` holds, this block fetches that band of the tile for both blocks of its pair.
+    """
+
+    names = ("fetch",)
+    scalars: ClassVar[tuple[str, ...]] = ("rank", "shares")
+    is_collective = starts_accesses = ends_accesses = False
+    mode: ClassVar[str] = ""
     window: Region
     tile: Region
-    eviction_policy: str
-    span: ir.Span
+    eviction_policy: str = ""
+    channel: Any = None
+    rank: Expr = None
+    shares: Expr = None
+
+    def accesses(self) -> list[Access]:
+        return [self.window.read(asynchronous=True)]
 
     @property
     def bytes(self) -> int:
@@ -223,8 +234,7 @@ class TileLoad:
         return math.prod(self.tile.extents) // math.prod(box) if box and is_aligned else 0
 
     def band(self, number: Expr, count: int) -> TileLoad:
-        window, tile = (band_of(region, number, count) for region in (self.window, self.tile))
-        return dataclasses.replace(self, window=window, tile=tile)
+        return self.replace(window=band_of(self.window, number, count), tile=band_of(self.tile, number, count))
 
     def has_bands(self, kernel: Kernel, count: int) -> bool:
         is_divisible = len(self.tile.shape) > 1 and self.tile.shape[-2] % count == 0

@@ -21,7 +21,7 @@ from tilelang.cuda.analysis.occupancy import fragment_registers, spare_registers
 from tilelang.cuda.lower.bulk_stores import BulkStore
 from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.lower.wide_copies import WideCopy, is_wide
-from tilelang.cuda.schedule.waits import async_gemm, holds
+from tilelang.cuda.schedule.waits import async_gemm, holds, keeps_gemms_in_flight
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, own_effects
@@ -97,12 +97,9 @@ def overlap_epilogues(kernel: Kernel, context: Context) -> None:
 
 def _main_loop(stmt: Stmt) -> Stmt | None:
     """The loop in a staged scope, if gemms are in flight at the end of each iteration."""
-    loops = (
-        [item for item in ir.statements(stmt.body) if type(item) is ir.For] if ir.is_scope(stmt, "tl.staged") else []
-    )
-    loops = [loop for loop in loops if not is_parallel(loop) and not holds(loop, BulkStore)]
-    waits = [op for loop in loops for op in map(ops.tile_op, walk.substatements(loop)) if isinstance(op, ops.Await)]
-    return loops[0] if len(loops) == 1 and waits and all(wait.pending for wait in waits) else None
+    items = ir.statements(stmt.body) if ir.is_scope(stmt, "tl.staged") else []
+    loops = [item for item in items if type(item) is ir.For and not is_parallel(item) and not holds(item, BulkStore)]
+    return loops[0] if len(loops) == 1 and keeps_gemms_in_flight(loops[0]) else None
 
 
 def _outside_loops(stmt: Stmt) -> Iterator[Stmt]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,7 +129,7 @@ class EngineLoads:
         if window is None or tile.axes[-1:] != (len(tile.extents) - 1,):
             return "it does not read a rectangular window"
         obstacle = tma.tensor_obstacle(window, self.kernel, self.context, self.facts)
-        return obstacle or tma.TileLoad(window, tile, nest.notes.get("eviction_policy", ""), nest.span)
+        return obstacle or tma.TileLoad(window, tile, nest.notes.get("eviction_policy", ""), span=nest.span)
 
     def coalesced(self, parts: list[tma.TileLoad]) -> tma.TileLoad | None:
         """One load for all the parts of a tile, if they lie in the tensor as they do in the tile."""
@@ -150,7 +149,7 @@ class EngineLoads:
         sizes = dict(zip(last.window.axes, tile.shape, strict=True))
         extents = tuple(sizes.get(dim, 1) for dim in range(len(origins[-1])))
         window = Region(last.window.buffer, tuple(map(self.facts.simplify, origins[-1])), extents)
-        return dataclasses.replace(last, window=window, tile=tile)
+        return last.replace(window=window, tile=tile)
 
     def tiles_to_warm(self) -> dict[Stmt, list[Region]]:
         """The large windows that the consumers load themselves between loops, with nothing to hide the wait."""
@@ -179,7 +178,7 @@ class EngineLoads:
         size = ir.static(math.prod(ir.shape_of(window.buffer)) * dtypes.size(window.dtype)) or 0
         if load.eviction_policy or not is_private or size <= _STREAMED_BYTES:
             return load
-        return dataclasses.replace(load, eviction_policy="evict_first")
+        return load.replace(eviction_policy="evict_first")
 
 
 def _windows_read(stmt: Stmt, facts: Facts) -> Iterator[Region | None]:

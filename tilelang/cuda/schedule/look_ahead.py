@@ -24,8 +24,8 @@ from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower.digit_levels import shuffle
 from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.lock_step import BARRIER
-from tilelang.cuda.schedule.waits import async_gemm
-from tilelang.ir import dtypes, ops, walk
+from tilelang.cuda.schedule.waits import async_gemm, keeps_gemms_in_flight
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.intrinsics import Effect
@@ -89,8 +89,7 @@ class _Loop:
         own = (stmt for stmt, group in statements_by_group(loop, Group(0, 0)) if not group.count)
         self.has_wgmma = any(map(async_gemm, own))
         """Whole warps then run the loop together."""
-        waits = (op for op in map(ops.tile_op, walk.substatements(loop)) if isinstance(op, ops.Await))
-        self.is_streaming = self.has_wgmma and all(wait.pending for wait in waits if wait.work == "gemm")
+        self.is_streaming = self.has_wgmma and keeps_gemms_in_flight(loop)
         self.known: dict[Expr, Expr] = {}
         self.found: list[_Early] = []
         self.room = min(_MAX_REGISTERS, spare_registers(kernel, context.machine, loop)) if self.has_wgmma else 0

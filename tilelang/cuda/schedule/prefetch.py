@@ -11,7 +11,7 @@ a barrier.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tilelang.cuda.lowering import device
@@ -30,10 +30,11 @@ from tilelang.transform.liveness import Lifetime
 _FEW_SLOTS = 2
 
 
-def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int, least: int = 0) -> None:
-    """A loop's loads go to slot `iteration % slots`, with as many slots as it asks for, from `least` to `depth`."""
-    filled = {fill: life.buffer for life in lives for fill in life.fills}
-    facts = kernel.facts()
+def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int]) -> None:
+    """A loop's loads go to slot `iteration % slots`."""
+    filled, facts = {fill: life for life in slots_of for fill in life.fills}, kernel.facts()
+    for life, slots in slots_of.items():
+        context.decide(life.span, f"copy: started ahead, in {slots} stages")
 
     def unclamped(expr: Expr) -> Expr:
         """What the loop's range proves of a mask or a clamp would not show in `k + lead`."""
@@ -48,8 +49,7 @@ def prefetch(kernel: Kernel, lives: Sequence[Lifetime], depth: int, least: int =
         if not loads:
             return None
         loop = walk.rebuild(loop, bodies=[walk.rewrite_statements(loop.body, visit)])
-        slots = max(least, min(depth, ir.notes_of(loop)["num_stages"]))
-        buffers = dict.fromkeys(filled[load] for load in loads)
+        slots, buffers = slots_of[filled[loads[0]]], dict.fromkeys(filled[load].buffer for load in loads)
         slicer = slicer_of_loop(kernel, loop)
 
         def issue(iteration: Expr) -> list[Stmt]:

@@ -12,7 +12,6 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower import tma
-from tilelang.cuda.lower.im2col import Im2colLoad
 from tilelang.cuda.lowering import device
 from tilelang.cuda.schedule.explicit import EXPLICIT_HEADER
 from tilelang.ir import nodes as ir
@@ -21,8 +20,6 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nodes import Buffer, Expr, Stmt
-from tilelang.ir.region import Access, Region
-from tilelang.ir.unfolding import Unfolding
 from tilelang.transform.channels import Acquire, Channel, ChannelOp, Publish, Release, Reserve, in_slot
 from tilelang.transform.context import Context
 
@@ -75,36 +72,12 @@ def rewind(cursor: Buffer, slots: int, phase: int) -> list[Stmt]:
     return [ir.store(cursor, [0], slots - 1), ir.store(cursor, [1], phase)]
 
 
-@dataclass(frozen=True, eq=False)
-class Fetch(ops.TileOp):
-    """Start the load of one tile into the reserved slot.
-
-    With a `rank`, and if `shares` holds, this block fetches that band of the tile for both blocks of its pair.
-    """
-
-    names = ("fetch",)
-    scalars = ("rank", "shares", "row", "column")
-    is_collective = starts_accesses = ends_accesses = False
-    channel: Ring
-    window: Region
-    tile: Region
-    eviction_policy: str = ""
-    rank: Expr = None
-    shares: Expr = None
-    unfolding: Unfolding | None = None
-    row: Expr = None
-    column: Expr = None
-
-    def accesses(self) -> list[Access]:
-        return [self.window.read(asynchronous=True)]
-
-    def copies(self) -> Any:
-        parts, barrier = (self.window, self.tile, self.eviction_policy, self.span), _pointer(self.channel.full)
-        load = Im2colLoad(*parts, self.unfolding, self.row, self.column) if self.unfolding else tma.TileLoad(*parts)
-        if self.rank is None:
-            return load.to_copy(barrier)
-        apart = [load.band(rank, PAIR).to_copy(barrier) for rank in range(PAIR)]
-        return ir.when(self.shares, load.band(self.rank, PAIR).to_copy(barrier, 2**PAIR - 1), apart)
+def _copies(load: tma.TileLoad) -> Any:
+    barrier = _pointer(load.channel.full)
+    if load.rank is None:
+        return load.to_copy(barrier)
+    apart = [load.band(rank, PAIR).to_copy(barrier) for rank in range(PAIR)]
+    return ir.when(load.shares, load.band(load.rank, PAIR).to_copy(barrier, 2**PAIR - 1), apart)
 
 
 def _pointer(barrier: Buffer) -> Expr:
@@ -165,8 +138,8 @@ def lower_roles(kernel: Kernel, context: Context) -> None:
         op = ops.tile_op(stmt)
         if isinstance(op, ChannelOp) and isinstance(op.channel, Ring):
             return _lowered(op, op.channel, kernel, producer)
-        if isinstance(op, Fetch):
-            return _in_one_lane(op.copies(), producer)
+        if isinstance(op, tma.TileLoad):
+            return _in_one_lane(_copies(op), producer)
         if isinstance(op, tma.Warm):
             return _in_one_lane(stmt, producer)
         # The producer loads from the start, so the wait for the previous launch is made there.

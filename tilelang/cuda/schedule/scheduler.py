@@ -23,7 +23,6 @@ from tilelang.cuda.analysis.occupancy import Occupancy
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.arch import WARP, WARP_GROUP
-from tilelang.cuda.lower.im2col import Im2colLoad
 from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.memory.borrowing import borrow_shared_memory
 from tilelang.cuda.memory.budget import Budget, Option
@@ -33,7 +32,7 @@ from tilelang.cuda.schedule.handovers import handovers
 from tilelang.cuda.schedule.loads import EngineLoads, stages_to_hide_loads, thread_loads
 from tilelang.cuda.schedule.multicast import pair_blocks
 from tilelang.cuda.schedule.prefetch import prefetch
-from tilelang.cuda.schedule.rings import PAIR, Fetch, Ring
+from tilelang.cuda.schedule.rings import PAIR, Ring
 from tilelang.cuda.schedule.stores import EngineStores
 from tilelang.cuda.schedule.waits import started
 from tilelang.ir import dtypes, ops, walk
@@ -150,31 +149,26 @@ class _Scheduler:
         return min(4 if self.engine.is_exposed else 2, self.context.machine.blocks_by_shared_memory(shared_bytes))
 
     def spare_slots(self, budget: Budget, chosen: list[Option]) -> Option:
-        """More stages than a loop asks for, if its gemms are too short to hide a load and the memory would be idle."""
+        """More stages than a loop asks for, if nothing else hides its loads and the memory would be idle."""
         base, loops, context = chosen[0], pipelined_loops(self.kernel), self.context
-        if not base.held or len(loops) != 1 or context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES):
+        if len(loops) != 1 or context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES):
             return Option()
-        blocks = self.registers.resident_blocks(budget.placed(chosen).shared_bytes)
-        # Only traded registers fix the number of resident blocks. Otherwise ptxas may leave room for more.
-        wanted = stages_to_hide_loads(loops[0], blocks) if any(self.registers.trade(blocks)) else 0
+        if base.held:
+            blocks = self.registers.resident_blocks(budget.placed(chosen).shared_bytes)
+            # Only traded registers fix the number of resident blocks. Otherwise ptxas may leave room for more.
+            wanted = stages_to_hide_loads(loops[0], blocks) if any(self.registers.trade(blocks)) else 0
+        else:
+            # A block that has its multiprocessor to itself hides a long loop's loads only by starting them early.
+            is_alone = (ir.static(math.prod(self.kernel.grid)) or math.inf) <= context.machine.multiprocessors
+            blocks, wanted = 2, _LONE_SLOTS if is_alone and (ir.static(loops[0].extent) or 0) >= _LONG_LOOP else 0
+        buffers = list(base.held) or [life.buffer for life in self.prefetched]
         for depth in range(wanted, 2, -1):
-            option = Option(slots={buffer: depth for buffer in base.held if 1 < base.slots[buffer] < depth})
+            option = Option(slots={buffer: depth for buffer in buffers if 1 < base.slots.get(buffer, 0) < depth})
             needed = budget.placed([*chosen, option]).shared_bytes + _ROOM
             if option.slots and context.machine.blocks_by_shared_memory(needed) >= blocks:
                 context.decide(loops[0].span, f"{depth} stages, as shared memory is free")
                 return option
         return Option()
-
-    def slots_for_latency(self, budget: Budget, chosen: list[Option]) -> Option:
-        """A block that has its multiprocessor to itself hides a long loop's loads only by starting them early."""
-        context, loops, blocks = self.context, pipelined_loops(self.kernel), ir.static(math.prod(self.kernel.grid))
-        is_alone = blocks is not None and blocks <= context.machine.multiprocessors and not chosen[0].held
-        if not is_alone or len(loops) != 1 or (ir.static(loops[0].extent) or 0) < _LONG_LOOP:
-            return Option()
-        option = Option(slots={life.buffer: _LONE_SLOTS for life in self.prefetched})
-        is_deeper = 1 < max((chosen[0].slots.get(buffer, 0) for buffer in option.slots), default=0) < _LONE_SLOTS
-        fits = context.machine.blocks_by_shared_memory(budget.placed([*chosen, option]).shared_bytes + _ROOM) > 1
-        return option if is_deeper and fits and not context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES) else Option()
 
     def run(self) -> None:
         kernel, context = self.kernel, self.context
@@ -188,31 +182,29 @@ class _Scheduler:
             budget.tighten()
             chosen = bases[-1:]
         depth = self.depths[chosen[0]]
-        deeper = self.slots_for_latency(budget, chosen)
-        placed = budget.final([*chosen, self.spare_slots(budget, chosen), deeper])
+        spare = self.spare_slots(budget, chosen)
+        placed = budget.final([*chosen, spare])
         kernel.stages, kernel.offsets, kernel.shared_bytes = placed.stages, placed.offsets, placed.shared_bytes
         has_producer, is_persistent = bool(chosen[0].held), not self.persistent.isdisjoint(chosen)
-        least = max(deeper.slots.values(), default=0)
-        self.record(depth, asked, least, is_persistent)
+        self.record(depth, asked, is_persistent)
         if has_producer:
             self.split_roles()
         staged = {item.loop: item.rewritten(min(depth, item.stages)) for item in self.handovers if depth > 1}
         kernel.body = ir.seq(staged.get(stmt, stmt) for stmt in ir.statements(kernel.body))
-        prefetch(kernel, self.prefetched if depth > 1 else [], depth, least)
+        slots = {life: spare.slots.get(life.buffer, min(depth, life.stages)) for life in self.prefetched if depth > 1}
+        prefetch(kernel, context, slots)
         self.stores.apply()
         if kernel.shared_bytes > context.machine.shared_bytes:
             borrow_shared_memory(budget)
         self.order.apply(self.pairing if has_producer else None, is_persistent)
 
-    def record(self, depth: int, asked: int, least: int, is_persistent: bool) -> None:
+    def record(self, depth: int, asked: int, is_persistent: bool) -> None:
         kernel, context, room = self.kernel, self.context, "shared memory is short"
         if depth < asked:
             fewer = f"at most {depth} stages of {asked}" if depth > 1 or (depth and self.rings) else "no loads ahead"
             context.decide(kernel.span, f"to fit shared memory: {fewer}")
         if self.may_persist and not is_persistent:
             context.decline(kernel.span, "no persistent blocks", room)
-        for life in self.prefetched if depth > 1 else ():
-            context.decide(life.span, f"copy: started ahead, in {max(least, min(depth, life.stages))} stages")
         for handover in self.handovers if depth > 1 else ():
             context.decide(handover.loop.span, f"tiles and barriers: {min(depth, handover.stages)} stages")
         for buffer in self.alternating:
@@ -227,13 +219,11 @@ class _Scheduler:
             stages = self.kernel.stages[ring.full]
             self.context.decide(fill.span, f"copy: gathered by a producer warp group, {stages} stages")
             return started(fill)
-        load, pairing, text = self.engine.loads[fill], self.pairing, ""
+        load, pairing = self.engine.loads[fill], self.pairing
         if load is None:
             self.context.decide(fill.span, "copy: TMA, joined with the tile's other parts")
             return None
-        op = Fetch(ring, load.window, load.tile, load.eviction_policy, span=load.span)
-        if isinstance(load, Im2colLoad):
-            op, text = op.replace(unfolding=load.unfolding, row=load.row, column=load.column), ", in im2col mode"
+        op, text = load.replace(channel=ring), load.mode
         if pairing is not None and fill in pairing.fills:
             op, text = op.replace(rank=pairing.rank, shares=pairing.shares), f"{text}, multicast to a pair of blocks"
         self.context.rely_on_alignment(self.kernel, load.window.buffer, 16 // dtypes.size(load.window.dtype))

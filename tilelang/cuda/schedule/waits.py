@@ -65,12 +65,18 @@ def async_gemm(stmt: Stmt) -> ops.Gemm | None:
 
 
 def holds(stmt: Stmt, kind: Any) -> bool:
-    return not is_parallel(stmt) and any(isinstance(ops.tile_op(inner), kind) for inner in walk.substatements(stmt))
+    return not is_parallel(stmt) and bool(ops.find(stmt, kind))
 
 
 def are_chained(a: ops.Gemm, b: ops.Gemm) -> bool:
     """The hardware orders instructions of one shape that sum into the same registers."""
     return a.c.buffer.same_as(b.c.buffer) and (a.plan.wgmma_n, a.a.dtype) == (b.plan.wgmma_n, b.a.dtype)
+
+
+def keeps_gemms_in_flight(loop: Stmt) -> bool:
+    """Whether the loop starts gemms, and none of its waits is for all of them."""
+    has_gemms = any(map(async_gemm, walk.substatements(loop)))
+    return has_gemms and all(wait.pending for wait in ops.find(loop, ops.Await) if wait.work == "gemm")
 
 
 def overlaps_gemms(kernel: Kernel, context: Context) -> bool:
