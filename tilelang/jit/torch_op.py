@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tilelang.errors import ArgumentError, UnsupportedError
+from tilelang.jit.graph_caches import key_graphs_by_kernel
 from tilelang.runtime.autograd import forbid_gradient
 from tilelang.runtime.signature import KernelParam
 from tilelang.runtime.untraced import untraced
@@ -36,27 +37,13 @@ def register_op(
     if name not in _named:
         names = [param.name for param in inputs]
         make = _mutating_operator if mutated else _operator
-        _named[name] = kernel.identity, make(name, kernel, names, partial(_avoid_stale_graphs, name, kernel.identity))
+        _named[name] = kernel.identity, make(name, kernel, names, partial(key_graphs_by_kernel, name, kernel.identity))
     identity, op = _named[name]
     if identity != kernel.identity:
         raise ValueError(f"`{name}` is already the operator of another kernel. Give each its own name.")
     if backward is not None:
         op.register_autograd(backward, setup_context=setup_context)
     return op
-
-
-def _avoid_stale_graphs(name: str, identity: str) -> None:
-    """torch's disk caches know an operator by its name alone, which an edited kernel keeps.
-
-    The kernel goes into their keys. Those that a backward calls are unknown until it is traced, so the cache that
-    would skip that tracing is turned off. These settings belong to a thread, so this runs in the one that traces.
-    """
-    from torch._functorch import config
-
-    config.enable_autograd_cache = False
-    tag = f" {name}={identity}"
-    if tag not in torch.compiler.config.cache_key_tag:
-        torch.compiler.config.cache_key_tag += tag
 
 
 def call_as_operator(kernel: CallableKernel, args: Sequence[Any]) -> Any:

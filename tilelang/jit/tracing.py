@@ -13,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 from tilelang.jit import callable, routed, torch_op
+from tilelang.jit.graph_caches import keep_graph_off_disk
 from tilelang.jit.traced_values import SYMBOLS, fixed, mapped, packed, pending_changes, require_unchanged, unpacked
 from tilelang.runtime._launcher import Route
 from tilelang.runtime.untraced import untraced
@@ -22,6 +23,8 @@ _UNKNOWN_SIZE = 2
 
 def call_function(label: str, is_eager: bool, state: str, args: Any, kwargs: Any) -> Any:
     """Dynamo guards on `state`, as it goes into the graph."""
+    if not torch.compiler.is_dynamo_compiling():
+        keep_graph_off_disk()
     if is_eager:
         return _call_eager(label, state, pending_changes(), packed(args), packed(kwargs))
     return DeferredKernel(label, state, pending_changes(), packed(args), packed(kwargs))
@@ -46,8 +49,14 @@ class DeferredKernel:
         return getattr(routed.functions[self.label](*unpacked(self.args), **unpacked(self.kwargs)), name)
 
 
-@torch.compiler.allow_in_graph
 def call_kernel(identity: str, args: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        keep_graph_off_disk()
+    return _call_kernel(identity, args)
+
+
+@torch.compiler.allow_in_graph
+def _call_kernel(identity: str, args: Any) -> Any:
     return _run(callable.kernel_with(identity), args)
 
 
