@@ -187,7 +187,11 @@ class _Placer:
         if Group.match(stmt) is not None or self.hazards.uniformity.diverges(stmt):
             # For the threads that skip it, the barriers inside have ordered nothing.
             placed = self.uneven_loop(stmt, group) if type(stmt) in (ir.For, ir.While) else self.divergent(stmt, group)
-            return _Placed(placed, touches, self.hazards.after(touches, stmt))
+            pending, members = self.hazards.after(touches, stmt), Group.match(stmt)
+            if members is not None and can_synchronise(members):
+                # It ends with its own fence. Another would stand between roles, and so join their code.
+                pending = [replace(touch, is_fenced=True) if touch.access.is_write else touch for touch in pending]
+            return _Placed(placed, touches, pending)
         head = list(self.hazards.touches(stmt, group, nested=False))
         if type(stmt) is not ir.IfThenElse:
             return self.loop(stmt, head, touches, group)
