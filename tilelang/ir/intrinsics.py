@@ -55,7 +55,7 @@ _FENCE = Effect.ACQUIRES | Effect.RELEASES
 
 _ROWS = {
     "shuffle shuffle_xor shuffle_down shuffle_up ballot warp_uniform elect_one cluster_rank": Effect.VARYING,
-    "warp_sum warp_max warp_min": Effect.VARYING,
+    "warp_sum warp_max warp_min afresh": Effect.VARYING,
     "address atomic ordered_atomic expect bind_tensor move convert_pair mma next_stage update_reducer": Effect.MEMORY,
     "mma_promoted mma_split split_floats": Effect.MEMORY,
     "move_chosen convert_nibbles widen_pair load_pair store_pair": Effect.MEMORY,

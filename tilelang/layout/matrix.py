@@ -31,3 +31,8 @@ def warp_grid(layout: FragmentLayout) -> tuple[int, int] | None:
             if matrix_layout(rows, columns, warps_m, warps_n, layout.threads) == layout:
                 return warps_m, warps_n
     return None
+
+
+def whole_warp_grid(layout: FragmentLayout) -> tuple[int, int] | None:
+    """The same, if each register of each thread holds an element of its own."""
+    return warp_grid(layout) if layout.replicas == 1 and layout.padded_shape == layout.shape else None

@@ -25,6 +25,11 @@ TL_DEVICE void mbarrier_poll(uint64_t* barrier, int parity) {
                  : "=r"(is_done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
   } while (!is_done);
 }
+// The same value, from which the CUDA compiler has computed nothing yet.
+TL_DEVICE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Clusters
 

@@ -5,6 +5,7 @@ namespace tl {
 
 using sim::cluster_rank, sim::mbarrier_arrive_after_copies, sim::mbarrier_expect;
 inline void mbarrier_poll(sim::Address barrier, int parity) { sim::mbarrier_wait(barrier, parity); }
+inline int afresh(int value) { return value; }
 
 inline void cluster_arrive(TL_LINE) { sim::now->line = line, sim::cluster_arrive(true); }
 inline void cluster_arrive_relaxed(TL_LINE) { sim::now->line = line, sim::cluster_arrive(false); }

@@ -14,7 +14,7 @@ from tilelang.ir.nest import Nest, window_of
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Region
 from tilelang.layout import FragmentLayout
-from tilelang.layout.matrix import warp_grid
+from tilelang.layout.matrix import warp_grid, whole_warp_grid
 
 _MAX_REPEATED_TERMS = 64  # Writing out a chain of names that are each used twice would double it at every link.
 
@@ -72,8 +72,8 @@ class TileStore:
         layout = nest.notes.get("layout")
         if ir.space_of(target.source) != space or layout is None or walk.leaves_early(nest.body):
             return None
-        warps = warp_grid(layout)
-        if warps is None or layout.replicas > 1 or layout.padded_shape != layout.shape:
+        warps = whole_warp_grid(layout)
+        if warps is None:
             return None
         window = window_of(target.source, target.indices, nest, facts)
         # One lane names the place for other lanes, and does so after the loop.

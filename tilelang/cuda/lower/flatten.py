@@ -18,6 +18,7 @@ from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 
 _MAX_CHOICES = 8
+_MANY_PHASES = 6
 
 
 def flatten_buffers(kernel: Kernel, context: Context) -> None:
@@ -38,6 +39,7 @@ class _Flattener(FactsRewriter):
         self.flat: dict[Buffer, Buffer] = {}
         self.slots: dict[Buffer, Expr] = {}
         self.unrolled: set[Expr] = set()
+        self.thread = kernel.thread_var
         stores = (stmt.buffer for stmt in walk.find(kernel.body, ir.BufferStore))
         self.updated = kernel.storages(effects_of(kernel.body).reads) - kernel.storages(stores)
         """What is read, and is stored only by whole vectors if at all."""
@@ -48,6 +50,8 @@ class _Flattener(FactsRewriter):
             body = self.rewrite(stmt.body)
             self.slots = outer
             return body
+        if type(stmt) is ir.SeqStmt and self.kernel.entry_registers:
+            return self.in_phases(stmt)
         if type(stmt) is ir.BufferStore:
             target = self.element(stmt.buffer, list(stmt.indices))
             return ir.store(target.source, target.indices, self.expression(stmt.value), stmt.span)
@@ -55,6 +59,21 @@ class _Flattener(FactsRewriter):
             self.unrolled.add(stmt.loop_var)
         stmt = walk.map_own_expressions(self.descend(stmt), self.expression)
         return self.stepped(self.chosen(self.spelled(stmt))) if ir.call_name(stmt) == MOVE else stmt
+
+    def in_phases(self, block: Stmt) -> Stmt:
+        """A role that waits often computes its places in shared memory anew after each wait.
+
+        Otherwise the CUDA compiler keeps those of all its phases throughout, and spills.
+        """
+        waits = [stmt for stmt in ir.statements(block) if ir.call_name(stmt) == "mbarrier_poll"]
+        outer, stmts = self.thread, []
+        for stmt in ir.statements(block):
+            stmts.append(self.rewrite(stmt))
+            if len(waits) >= _MANY_PHASES and stmt in waits:
+                self.thread = ir.variable("tid")
+                stmts.append(ir.Bind(self.thread, ir.call("afresh", [self.kernel.thread_var], "int32"), stmt.span))
+        self.thread = outer
+        return ir.seq(stmts)
 
     def stepped(self, move: Stmt) -> Stmt:
         """Add what unrolled loops give to a `cp.async`'s target last, so that it becomes the instruction's constant.
@@ -131,4 +150,6 @@ class _Flattener(FactsRewriter):
             self.flat[buffer] = ir.new_buffer(buffer.name, [1], ir.dtype_of(buffer), ir.scope_of(buffer))
             self.kernel.views[self.flat[buffer]] = self.kernel.views.get(buffer, buffer)
         offset = with_check(self.expression(ir.as_expr(offset)), [*map(self.expression, check)])
+        if ir.space_of(buffer) == ir.SHARED and self.thread is not self.kernel.thread_var:
+            offset = walk.substitute(offset, {self.kernel.thread_var: self.thread})
         return ir.load(self.flat.get(buffer, buffer), [offset])

@@ -1,7 +1,8 @@
-"""Write accumulators to shared memory by `stmatrix`, which does the work of four plain stores."""
+"""Move tiles between shared memory and an accumulator's layout by `stmatrix` and `ldmatrix`: four accesses in one."""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,11 @@ from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nest import Nest
+from tilelang.ir.nest import Nest, window_of
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access, Region
-from tilelang.layout.matrix import TILE_ROWS
+from tilelang.layout import FragmentLayout
+from tilelang.layout.matrix import TILE_ROWS, whole_warp_grid
 from tilelang.transform.context import Context
 
 BLOCK_COLUMNS = 16
@@ -50,7 +52,7 @@ class MatrixStore(ops.TileOp):
     dst: Region
     warps: tuple[int, int]
     meets: bool
-    """Whether the warp meets before and after, for a program that counts on a thread storing its own elements."""
+    """Whether the warp meets before and after, for a program that counts on a thread moving its own elements."""
 
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write()]
@@ -63,8 +65,30 @@ class MatrixStore(ops.TileOp):
             target = ir.load(self.dst.buffer, self.dst.indices([row + down, column + across]))
             return store_block(target, ir.load(at.registers[self.src.buffer], [number * BLOCK_REGISTERS]), self.span)
 
+        return self.in_step(unrolled(layout.registers // BLOCK_REGISTERS, block, self.span))
+
+    def in_step(self, stmt: Stmt) -> list[Stmt]:
         meeting = [device("sync_warp", span=self.span)] if self.meets else []
-        return [*meeting, unrolled(layout.registers // BLOCK_REGISTERS, block, self.span), *meeting]
+        return [*meeting, stmt, *meeting]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixLoad(MatrixStore):
+    names = ("matrix_load",)
+    is_transposed: bool
+
+    def lower(self, at: Lowering) -> list[Stmt]:
+        layout, (down, across) = at.kernel.layouts[self.dst.buffer], lane_offsets(at.lane)
+
+        def block(number: Expr) -> Stmt:
+            row, column = piece_origin(at, self.dst, self.warps, BLOCK_COLUMNS, number)
+            line = down % _ROW_ELEMENTS
+            place = [column + across + line, row + down - line] if self.is_transposed else [row + down, column + across]
+            to = ir.address(ir.load(at.registers[self.dst.buffer], [number * BLOCK_REGISTERS]), "w")
+            source = ir.address(self.src.load(place), "r")
+            return device("load_matrices", to, source, template=(4, self.is_transposed), span=self.span)
+
+        return self.in_step(unrolled(layout.registers // BLOCK_REGISTERS, block, self.span))
 
 
 def use_matrix_stores(kernel: Kernel, context: Context) -> None:
@@ -74,36 +98,69 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
         or not has_accumulators(kernel)
     ):
         return
-    if not any(ir.space_of(store.buffer) == ir.SHARED for store in walk.find(kernel.body, ir.BufferStore)):
+    accesses = effects_of(kernel.body).accesses
+    if not any(access.indices and ir.space_of(access.buffer) == ir.SHARED for access in accesses):
         return
     meets = context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC)
     if meets and not has_own_signals(kernel):
         return  # Only a loop's indices show a race plainly enough for it to get its barrier.
     facts, uniformity = kernel.facts(), Uniformity(kernel)
 
-    def fits(store: TileStore) -> bool:
-        window = store.window
+    def fits(window: Region) -> bool:
         return (
-            not store.is_summed
-            and dtypes.bits(window.dtype) == 16
-            and store.columns % BLOCK_COLUMNS == 0
+            dtypes.bits(window.dtype) == 16
             and window.buffer not in kernel.views
             and bool(kernel.layouts[window.buffer].swizzle)
             and window.axes[-1] == len(window.starts) - 1
             and facts.is_multiple(window.starts[-1], _ROW_ELEMENTS)
-            and sum(access.buffer.same_as(window.buffer) for access in effects_of(store.nest.body).accesses) == 1
         )
+
+    def with_loads(nest: Nest, layout: FragmentLayout, warps: tuple[int, int]) -> tuple[list[Stmt], Nest]:
+        """Take out the loads that every iteration makes, from tiles that the loop leaves as they are."""
+        loads: list[Stmt] = []
+        written, own = kernel.storages(effects_of(nest.body).writes), walk.defined_variables(nest.body)
+        turned = dataclasses.replace(nest, vars=nest.vars[::-1], extents=nest.extents[::-1])
+
+        def loaded(expr: Expr) -> Expr:
+            if type(expr) is not ir.TensorLoad or ir.space_of(expr.source) != ir.SHARED:
+                is_opaque = ir.call_name(expr) in ("if_then_else", "address") or type(expr) in (ir.And, ir.Or)
+                return expr if is_opaque else walk.map_operands(expr, loaded)
+            upright = window_of(expr.source, expr.indices, nest, facts)
+            window = upright or window_of(expr.source, expr.indices, turned, facts)
+            if window is None or not fits(window) or kernel.storage(window.buffer) in written:
+                return expr
+            starts = list(map(ir.as_expr, window.starts))
+            if uniformity.varies(*starts) or own & walk.variables(*starts) or not all(map(walk.is_pure, starts)):
+                return expr
+            context.decide(nest.span, f"`{window.buffer.name}`: read by ldmatrix")
+            tile = kernel.allocate(f"{window.buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
+            loads.append(MatrixLoad(window, Region.whole(tile), warps, meets, not upright, span=nest.span).to_stmt())
+            return ir.load(tile, nest.vars)
+
+        body = [
+            walk.map_own_expressions(stmt, loaded) if type(stmt) in (ir.Bind, ir.BufferStore) else stmt
+            for stmt in ir.statements(nest.body)
+        ]
+        return loads, nest.with_body(body)
 
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
         if nest is None:
             # Not all lanes of a warp may get here.
             return stmt if Group.match(stmt) is None and uniformity.diverges(stmt) else None
-        store = TileStore.match(nest, ir.SHARED, facts, uniformity)
-        if store is None or group.start % WARP or effects_of(stmt).opaque or not fits(store):
+        layout: Any = nest.notes.get("layout")
+        warps = whole_warp_grid(layout) if layout and not walk.leaves_early(nest.body) else None
+        if not warps or layout.shape[1] // warps[1] % BLOCK_COLUMNS or group.start % WARP or effects_of(stmt).opaque:
             return stmt
+        loads, nest = with_loads(nest, layout, warps)
+        store = TileStore.match(nest, ir.SHARED, facts, uniformity)
+        uses = [
+            access for access in effects_of(nest.body).accesses if store and access.buffer.same_as(store.window.buffer)
+        ]
+        if store is None or store.is_summed or len(uses) > 1 or not fits(store.window):
+            return [loads, nest.to_stmt()] if loads else stmt
         context.decide(stmt.span, f"`{store.window.buffer.name}`: written by stmatrix")
         compute, result = store.into_registers(kernel)
-        return [compute, MatrixStore(result, store.window, store.warps, meets, span=stmt.span).to_stmt()]
+        return [loads, compute, MatrixStore(result, store.window, warps, meets, span=stmt.span).to_stmt()]
 
     kernel.rewrite_in_groups(visit)

@@ -22,7 +22,7 @@ from tilelang.ir.nest import Nest, window_of
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access, Region
 from tilelang.layout import FragmentLayout
-from tilelang.layout.matrix import matrix_layout, warp_grid
+from tilelang.layout.matrix import matrix_layout, warp_grid, whole_warp_grid
 from tilelang.transform.context import Context
 
 _RUN, _QUAD = 8, 4
@@ -100,8 +100,8 @@ class WideCopy(ops.TileOp):
 
 
 def has_blocks(layout: FragmentLayout) -> bool:
-    warps, is_exact = warp_grid(layout), layout.replicas == 1 and layout.padded_shape == layout.shape
-    return warps is not None and is_exact and layout.shape[1] % (warps[1] * _RUN * _QUAD) == 0
+    warps = whole_warp_grid(layout)
+    return warps is not None and layout.shape[1] % (warps[1] * _RUN * _QUAD) == 0
 
 
 def is_wide(window: Region, kernel: Kernel, context: Context, facts: Facts) -> bool:
