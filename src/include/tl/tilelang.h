@@ -87,6 +87,11 @@ template <class T> TL_DEVICE T max(T a, T b) {
 }
 // `test ? array[i] : array[j]` would choose between addresses, and so move the array out of registers.
 template <class T> TL_DEVICE T pick(bool test, T a, T b) { return test ? a : b; }
+template <int Count, class T> TL_DEVICE T chosen(const T* array, int index) {
+  T value;
+  move_chosen<sizeof(T), Count>(&value, array, index);
+  return value;
+}
 template <class T> TL_DEVICE T min(T a, T b) {
   if constexpr (Traits<T>::is_float) return float_min(a, b);
   else return a < b ? a : b;
@@ -141,6 +146,19 @@ TL_DEVICE uint32_t philox(uint64_t seed, uint64_t stream, uint64_t position) { r
 template <class T> TL_DEVICE T floor_mod(T a, T b) {
   const T rest = a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+// For a divisor of 32 bits, as in a hash table. The GPU's own 64-bit division is a call, so several cannot overlap.
+TL_DEVICE int64_t floor_mod_narrow(int64_t a, int b) {
+#if __CUDA_ARCH__ % 100 || __CUDA_ARCH__ > 1000  // These have slow doubles.
+  return floor_mod(a, int64_t(b));
+#endif
+  expect(b != 0, "An integer is divided by zero");
+  double inverse = fast_rcp(float(b));
+  for (int step = 0; step < 2; ++step) inverse += inverse * (1.0 - inverse * b);
+  // The first quotient falls a little short, so it cannot overflow. The second is off by less than one.
+  const auto less = [b](int64_t from, double times) { return int64_t(uint64_t(from) - uint64_t(int64_t(times)) * uint64_t(b)); };
+  const int64_t rough = less(a, a * inverse * (1.0 - 0x1p-50)), rest = less(rough, nearbyint(rough * inverse));
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 template <class T> TL_DEVICE T floor_div(T a, T b) {
   const T rest = a % b;

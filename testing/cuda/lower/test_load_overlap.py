@@ -246,3 +246,39 @@ def test_small_blocks_that_shared_memory_limits_may_take_more_registers(multipli
             T.copy(result, Y[b, :, :])
 
     assert f"__launch_bounds__{bounds}" in tilelang.compile(main, target="cuda -arch=sm_90a").get_kernel_source()
+
+
+def test_sums_of_many_columns_by_the_one_warp_that_the_layout_uses(on):
+    @T.prim_func
+    def main(X: T.Tensor((32, 24), "float32"), Y: T.Tensor((24,), "float32")):
+        with T.Kernel(1, threads=128):
+            x, sums = T.alloc_fragment((32, 24), "float32"), T.alloc_reducer(24, "float32", replication="all")
+            T.annotate_layout({x: T.Fragment((32, 24), lambda i, j: (i, j))})
+            T.clear(sums)
+            T.copy(X, x)
+            for i, j in T.Parallel(32, 24):
+                sums[j] += x[i, j]
+            T.finalize_reducer(sums)
+            T.copy(sums, Y)
+
+    x, kernel = on.randint(-99, 99, 32, 24, dtype=torch.float32), on.compile(main, -1)
+    assert torch.equal(kernel(x), x.sum(0))
+    built = tilelang.compile(main, target="cuda -arch=sm_90a")
+    assert "threads: 32 a block" in built.explain() and "a stack of 0 bytes" in built.explain()
+
+
+def test_a_hash_of_64_bits_modulo_a_size_of_32(on):
+    @T.prim_func
+    def main(A: T.Tensor((256,), "int64"), B: T.Tensor((128,), "int32"), Y: T.Tensor((256, 128), "int64")):
+        with T.Kernel(4, threads=128) as b:
+            for i, j in T.Parallel(64, 128):
+                Y[b * 64 + i, j] = A[b * 64 + i] % B[j]
+
+    edges = [sign * (2**bit - less) for bit in range(0, 63, 2) for less in (0, 1) for sign in (1, -1)]
+    hashes = [*edges, -(2**63), 2**63 - 1, *torch.randint(-(2**63), 2**63 - 1, (126,)).tolist()]
+    sizes = [*(n for n in edges if 0 < abs(n) < 2**31), 2**31 - 1, -(2**31), *torch.randint(2, 2**31, (64,)).tolist()]
+    a, b, kernel = on.zeros(256, dtype=torch.int64), on.zeros(128, dtype=torch.int32), on.compile(main, -1)
+    assert kernel(a.copy_(torch.tensor(hashes)), b.copy_(torch.tensor(sizes))).tolist() == [
+        [x % n for n in sizes] for x in hashes
+    ]
+    assert "floor_mod_narrow" in kernel.get_kernel_source()

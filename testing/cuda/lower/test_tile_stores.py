@@ -375,3 +375,23 @@ def test_a_16_bit_tile_reaches_an_accumulator_in_wide_loads(on):
     expected = c + (a.float() @ a.float())[:50, :56].half()
     kernel(a, c)
     assert torch.equal(c, expected) and "`C`: 16-byte accesses" in kernel.explain()
+
+
+@pytest.mark.parametrize(("policy", "column"), [("FullRow", 8), ("FullCol", 4)])
+def test_a_window_of_shared_memory_and_its_transpose_are_added_to_an_accumulator(on, policy, column):
+    @T.prim_func
+    def main(A: T.Tensor((80, 128), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((80, 128), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(
+                a[:64, :], a[:64, :], c, transpose_B=True, clear_accum=True, policy=getattr(T.GemmWarpPolicy, policy)
+            )
+            for i, j in T.Parallel(64, 64):
+                c[i, j] += a[i + 3, j + column] - 4 * a[j + 5, i + column]
+            T.copy(c, C)
+
+    kernel, a = on.compile(main, -1), on.randint(-2, 3, 80, 128, dtype=torch.float16)
+    rows, window = a[:64].float(), a[:, column : column + 64].float()
+    assert torch.equal(kernel(a), rows @ rows.T + window[3:67] - 4 * window[5:69].T)
+    assert kernel.get_kernel_source().count("load_matrices<4, true>(a_tile") == (column % 8 == 0)

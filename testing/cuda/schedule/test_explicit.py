@@ -551,3 +551,31 @@ def test_a_register_request_that_changes_nothing_still_sets_its_role_s_budget(on
     kernel = on.compile(main, -1)
     assert kernel().tolist() == [232] * 128 + [168] * 128 + [104] * 128
     assert "release_registers<168>" in kernel.get_kernel_source()
+
+
+def test_roles_of_many_phases_stay_one_chain_of_branches(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=384):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            turn = T.alloc_barrier(256)
+            if T.get_thread_binding() < 128:
+                T.set_max_nreg(104, 0)
+                T.copy(A, a)
+                for phase in range(6):
+                    T.barrier_arrive(turn)
+                    T.barrier_wait(turn, phase % 2)
+            elif T.get_thread_binding() < 256:
+                T.set_max_nreg(232, 1)
+                for phase in (0, 1, 0, 1, 0, 1):
+                    T.barrier_arrive(turn)
+                    T.barrier_wait(turn, phase)
+                T.gemm(a, a, c, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    C[i, j] = c[i, j] + a[i, j]
+            else:
+                T.set_max_nreg(168, 0)
+
+    a, kernel = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.compile(main, -1)
+    assert torch.equal(kernel(a), a.float() @ a.float() + a)
+    assert "afresh" in kernel.get_kernel_source() and "if (4 <= warp)" not in kernel.get_kernel_source()

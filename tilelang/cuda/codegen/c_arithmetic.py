@@ -26,6 +26,9 @@ class CArithmetic:
             effects = expression_effects(expr)
             if not effects.writes and not effects.opaque:
                 return self.division_of_sum(expr, rewrite)
+        if type(expr) is ir.FloorMod and type(expr.b) is ir.Cast:
+            if (ir.dtype_of(expr.b.value), ir.dtype_of(expr)) == INDEX_TYPES:
+                return ir.pure("floor_mod_narrow", [rewrite(expr.a), rewrite(expr.b.value)], "int64")
         return self.whole_shift(walk.map_operands(expr, rewrite))
 
     def whole_shifts(self, expr: Expr) -> Expr:

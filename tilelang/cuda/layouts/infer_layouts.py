@@ -21,7 +21,7 @@ from tilelang.cuda.analysis.ownership import Use, fragment_uses, misfits, static
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.layouts.costs import collective_cost, loop_cost, staging_cost, trip_counts
 from tilelang.cuda.layouts.gemm_plan import describe_plan, plan_gemm
-from tilelang.cuda.layouts.requested_layouts import requested_layout
+from tilelang.cuda.layouts.requested_layouts import drop_idle_warps, requested_layout
 from tilelang.cuda.layouts.shared_layouts import SharedLayouts
 from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
@@ -57,6 +57,7 @@ class _Loop:
 
 def infer_layouts(kernel: Kernel, context: Context) -> None:
     require_fitting_block(kernel, context.machine.shared_bytes)
+    drop_idle_warps(kernel, context)
     _Inference(kernel, context).run()
 
 

@@ -1,19 +1,48 @@
-"""A program's `loop_layout` is followed, or else refused unless it is only a hint."""
+"""The layouts that a program asks for. A `loop_layout` is followed, or else refused unless it is only a hint."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import Counter
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.foreign_threads import sees_threads
+from tilelang.cuda.arch import WARP
 from tilelang.errors import UnsupportedError
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
+from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest
 from tilelang.layout import FragmentLayout
 from tilelang.transform.context import Context
+
+
+def drop_idle_warps(kernel: Kernel, context: Context) -> None:
+    """If the program lays out its largest tiles over the first warps only, the others would repeat their work."""
+    given = {buffer: layout for buffer, layout in kernel.layouts.items() if isinstance(layout, FragmentLayout)}
+    modes = [mode for layout in given.values() for dim in layout.dims for mode in dim if mode.is_thread]
+    threads = max((mode.stride * mode.size for mode in modes), default=kernel.threads)
+    if (
+        threads % WARP
+        or threads == kernel.threads
+        or any(layout.threads != kernel.threads for layout in given.values())
+    ):
+        return
+    effects, stmts = effects_of(kernel.body), kernel.outer_statements()
+    if effects.has(~Effect.MEMORY) or kernel.thread_var in walk.variables(kernel.body) or kernel.has_groups:
+        return
+    nests = [nest for nest in map(Nest.match, stmts) if nest]
+    shapes = [nest.extents for nest in nests] + [ir.shape_of(b) for b in effects.touched if ir.space_of(b) != ir.GLOBAL]
+    most = max(math.prod(layout.shape) for layout in given.values() if layout.replicas < layout.threads)
+    is_small = all((ir.static(math.prod(shape)) or most + 1) <= most for shape in shapes)
+    is_free = not ops.find(kernel.body, ops.Gemm) and all(nest.notes.get("preferred_layout") is None for nest in nests)
+    if is_small and is_free and not any(access.atomic for access in effects.accesses):
+        context.decide(kernel.span, f"{threads} threads, as the program's layouts use no more")
+        kernel.layouts |= {buffer: dataclasses.replace(layout, threads=threads) for buffer, layout in given.items()}
+        kernel.threads = threads
 
 
 def requested_layout(nest: Nest, group: Group, kernel: Kernel, context: Context) -> FragmentLayout | None:

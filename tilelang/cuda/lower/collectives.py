@@ -25,6 +25,7 @@ from tilelang.layout import FragmentLayout, Mode, SharedLayout
 from tilelang.transform.context import Context
 
 _WARP_REDUCTIONS = ("sum", "max", "min")
+_MANY_SUMS, _MANY_STEPS = 8, 3
 
 
 def _compact(thread: Expr, dropped: Sequence[Mode]) -> Expr:
@@ -99,16 +100,14 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
         exists = is_inside(source, source.element(thread, register))
         return ir.when(exists, add(_result_register(op, at, register), value), span=span)
 
-    def exchange(distance: int) -> Stmt:
-        return each(lambda register: add(register, shuffle("shuffle_xor", ir.load(sums, [register]), distance)))
-
     stmts = [fill(sums, lambda _: neutral, span), over_modes(register_modes(source), gather, span)]
     if op.is_per_thread:
         return stmts
     if kind in _WARP_REDUCTIONS and dtype in ("int32", "uint32") and math.prod(mode.size for mode in shuffled) == WARP:
         stmts.append(fill(sums, lambda r: ir.call(f"warp_{kind}", [ir.load(sums, [r])], dtype), span))
     else:
-        stmts += [exchange(mode.stride << bit) for mode in shuffled for bit in range(mode.size.bit_length() - 1)]
+        distances = [mode.stride << bit for mode in shuffled for bit in range(mode.size.bit_length() - 1)]
+        stmts += _across_lanes(kind, sums, distances, at, span)
     if op.scratch is None:
         return stmts
     table, (_, width) = op.scratch.buffer, _exchanges(op, source, at.group)[0]
@@ -124,6 +123,35 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
     publish = each(lambda register: ir.store(table, cell(register, thread), ir.load(sums, [register]), span))
     stmts.append(ir.when(is_first_thread(thread, shuffled, source.threads), publish, span=span))
     return [*stmts, group_barrier(span), each(collect)]
+
+
+def _across_lanes(kind: str, sums: Buffer, distances: list[int], at: Lowering, span: ir.Span) -> list[Stmt]:
+    """A butterfly. Of many sums, a lane keeps only half at each step, and fetches the finished ones at the end."""
+    stmts, dtype = [], ir.dtype_of(sums)
+    total = count = ir.shape_of(sums)[0]
+    halved: list[int] = []
+
+    def step(distance: int, gap: int, register: Expr) -> Stmt:
+        sides, is_upper = [ir.load(sums, [register + gap]), ir.load(sums, [register])], at.lane // distance % 2 > 0
+        kept, sent = (ir.pure("pick", [is_upper, *pair], dtype) if gap else pair[0] for pair in (sides, sides[::-1]))
+        return ir.store(sums, [register], ops.accumulate(kind, kept, shuffle("shuffle_xor", sent, distance)), span)
+
+    def fetch(number: Expr) -> Stmt:
+        register = total - 1 - number  # The lowest registers are the sources, so they come last.
+        moves = (
+            (register // (total >> bit) % 2 - at.lane // distance % 2) * distance
+            for bit, distance in enumerate(halved, 1)
+        )
+        return ir.store(
+            sums, [register], shuffle("shuffle", ir.load(sums, [register % count]), at.lane + sum(moves)), span
+        )
+
+    for distance in distances:
+        gap = count // 2 if count % 2 == 0 and total >= _MANY_SUMS and len(distances) >= _MANY_STEPS else 0
+        count -= gap
+        halved += [distance] if gap else []
+        stmts.append(unrolled(count, partial(step, distance, gap), span))
+    return [*stmts, unrolled(total, fetch, span)] if halved else stmts
 
 
 def lower_scan(op: ops.Scan, at: Lowering) -> list[Stmt]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tilelang.cuda.arch import WARP
 from tilelang.cuda.codegen.c_arithmetic import CArithmetic
 from tilelang.cuda.lower.index_checks import with_check, without_check
 from tilelang.cuda.lower.vectorize import MOVE
@@ -121,11 +122,24 @@ class _Flattener(FactsRewriter):
         operands = [to, ir.address(ir.load(array, [0]), "r"), ir.cast(offset // attrs["count"], "int32")]
         return ir.Evaluate(ir.call("move_chosen", operands, template=(size, choices)), move.span)
 
+    def chosen_element(self, load: Expr) -> Expr:
+        """The same for the register that each thread takes of a result which all hold."""
+        array, offset = load.source, load.indices[0]
+        if ir.space_of(array) != ir.LOCAL or array in self.kernel.views or not is_index(offset):
+            return load
+        count = ir.shape_of(array)[0]
+        if walk.variables(offset) != {self.kernel.thread_var} or count > WARP or dtypes.bits(ir.dtype_of(array)) < 8:
+            return load
+        return ir.call("chosen", [ir.address(ir.load(array, [0]), "r"), offset], ir.dtype_of(array), template=(count,))
+
     def expression(self, expr: Expr) -> Expr:
         if type(expr) is ir.TensorLoad:
-            return self.element(expr.source, list(expr.indices))
-        if ir.call_name(expr) == "address" and ir.call_attrs(expr).get("unswizzled"):
-            return walk.with_operands(expr, [self.element(expr.args[0].source, list(expr.args[0].indices), False)])
+            return self.chosen_element(self.element(expr.source, list(expr.indices)))
+        if ir.call_name(expr) == "address":
+            is_swizzled = not ir.call_attrs(expr).get("unswizzled")
+            return walk.with_operands(
+                expr, [self.element(expr.args[0].source, list(expr.args[0].indices), is_swizzled)]
+            )
         return self.arithmetic.rewritten(expr, self.expression)
 
     def element(self, buffer: Buffer, indices: list[Expr], swizzled: bool = True) -> Expr:

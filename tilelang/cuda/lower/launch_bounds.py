@@ -16,17 +16,20 @@ from tilelang.ir.kernel import Kernel
 from tilelang.transform.context import Context
 
 _MAX_REGISTERS = 256
-_MANY_BLOCKS, _LIKELY_REGISTERS = 16, 112  # Single warps without gemms seldom take more.
+_LIKELY_REGISTERS = 112  # Threads without gemms seldom take more.
 
 
 def free_registers(kernel: Kernel, context: Context) -> None:
+    if kernel.min_blocks:
+        return
     arch, count = context.machine, ir.static(math.prod(kernel.grid))
-    blocks = arch.blocks_by_shared_memory(kernel.shared_bytes)
-    # Blocks that wait for one another must all be resident, also on a card with fewer multiprocessors.
-    may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
-    if count is not None and not (kernel.is_cooperative or may_spin):
-        blocks = min(blocks, -(-count // arch.multiprocessors))
     has_gemm = any("mma" in (ir.call_name(stmt) or "") for stmt in walk.substatements(kernel.body))
-    registers = _LIKELY_REGISTERS if blocks >= _MANY_BLOCKS and not has_gemm else _MAX_REGISTERS
-    if not kernel.min_blocks and (blocks == 1 or blocks * kernel.threads * registers <= REGISTERS_PER_SM):
-        kernel.min_blocks = 1
+    room = REGISTERS_PER_SM // (kernel.threads * (_MAX_REGISTERS if has_gemm else _LIKELY_REGISTERS))
+    blocks = arch.blocks_by_shared_memory(kernel.shared_bytes)
+    # Blocks that wait for one another must all be resident, also on a card with half the multiprocessors.
+    may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
+    if count is not None and (kernel.is_cooperative or not may_spin):
+        blocks = min(blocks, -(-count * (1 + kernel.is_cooperative) // arch.multiprocessors))
+    may_be_few = count is None and not (has_gemm or may_spin or kernel.is_cooperative)
+    if may_be_few or blocks <= max(room, 1):
+        kernel.min_blocks = max(blocks, 1) if kernel.is_cooperative else 1
