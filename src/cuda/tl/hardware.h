@@ -44,10 +44,7 @@ template <class T> TL_DEVICE void store_fresh(T* to, T word) {
   else if constexpr (sizeof(T) == 4) asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
   else *(volatile T*)to = word;
 }
-// As a sum of 32 bits. NVRTC 13.0's pointers have 64, and ptxas would hold each of their constant steps in a register.
-TL_DEVICE uint32_t shared_address(const void* pointer) {
-  return uint32_t(__cvta_generic_to_shared(tl_shared_memory)) + uint32_t((const unsigned char*)pointer - tl_shared_memory);
-}
+TL_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
 template <int Bytes> struct Word { using type = typename Unsigned<Bytes>::type; };
 template <> struct Word<8> { using type = uint2; };

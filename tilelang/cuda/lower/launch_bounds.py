@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from tilelang.cuda.arch import REGISTERS_PER_SM
+from tilelang.config import PassConfigKey
+from tilelang.cuda.arch import REGISTERS_PER_SM, WARP
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
@@ -16,6 +17,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.transform.context import Context
 
 _MAX_REGISTERS = 256
+_USUAL_LEVEL = 5
 _LIKELY_REGISTERS = 112  # Threads without gemms seldom take more.
 
 
@@ -30,6 +32,8 @@ def free_registers(kernel: Kernel, context: Context) -> None:
     may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
     if count is not None and (kernel.is_cooperative or not may_spin):
         blocks = min(blocks, -(-count * (1 + kernel.is_cooperative) // arch.multiprocessors))
-    may_be_few = count is None and not (has_gemm or may_spin or kernel.is_cooperative)
-    if may_be_few or blocks <= max(room, 1):
+    # A grid of unknown size may be small. Single warps lose little if it is not, as only 32 blocks are resident.
+    is_asked = (context.config.get(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL) or 0) > _USUAL_LEVEL
+    may_be_few = count is None and (kernel.threads == WARP or is_asked)
+    if (may_be_few and not (has_gemm or may_spin or kernel.is_cooperative)) or blocks <= max(room, 1):
         kernel.min_blocks = max(blocks, 1) if kernel.is_cooperative else 1
