@@ -128,7 +128,8 @@ class _Flattener(FactsRewriter):
         if ir.space_of(array) != ir.LOCAL or array in self.kernel.views or not is_index(offset):
             return load
         count = ir.shape_of(array)[0]
-        if walk.variables(offset) != {self.kernel.thread_var} or count > WARP or dtypes.bits(ir.dtype_of(array)) < 8:
+        is_word = dtypes.bits(ir.dtype_of(array)) in (16, 32, 64) and dtypes.lanes(ir.dtype_of(array)) == 1
+        if walk.variables(offset) != {self.kernel.thread_var} or count > WARP or not is_word:
             return load
         return ir.call("chosen", [ir.address(ir.load(array, [0]), "r"), offset], ir.dtype_of(array), template=(count,))
 
