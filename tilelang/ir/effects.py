@@ -28,7 +28,7 @@ class Effects:
 
     def has(self, kinds: Effect) -> bool:
         """Whether it has any of these."""
-        return bool(self.kinds.value & kinds.value)
+        return bool(self.kinds._value_ & kinds._value_)
 
     @cached_property
     def reads(self) -> frozenset[Buffer]:
@@ -76,7 +76,7 @@ def expression_effects(*roots: Expr) -> Effects:
     while stack:
         expr = stack.pop()
         if type(expr) is ir.TensorLoad:
-            accesses.append(Access(expr.source, False, indices=ir.items(expr.indices)))
+            accesses.append(Access(expr.source, False, indices=tuple(walk.operands(expr))))
         elif type(expr) is ir.Call and ir.call_name(expr) == "address":
             accesses.extend(_pointer_accesses(expr))
             expr = walk.operands(expr)[0]

@@ -289,12 +289,12 @@ class FactsRewriter:
             with self.facts.assuming(stmt.value):
                 return walk.map_children(stmt, self.rewrite)
         elif kind is ir.IfThenElse:
-            with self.facts.assuming(stmt.condition):
-                then = self.rewrite(stmt.then_case)
-            if (otherwise := stmt.else_case) is not None:
-                with self.facts.assuming(ir.negate(stmt.condition)):
-                    otherwise = self.rewrite(otherwise)
-            return ir.when(stmt.condition, then, otherwise, stmt.span)
+            old, new = walk.children(stmt), list[Stmt]()
+            for side in old:
+                with self.facts.assuming(ir.negate(stmt.condition) if new else stmt.condition):
+                    new.append(self.rewrite(side))
+            is_same = all(map(operator.is_, old, new)) and ir.static(stmt.condition) is None
+            return stmt if is_same else walk.rebuild(stmt, bodies=new)
         return walk.map_children(stmt, self.rewrite)
 
 

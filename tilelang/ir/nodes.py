@@ -85,10 +85,19 @@ def op(name: str, is_pure: bool, /) -> Any:
     return tvm.ir.Op.get(f"tl.{name}")
 
 
+new_call = tvm_ffi.get_global_func("ir.Call")
+"""(type, op, operands, attributes, types, span). The Python constructor runs three imports each time."""
+
+
+@cache
+def _type_named(dtype: str) -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType("void")) if dtype == "handle" else tvm.ir.PrimType(dtype)
+
+
 def _call(operation: Any, args: Iterable[Any], dtype: str, attrs: dict[str, Any]) -> Expr:
     operands = [StringImm(arg) if isinstance(arg, str) else as_expr(arg) for arg in args]
     attrs = {key: value for key, value in attrs.items() if value is not None}
-    return Call(operation, operands, attrs=attrs or None, ret_ty=dtype)
+    return new_call(_type_named(dtype), operation, operands, tvm.ir.DictAttrs(attrs) if attrs else None, (), None)
 
 
 def call(name: str, args: Iterable[Any] = (), dtype: str = "void", **attrs: Any) -> Expr:
@@ -108,9 +117,12 @@ def invoke(name: str, *args: Any, span: Span = None, **attrs: Any) -> Stmt:
 
 def call_name(node: Any) -> str:
     """The op's name without its namespace, for a call or a statement that is one; otherwise ""."""
-    if type(node) is Evaluate:
-        node = node.value
-    return node.op.name.rpartition(".")[2] if type(node) is Call else ""
+    if type(node) is not Evaluate and type(node) is not Call:
+        return ""
+    if (name := node.__dict__.get("_tl_name")) is None:
+        name = call_name(node.value) if type(node) is Evaluate else node.op.name.rpartition(".")[2]
+        node.__dict__["_tl_name"] = name  # Every pass asks, and reading a field is slow.
+    return name
 
 
 @cache
@@ -167,23 +179,37 @@ def is_expr(value: Any) -> bool:
     return type(value) is Call or (derives(type(value), tvm.ir.Expr) and type(value.ty) is tvm.ir.PrimType)
 
 
+_MAX_TYPES = 1024
+_type_names: dict[int, tuple[str, Any]] = {}
+"""By a type's address, which holding the type keeps valid. TVM shares the nodes, but is slow to name or hash them."""
+
+
 def dtype_of(value: Expr) -> str:
     """The type of an expression, or the element type of a buffer."""
     ty = (value if derives(type(value), tvm.ir.Expr) else as_expr(value)).ty
     if type(ty) is tirx.BufferType:
         ty = ty.dtype
-    return str(ty.dtype) if type(ty) is tvm.ir.PrimType else "handle"
+    if type(ty) is not tvm.ir.PrimType:
+        return "handle"
+    if (entry := _type_names.get(ty.__chandle__())) is None:
+        if len(_type_names) > _MAX_TYPES:
+            _type_names.clear()
+        entry = _type_names[ty.__chandle__()] = str(ty.dtype), ty
+    return entry[0]
+
+
+_integer: Callable[[str, int], Expr] = lru_cache(maxsize=1024)(IntImm)
 
 
 def const(value: float, dtype: str) -> Expr:
     if dtypes.lanes(dtype) > 1:
         return pure("pack", [const(value, dtypes.scalar(dtype))] * dtypes.lanes(dtype), dtype)
     if dtype == "bool":
-        return IntImm("bool", int(bool(value)))
+        return _integer("bool", int(bool(value)))
     if dtypes.is_integer(dtype):
         if not math.isfinite(value):
             value = 0 if math.isnan(value) else dtypes.limits(dtype)[value > 0]
-        return IntImm(dtype, dtypes.wrap_integer(int(value), dtype))
+        return _integer(dtype, dtypes.wrap_integer(int(value), dtype))
     # A float32 literal keeps its digits, so that widening it to float64 loses nothing.
     in_range = dtype == "float32" and abs(value) < 3e38
     return FloatImm(dtype, float(value) if in_range else dtypes.round_float(float(value), dtype))
@@ -193,9 +219,9 @@ def as_expr(value: Any) -> Expr:
     if derives(type(value), tvm.ir.Expr):
         return value
     if isinstance(value, bool):
-        return IntImm("bool", int(value))
+        return _integer("bool", int(value))
     if isinstance(value, int):
-        return IntImm("int32" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64", int(value))
+        return _integer("int32" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64", int(value))
     if isinstance(value, float):
         return const(value, "float32")
     return value.asobject() if derives(type(value), tvm.runtime.ObjectConvertible) else value
@@ -406,11 +432,20 @@ def store(buffer: Buffer, indices: Iterable[Expr], value: Expr, span: Span = Non
 
 def statements(stmt: Any) -> list[Stmt]:
     """The flat list of statements in `stmt`, without no-ops."""
-    if stmt is None or (type(stmt) is Evaluate and type(stmt.value) is IntImm):
-        return []
-    if derives(type(stmt), tirx.Stmt):
-        return list(_flattened(stmt)) if type(stmt) is SeqStmt else [stmt]
-    return [inner for item in stmt for inner in statements(item)]
+    found: list[Stmt] = []
+    _gather((stmt,), found)
+    return found
+
+
+def _gather(parts: Iterable[Any], found: list[Stmt]) -> None:
+    for part in parts:
+        kind = type(part)
+        if kind is SeqStmt:
+            found += _flattened(part)
+        elif not derives(kind, tirx.Stmt):
+            _gather(() if part is None else part, found)
+        elif kind is not Evaluate or type(part.value) is not IntImm:
+            found.append(part)
 
 
 @lru_cache(maxsize=4096)

@@ -18,9 +18,19 @@ BINARY = frozenset({
     ir.Add, ir.Sub, ir.Mul, ir.Div, ir.Mod, ir.FloorDiv, ir.FloorMod, ir.Min, ir.Max, ir.LShift, ir.RShift,
     ir.BitwiseAnd, ir.BitwiseOr, ir.BitwiseXor, ir.EQ, ir.NE, ir.LT, ir.LE, ir.GT, ir.GE, ir.And, ir.Or,
 })  # fmt: skip
+_COMPOUND = BINARY | {ir.Cast, ir.Call, ir.TensorLoad, ir.Not, ir.BitwiseNot, ir.Select, ir.TensorRegion}
 
 
 def operands(expr: Expr) -> Sequence[Expr]:
+    """Each read of a field makes a new Python object, so a node's object keeps those of its operands."""
+    if type(expr) not in _COMPOUND:
+        return ()
+    if (found := expr.__dict__.get("_tl_operands")) is None:
+        found = expr.__dict__["_tl_operands"] = _read_operands(expr)
+    return found
+
+
+def _read_operands(expr: Expr) -> Sequence[Expr]:
     kind = type(expr)
     if kind in BINARY:
         return expr.a, expr.b
@@ -34,9 +44,7 @@ def operands(expr: Expr) -> Sequence[Expr]:
         return (expr.a,)
     if kind is ir.Select:
         return expr.condition, expr.true_value, expr.false_value
-    if kind is ir.TensorRegion:
-        return [bound for axis in ir.items(expr.region) for bound in (axis.min, axis.extent)]
-    return ()
+    return tuple(bound for axis in ir.items(expr.region) for bound in (axis.min, axis.extent))
 
 
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
@@ -44,7 +52,7 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     if kind is ir.Cast:
         return ir.Cast(ir.dtype_of(expr), new[0])
     if kind is ir.Call:
-        return ir.Call(expr.op, list(new), attrs=expr.attrs, ret_ty=expr.ty)
+        return ir.new_call(expr.ty, expr.op, list(map(ir.as_expr, new)), expr.attrs, (), None)
     if type(expr) is ir.TensorLoad:
         return ir.load(expr.source, new)
     if kind is ir.TensorRegion:
