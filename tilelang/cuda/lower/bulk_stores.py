@@ -23,6 +23,7 @@ class BulkStore(ops.TileOp):
     """Store or add a fragment to a global window. The scheduler orders it against other accesses."""
 
     names = ("bulk_store",)
+    scalars = ("only",)
     starts_accesses = False
     ends_accesses = False
     src: Region
@@ -33,7 +34,7 @@ class BulkStore(ops.TileOp):
     is_summed: bool = False
     is_awaited: bool = False
     """Whether the block relies on its having landed."""
-    only: int | None = None
+    only: Expr = None
     """The one batch that a piece stores."""
 
     def accesses(self) -> list[Access]:
@@ -43,9 +44,6 @@ class BulkStore(ops.TileOp):
         """How many, and the chunks in each. A fence takes long, so if every chunk has a slot they share one."""
         chunks = kernel.layouts[self.src.buffer].registers // (ir.shape_of(self.staging)[-1] // 2)
         return (1, chunks) if kernel.stages[self.staging] == chunks else (chunks, 1)
-
-    def pieces(self, kernel: Kernel) -> list[BulkStore]:
-        return [self.replace(only=number) for number in range(self.batches(kernel)[0])]
 
     def lower(self, at: Lowering) -> list[Stmt]:
         span, slots, is_first_lane = self.span, at.kernel.stages[self.staging], ir.equals(at.lane, 0)
@@ -67,7 +65,7 @@ class BulkStore(ops.TileOp):
                 ir.when(is_first_lane, [each(self.send), device("tma_store_commit", span=span)], span=span),
             ]
 
-        return [unrolled(count, batch, span)] if self.only is None else batch(self.only)
+        return [unrolled(count, batch, span)] if self.only is None else batch(ir.folded(self.only))
 
     def stage(self, at: Lowering, chunk: Expr) -> Stmt:
         """Put 16 rows of one panel in the chunk's slot."""

@@ -30,9 +30,10 @@ def in_pairs(loop: VectorLoop) -> Stmt:
 
 def _over_pairs(loop: VectorLoop, body: Any) -> Stmt:
     """Loops in which the last lane takes only its even values."""
-    counters = {lane: ir.variable("v") for lane in loop.lanes}
-    *outer, (lane, extent) = loop.lanes.items()
-    extents = {counters[other]: count for other, count in outer} | {counters[lane]: extent // 2}
+    lane, extent = list(loop.lanes.items())[-1]
+    counts = loop.lanes | {lane: extent // 2}
+    counters = {each: ir.variable("v") if count > 1 else 0 for each, count in counts.items()}
+    extents = {counters[each]: count for each, count in counts.items() if count > 1}
     return unrolled_loops(extents, walk.substitute(ir.seq(body), counters | {lane: counters[lane] * 2}), loop.span)
 
 

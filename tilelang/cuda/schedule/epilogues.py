@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -21,6 +22,7 @@ from tilelang.cuda.analysis.occupancy import fragment_registers, spare_registers
 from tilelang.cuda.lower.bulk_stores import BulkStore
 from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.lower.wide_copies import WideCopy, is_wide
+from tilelang.cuda.lowering import unrolled
 from tilelang.cuda.schedule.waits import async_gemm, holds, keeps_gemms_in_flight
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -28,7 +30,7 @@ from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel, Role
 from tilelang.ir.nest import Nest, is_parallel, window_of
-from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 
 
@@ -150,26 +152,32 @@ class _Overlapper:
         if not (site or load):
             return ir.seq(prologue, scope, epilogue)
         cursor = kernel.allocate("piece", (1,), "int32", ir.LOCAL)
-        step, replaced, stores = ir.load(cursor, [0]), dict[Stmt, Any](), list[Stmt]()
+        step, replaced, stores = ir.load(cursor, [0]), dict[Stmt, Any](), 0
         if site:
             self.context.decide(site.span, "store: made during the next tile's loop")
             cells = [kernel.allocate("origin", (1,), ir.dtype_of(start), ir.LOCAL) for start in store.dst.starts]
             later = store.replace(dst=dataclasses.replace(store.dst, starts=tuple(ir.load(c, [0]) for c in cells)))
-            stores = [piece.to_stmt() for piece in later.pieces(kernel)]
+            stores = later.batches(kernel)[0]
             saved = [ir.store(cell, [0], start) for cell, start in zip(cells, store.dst.starts, strict=True)]
             replaced[site] = [saved, ir.store(cursor, [0], 0)]
             self.after = [ir.when(ir.equals(step, 0), later.to_stmt())]
-        pieces, idle = list(stores), ir.store(cursor, [0], len(stores))
+        loads, idle = copy.pieces(kernel) if load else [], ir.store(cursor, [0], stores)
         if load:
             self.context.decide(load.span, f"`{copy.src.buffer.name}`: loaded during the loop")
             self.loaded.add(copy.src.buffer)
-            pieces += [piece.to_stmt() for piece in copy.pieces(kernel)]
             replaced[load] = []
         self.before = [idle]
-        one = [ir.when(ir.equals(step, number), piece) for number, piece in enumerate(pieces)]
-        advanced = ir.when(step < len(pieces), [one, ir.store(cursor, [0], step + 1)])
-        is_long = (ir.static(loop.extent) or 0) >= len(pieces) and not walk.leaves_early(loop.body)
-        rest = [] if is_long else [ir.when(step <= number, piece) for number, piece in enumerate(pieces)]
+
+        def pieces(is_due: Callable[[Expr, Expr], Expr]) -> list[Any]:
+            def batch(number: Expr) -> Stmt:
+                return ir.when(is_due(step, number), later.replace(only=number).to_stmt())
+
+            moves = (ir.when(is_due(step, number), piece.to_stmt()) for number, piece in enumerate(loads, stores))
+            return [site and unrolled(stores, batch, None), *moves]
+
+        advanced = ir.when(step < stores + len(loads), [pieces(ir.equals), ir.store(cursor, [0], step + 1)])
+        is_long = (ir.static(loop.extent) or 0) >= stores + len(loads) and not walk.leaves_early(loop.body)
+        rest = [] if is_long else pieces(operator.le)
         replaced[loop] = [walk.rebuild(loop, bodies=[[loop.body, advanced]]), rest, idle]
         body = walk.rewrite_statements(ir.seq(prologue, scope, epilogue), replaced.get)
         return walk.replace_buffers(ir.seq(None if kernel.is_persistent else idle, body), alias)
