@@ -116,6 +116,17 @@ template <class T> TL_DEVICE T popcount(T x) { return T(count_ones(uint64_t(x) <
   }
 TL_IEEE(add) TL_IEEE(mul) TL_IEEE(div) TL_IEEE(fma) TL_IEEE(sqrt)
 
+// The top byte counts the powers of two from 2^-60 on.
+TL_DEVICE uint32_t extremeness(const float* x, bool may_be_zero) { return may_be_zero && *x == 0 ? 0 : reinterpret<uint32_t>(*x) * 2 - (67 << 24); }
+// The steps of the GPU's own division, which round correctly for operands between 2^-60 and 2^60.
+TL_DEVICE float plain_quotient(float a, float b) {
+#if __USE_FAST_MATH__
+  return a / b;
+#endif
+  const float rough = fast_rcp(b), inverse = fma(rough, fma(-b, rough, 1.0f), rough), first = a * inverse;
+  return copysign(fma(inverse, fma(-b, first, a), first), first);
+}
+
 // Round to nearest, then step to the neighbour if that went the wrong way. `value` is exact as a double.
 template <class To, Rounding R> TL_DEVICE To cast_toward(double value) {
   using Bits = typename Unsigned<sizeof(To)>::type;

@@ -357,3 +357,24 @@ def test_no_load_runs_ahead_of_a_wait_for_another_launch(on, wait):
     assert "copy: started ahead" not in kernel.explain()
     assert "tma_fetch" not in source or "tl::await_previous_grid" in source.partition("tl::elect_one")[0]
     assert torch.equal(kernel(x, on.zeros(1, dtype=torch.int32)), x)
+
+
+def test_rows_that_share_a_divisor_get_the_exact_quotients(on):
+    @T.prim_func
+    def main(X: T.Tensor((256, 32), "float32"), D: T.Tensor((256,), "float32"), Y: T.Tensor((256, 32), "float32")):
+        with T.Kernel(2, threads=128) as b:
+            x, d = T.alloc_fragment((128, 32), "float32"), T.alloc_fragment((128,), "float32")
+            T.annotate_layout({x: T.Fragment((128, 32), lambda i, j: (i, j))})
+            T.copy(X[b * 128, 0], x)
+            T.copy(D[b * 128], d)
+            for i, j in T.Parallel(128, 32):
+                x[i, j] /= d[i]
+            T.copy(x, Y[b * 128, 0])
+
+    scales = 2.0 ** torch.linspace(-149, 126, 16)
+    x, d = torch.randn(256, 32) * scales.repeat(16)[:, None], torch.randn(256) * scales.repeat_interleave(16)
+    x[:, 0], x[:, 1], x[136, 2], d[137], d[138] = 0.0, -0.0, torch.inf, 0.0, -torch.inf
+    kernel = on.compile(main, -1)
+    got, wanted = kernel(on.zeros(256, 32).copy_(x), on.zeros(256).copy_(d)).cpu(), x / d[:, None]
+    assert torch.equal(*(y.nan_to_num(1, torch.inf, -torch.inf).view(torch.int32) for y in (got, wanted)))
+    assert "plain_quotient" in kernel.get_kernel_source()

@@ -579,3 +579,26 @@ def test_roles_of_many_phases_stay_one_chain_of_branches(on):
     a, kernel = on.randint(-2, 3, 64, 64, dtype=torch.float16), on.compile(main, -1)
     assert torch.equal(kernel(a), a.float() @ a.float() + a)
     assert "afresh" in kernel.get_kernel_source() and "if (4 <= warp)" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("first", [0, -3])
+def test_a_role_of_one_warp_stores_through_the_engine(on, first):
+    @T.prim_func
+    def main(X: T.Tensor((192, 64), "float16"), Y: T.Tensor((120, 64), "float16"), start: T.int32):
+        with T.Kernel(1, threads=160):
+            tile, turn = T.alloc_shared((64, 64), "float16"), T.alloc_barrier(160)
+            for k in T.serial(3):
+                if T.get_thread_binding() < 128:
+                    for i, j in T.Parallel(64, 64):
+                        tile[i, j] = X[k * 64 + i, j] * 2
+                T.barrier_arrive(turn)
+                T.barrier_wait(turn, 0)
+                if T.get_thread_binding() >= 128:
+                    T.copy(tile, Y[start + k * 32, 0])
+                T.barrier_arrive(turn)
+                T.barrier_wait(turn, 1)
+
+    x, y, kernel = on.randn(192, 64, dtype=torch.float16), on.zeros(120, 64, dtype=torch.float16), on.compile(main)
+    kernel(x, y, first)
+    assert torch.equal(y, 2 * torch.cat([x[:32], x[64:96], x[128:]])[-first : 120 - first])
+    assert "tma_store<" in kernel.get_kernel_source()

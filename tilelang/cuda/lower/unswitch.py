@@ -12,6 +12,10 @@ Masked loads wait for one another too, if the loop uses them at once. So a mask 
 
 from __future__ import annotations
 
+from functools import partial
+
+from tilelang.config import PassConfigKey
+from tilelang.cuda.lower.quotients import share_divisors
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
@@ -31,6 +35,8 @@ def fast_path(test: Expr, fast: Stmt, general: Stmt, span: Span) -> Stmt:
 
 
 def unswitch_loops(kernel: Kernel, context: Context) -> None:
+    if not context.on(PassConfigKey.TL_ENABLE_FAST_MATH):
+        kernel.body = walk.rewrite_statements(kernel.body, partial(share_divisors, kernel))
     kernel.body = _with_guards_outside(kernel.body)
     if any(ir.is_scope(stmt, _FAST_PATH) or _is_masked_load(stmt) for stmt in walk.substatements(kernel.body)):
         kernel.body = _unmarked(walk.rewrite_statements(kernel.body, _Unswitcher(kernel).visit))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower.explicit_copies import CopyPlanner, through_owner
 from tilelang.cuda.lowering import device
+from tilelang.cuda.memory.lock_step import group_barrier
 from tilelang.cuda.schedule.explicit_waits import WaitResolver, gemm_operands, settle_gemms
+from tilelang.cuda.schedule.stores import has_engine_stores
 from tilelang.cuda.threads.leaders import choose_leaders
 from tilelang.errors import ResourceError, UnsupportedError
 from tilelang.ir import dtypes, ops, walk
@@ -15,11 +18,12 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.explicit import BulkCopy, ClusterCopy
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.kernel import Kernel
+from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Stmt
 from tilelang.transform.context import Context
 
 _MAX_CLUSTER = 16
+_WORTH_AN_ENGINE = 8192
 EXPLICIT_HEADER = "#include <tl/explicit.h>"
 _EXPLICIT = (
     Effect.CONTROLS | Effect.MBARRIER | Effect.CLUSTER | Effect.ACQUIRES | Effect.AWAITS_LAUNCH | Effect.ALLOWS_LAUNCH
@@ -33,6 +37,7 @@ def _is_explicit(kernel: Kernel) -> bool:
 def record_explicit_operands(kernel: Kernel, context: Context) -> None:
     """Note the operands as the program wrote them, before later passes put temporaries in their place."""
     _check_cluster(kernel, context)
+    _store_by_engine(kernel, context)
 
     def visit(stmt: Stmt) -> Any:
         op = ops.tile_op(stmt)
@@ -47,6 +52,29 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
     kernel.body = walk.rewrite_statements(kernel.body, visit)
     if any(ir.call_name(stmt) == "bulk_copy" for stmt in walk.substatements(kernel.body)):
         choose_leaders(kernel)
+
+
+def _store_by_engine(kernel: Kernel, context: Context) -> None:
+    """A role of one warp gives its large copies from shared memory to the engine, and waits for them."""
+    effects = effects_of(kernel.body)
+    if not effects.has(Effect.MBARRIER) or effects.has(Effect.FOREIGN) or not has_engine_stores(context):
+        return
+    read = kernel.storages(effects.reads)
+
+    def visit(stmt: Stmt, group: Group) -> Any:
+        op, span = ops.tile_op(stmt), stmt.span
+        if not isinstance(op, ops.Copy) or op.per_thread or op.atomic or op.unawaited or op.disable_tma:
+            return None
+        if (op.src.space, op.dst.space, group.count, group.start % WARP) != (ir.SHARED, ir.GLOBAL, WARP, 0):
+            return None
+        is_large = (ir.static(math.prod(op.shape)) or 0) * dtypes.bits(op.src.dtype) >= 8 * _WORTH_AN_ENGINE
+        is_plain = op.src.dtype == op.dst.dtype and ir.same(op.src.shape, op.dst.shape)
+        if not (is_large and is_plain) or kernel.storage(op.dst.buffer) in read:
+            return None
+        wait = device("wait_stores", pending=0, only_reads=False, span=span)
+        return [group_barrier(span), BulkCopy(op.src, op.dst, span=span).to_stmt(), wait, group_barrier(span)]
+
+    kernel.rewrite_in_groups(visit)
 
 
 def plan_explicit_work(kernel: Kernel, context: Context) -> None:

@@ -39,7 +39,7 @@ _MAX_SLOTS = 4
 _GAIN, _GAIN_PER_SLOT = 1.03, 0.003
 
 
-def _is_enabled(context: Context) -> bool:
+def has_engine_stores(context: Context) -> bool:
     switches = PassConfigKey.TL_DISABLE_TMA_LOWER, PassConfigKey.TL_DISABLE_TMA_STORE
     return context.machine.has_tma and context.machine.has_stmatrix and not any(map(context.on, switches))
 
@@ -66,7 +66,7 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
             runs_ahead = is_pipelined and copy.src.space == ir.GLOBAL and copy.src.dtype == tile_dtype
             return not has_gemm and not runs_ahead
         is_whole_tile = ir.same(copy.src.shape, copy.dst.shape) and not copy.disable_tma
-        is_possible = is_whole_tile and _is_enabled(context) and ir.static(tma.can_store_at(copy.dst, facts)) == 1
+        is_possible = is_whole_tile and has_engine_stores(context) and ir.static(tma.can_store_at(copy.dst, facts)) == 1
         return is_possible and not _window_obstacle(copy.dst, False, kernel, context, facts)
 
     forward_copies(kernel, is_wanted)
@@ -87,7 +87,8 @@ class EngineStores:
         self.kernel, self.context = kernel, context
         self.stores: dict[Stmt, _Store] = {}
         self.stagings: dict[tuple[Group, str, int, int], Buffer] = {}
-        if not _is_enabled(context) or not has_accumulators(kernel):
+        self.matches: dict[Stmt, tuple[TileStore, Expr]] = {}
+        if not has_accumulators(kernel):
             return
         self.facts, self.uniformity = kernel.facts(), Uniformity(kernel)
         self.groups = dict(statements_by_group(kernel.body, kernel.all_threads))
@@ -104,7 +105,7 @@ class EngineStores:
             for storage in kernel.storages(effects.touched):
                 self.users[storage].append(stmt)
         self.matches = {stmt: found for stmt in self.groups if (found := self.match(stmt))}
-        for stmt, (tile, test) in self.matches.items():
+        for stmt, (tile, test) in self.matches.items() if has_engine_stores(context) else ():
             store = self.plan(stmt, tile, test)
             if isinstance(store, str):
                 context.decline(stmt.span, "store: no TMA", store)
@@ -123,7 +124,10 @@ class EngineStores:
         whole, is_whole = unguarded(nest, self.kernel, self.facts)
         tile = TileStore.match(whole, ir.GLOBAL, self.facts, self.uniformity)
         if tile is None:
-            self.context.decline(stmt.span, "store: no TMA", "it does not fill one window in whole strips of 16 rows")
+            if has_engine_stores(self.context):
+                self.context.decline(
+                    stmt.span, "store: no TMA", "it does not fill one window in whole strips of 16 rows"
+                )
             return None
         return (tile, ir.all_of([is_whole, tma.can_store_at(tile.window, self.facts)]))
 
@@ -200,10 +204,10 @@ class EngineStores:
     def rewritten(self, stmt: Stmt) -> Any:
         store, span = self.stores.get(stmt), stmt.span
         if store is None:
-            return stmt if is_parallel(stmt) else None
+            return self.widened(stmt) if is_parallel(stmt) else None
         if store.staging not in self.kernel.stages:
             self.context.decline(span, "store: no TMA", "shared memory is short")
-            return self.widened(stmt, store)
+            return self.widened(stmt)
         tile, slots, is_certain = store.tile, self.kernel.stages[store.staging], ir.static(store.test) == 1
         self.context.rely_on_alignment(self.kernel, tile.window.buffer, 16 // dtypes.size(tile.window.dtype))
         what, where = "atomic add" if tile.is_summed else "store", "" if is_certain else ", in tiles that are whole"
@@ -219,8 +223,13 @@ class EngineStores:
         plain = None if is_certain else walk.with_fresh_variables(stmt)
         return ir.when(store.test, [compute, store.before, reads, op.to_stmt(), store.after], plain, span)
 
-    def widened(self, stmt: Stmt, store: _Store) -> Any:
-        tile, is_plain = store.tile, ir.static(store.test) == 1 and not store.tile.is_summed
+    def widened(self, stmt: Stmt) -> Any:
+        if stmt not in self.matches:
+            return stmt
+        tile, test = self.matches[stmt]
+        # Lanes then store one another's elements, which only a barrier would order with other uses of the tensor.
+        is_alone = self.users[self.kernel.storage(tile.window.buffer)] == [stmt] and not self.releases
+        is_plain = ir.static(test) == 1 and not tile.is_summed and (stmt in self.stores or is_alone)
         if not (is_plain and has_blocks(tile.layout) and is_wide(tile.window, self.kernel, self.context, self.facts)):
             return stmt
         compute, result = tile.into_registers(self.kernel)
