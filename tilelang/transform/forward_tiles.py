@@ -51,10 +51,10 @@ def _touched_by_groups(kernel: Kernel) -> set[Buffer]:
     return {buffer for group in groups for buffer in effects_of(group).touched}
 
 
-def forward_copies(kernel: Kernel, is_wanted: Callable[[ops.Copy, str], bool]) -> None:
+def forward_copies(kernel: Kernel, replacement: Callable[[ops.Copy, Buffer], Stmt | None]) -> None:
     """Join `a -> shared; shared -> b` into `a -> b` where nothing else reads what shared memory held.
 
-    `is_wanted` is given the joined copy, and the type of the shared buffer.
+    `replacement` is given the joined copy and the shared buffer, and returns what takes the place of both copies.
     """
 
     def joined(first: Stmt, second: Stmt) -> tuple[Buffer, Stmt] | None:
@@ -70,7 +70,8 @@ def forward_copies(kernel: Kernel, is_wanted: Callable[[ops.Copy, str], bool]) -
         merged = b.replace(src=a.src, tile=tile, disable_tma=a.disable_tma or b.disable_tma)
         is_padded = tile == "dst" and b.dst.buffer in kernel.safe_values  # Only a load straight into it would be.
         is_direct = {a.src.space, b.dst.space} == {ir.FRAGMENT, ir.GLOBAL} and not is_padded
-        return (a.dst.buffer, merged.to_stmt()) if is_direct and is_wanted(merged, a.dst.dtype) else None
+        new = replacement(merged, a.dst.buffer) if is_direct else None
+        return new and (a.dst.buffer, new)
 
     pairs = (pair for block in walk.find(kernel.body, ir.SeqStmt) for pair in itertools.pairwise(walk.children(block)))
     paired = Counter(staging for staging, _ in filter(None, itertools.starmap(joined, pairs)))

@@ -40,7 +40,10 @@ def feed_operands(kernel: Kernel, context: Context) -> None:
     copies = (op for op in map(ops.tile_op, leaves(kernel.body)) if isinstance(op, AscendCopy))
     # A joined copy keeps only the options of its second half.
     if not any(op.transpose or op.pad is not None for op in copies):
-        forward_copies(kernel, lambda copy, _: copy.src.buffer in accumulators or copy.dst.buffer in operands)
+        forward_copies(
+            kernel,
+            lambda copy, _: copy.to_stmt() if copy.src.buffer in accumulators or copy.dst.buffer in operands else None,
+        )
     feeder = _Feeder(kernel, context)
     body, pending = feeder.block(ir.statements(kernel.body))
     kernel.body = feeder.with_loads(ir.seq([statements for _, statements in pending], body))

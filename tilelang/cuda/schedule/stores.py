@@ -58,18 +58,26 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
     if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING):
         return
     has_gemm = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(kernel.body))
-    is_pipelined, facts = bool(pipelined_loops(kernel)), kernel.facts()
+    loops, facts = pipelined_loops(kernel), kernel.facts()
+    in_stages = {buffer for loop in loops if ir.notes_of(loop)["num_stages"] > 1 for buffer in effects_of(loop).writes}
 
-    def is_wanted(copy: ops.Copy, tile_dtype: str) -> bool:
-        if copy.src.space == ir.GLOBAL or not has_gemm:
-            # A pipelined load needs its shared tile to run ahead, which one that converts cannot anyway.
-            runs_ahead = is_pipelined and copy.src.space == ir.GLOBAL and copy.src.dtype == tile_dtype
-            return not has_gemm and not runs_ahead
-        is_whole_tile = ir.same(copy.src.shape, copy.dst.shape) and not copy.disable_tma
-        is_possible = is_whole_tile and has_engine_stores(context) and ir.static(tma.can_store_at(copy.dst, facts)) == 1
-        return is_possible and not _window_obstacle(copy.dst, False, kernel, context, facts)
+    def replacement(copy: ops.Copy, tile: Buffer) -> Stmt | None:
+        if not has_gemm:
+            # A pipelined load needs its shared tile to run ahead, and can convert only on its way out of it.
+            is_load, dtype = bool(loops) and copy.src.space == ir.GLOBAL, copy.src.dtype
+            if is_load and dtype == ir.dtype_of(tile):
+                return None
+            widens = 8 <= dtypes.bits(dtype) < dtypes.bits(ir.dtype_of(tile))
+            if is_load and widens and tile in in_stages and copy.src.buffer not in kernel.safe_values:
+                narrow = Region.whole(kernel.allocate(tile.name, ir.shape_of(tile), dtype, ir.SHARED))
+                return ir.seq(copy.replace(dst=narrow).to_stmt(), copy.replace(src=narrow).to_stmt())
+            return copy.to_stmt()
+        if copy.src.space == ir.GLOBAL or copy.disable_tma or not ir.same(copy.src.shape, copy.dst.shape):
+            return None
+        is_possible = has_engine_stores(context) and ir.static(tma.can_store_at(copy.dst, facts)) == 1
+        return copy.to_stmt() if is_possible and not _window_obstacle(copy.dst, False, kernel, context, facts) else None
 
-    forward_copies(kernel, is_wanted)
+    forward_copies(kernel, replacement)
 
 
 @dataclass(frozen=True, eq=False)
