@@ -23,7 +23,7 @@ def tensor_of(spec: Any) -> torch.Tensor | None:
         return None
     dtype = getattr(torch, spec.dtype)
     if spec.values is not None:
-        return torch.tensor(spec.values, dtype=dtype, device=DEVICE).reshape(spec.shape)
+        return torch.tensor(spec.values, dtype=dtype, device="cpu" if spec.cpu else DEVICE).reshape(spec.shape)
     if dtype.is_floating_point or dtype.is_complex:
         return normal(*spec.shape, dtype=dtype, scale=0.25)
     return integers(0, 2, *spec.shape).to(dtype)
@@ -37,14 +37,16 @@ def size_of(value: Any) -> int:
 
 
 def workload_of(name: str, entry: dict[str, Any]) -> Any:
-    """The one that is two thirds of the way up by size, or the next below it that fits."""
+    """The one that is two thirds of the way up by size, or the next below it that fits, or else the smallest."""
     plan = manifest.entry_plan(name, entry, manifest.load_adts())
     rows = sorted(entry["workloads"], key=lambda row: size_of(row | {"label": 1, "dtype_cases": 1}))
+    sizes = []
     for row in rows[2 * len(rows) // 3 :: -1]:
         call = manifest.instantiate(plan, row, row.get("dtype_cases", [{}])[0])
-        if sum(map(call.bytes, call.tensors)) < MAX_BYTES:
-            return call
-    raise ValueError(f"No workload of {name} is below {MAX_BYTES >> 30} GiB")
+        sizes.append((sum(map(call.bytes, call.tensors)), call))
+        if sizes[-1][0] < MAX_BYTES:
+            break
+    return min(sizes, key=lambda item: item[0])[1]
 
 
 def dropout(run: Callable[[], Any], op: Any, x: torch.Tensor) -> Case:
