@@ -6,7 +6,6 @@ A serial loop of one iteration becomes its body.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from tilelang.errors import ShapeError
@@ -41,8 +40,7 @@ def _remainder(stmt: Stmt) -> Any:
         if is_empty([stmt.extent]):
             return []
         if _runs_once(stmt):
-            body = walk.map_expressions(stmt.body, partial(_at_zero, stmt.loop_var))
-            return walk.rewrite_statements(body, _remainder)
+            return walk.rewrite_statements(at_zero(stmt.loop_var, stmt.body), _remainder)
         loop = walk.map_children(stmt, lambda body: walk.rewrite_statements(body, _remainder))
         return loop if loop is stmt or ir.statements(loop.body) else []
     op, span = ops.tile_op(stmt), stmt.span
@@ -68,13 +66,19 @@ def _runs_once(loop: Stmt) -> bool:
     is_plain = loop.kind in (ir.ForKind.SERIAL, ir.ForKind.UNROLLED) and not ir.notes_of(loop).get("num_stages")
     if not is_plain or ir.static(loop.extent) != 1 or walk.leaves_early(loop.body, counts_exits=False):
         return False
-    # An extent that became 1 would change which dims of two regions pair up.
-    regions = (expr for expr in walk.expressions(loop.body) if type(expr) is ir.TensorRegion)
-    return loop.loop_var not in walk.variables(*(axis.extent for region in regions for axis in region.region))
+    return not is_in_extent(loop.loop_var, loop.body)
 
 
-def _at_zero(counter: Expr, expr: Expr) -> Expr:
-    if is_index(expr) and walk.variables(expr) == {counter}:
-        value = Facts().simplify(walk.substitute(expr, {counter: 0}))
-        return ir.cast(value, ir.dtype_of(expr))
-    return walk.map_operands(expr, partial(_at_zero, counter))
+def is_in_extent(var: Expr, body: Stmt) -> bool:
+    """An extent that became 1 would change which dims of two regions pair up."""
+    regions = (expr for expr in walk.expressions(body) if type(expr) is ir.TensorRegion)
+    return var in walk.variables(*(axis.extent for region in regions for axis in region.region))
+
+
+def at_zero(counter: Expr, body: Stmt) -> Stmt:
+    def folded(expr: Expr) -> Expr:
+        if is_index(expr) and walk.variables(expr) == {counter}:
+            return ir.cast(Facts().simplify(walk.substitute(expr, {counter: 0})), ir.dtype_of(expr))
+        return walk.map_operands(expr, folded)
+
+    return walk.map_expressions(body, folded)

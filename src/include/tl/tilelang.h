@@ -43,6 +43,9 @@ template <class To, class From> TL_DEVICE To cast(From value) {
   else return truncate<To>(value);
 }
 
+// For a value that has a register to itself. The multipliers can shift, at twice the rate of `widen`'s permutation.
+TL_DEVICE float widen_single(bfloat16 value) { return from_bits<float>(uint32_t(value.bits) << 16); }
+
 // Narrow floats compute in float and round once, which for these operators is exact.
 #define TL_NARROW_OPERATOR(op) \
   template <Format F> TL_DEVICE Narrow<F> operator op(Narrow<F> a, Narrow<F> b) { return narrow<F>(widen(a) op widen(b)); }

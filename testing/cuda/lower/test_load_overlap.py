@@ -282,3 +282,43 @@ def test_a_hash_of_64_bits_modulo_a_size_of_32(on):
         [x % n for n in sizes] for x in hashes
     ]
     assert "floor_mod_narrow" in kernel.get_kernel_source()
+
+
+@pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_loads_of_a_ragged_masked_row_share_one_wait(on, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((3000,), dtype), Y: T.Tensor((2,), "float32")):
+        with T.Kernel(2, threads=256) as b:
+            row, most = T.alloc_fragment((1, 1792), "float32"), T.alloc_fragment((1,), "float32")
+            for _, j in T.Parallel(1, 1792):
+                at = b * 1792 + j
+                row[0, j] = T.if_then_else(at < 3000, T.cast(X[at], "float32"), -T.infinity("float32"))
+            T.reduce_max(row, most, dim=1)
+            Y[b] = most[0]
+
+    x = -on.randn(3000).abs().to(getattr(torch, dtype))
+    assert on.compile(main, -1)(x).tolist() == [x[:1792].max().item(), x[1792:].max().item()]
+    assert count_waits(main) == 1
+
+
+@pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
+def test_the_loads_of_a_padded_sum_share_one_wait(on):
+    @T.prim_func
+    def main(X: T.Tensor((4, 29), "bfloat16"), Y: T.Tensor((116,), "float32")):
+        with T.Kernel(1, threads=128):
+            for at in T.Parallel(116):
+                total = T.alloc_var("float32", init=-0.0)
+                for kh in T.serial(3):
+                    for kw in T.serial(5):
+                        h, w = at // 29 + kh - 1, at % 29 + kw - 2
+                        if 0 <= h < 4 and 0 <= w < 29:
+                            total += T.cast(X[h, w], "float32")
+                Y[at] = total
+
+    x = on.randint(-9, 9, 4, 29).bfloat16()
+    x[:2, :3] = -0.0
+    windows = torch.nn.functional.pad(x.float(), (2, 2, 1, 1)).unfold(0, 3, 1).unfold(1, 5, 1)
+    y = on.compile(main, -1)(x)
+    assert torch.equal(y, windows.sum((2, 3)).flatten()) and y[0].signbit()
+    assert count_waits(main) == 1

@@ -97,9 +97,10 @@ def check_sums(on, trips, blocks, converts=False, threads=128):
     return kernel
 
 
-def test_no_warp_group_gathers_for_threads_that_await_their_own_loads(on):
-    assert "gathered" in check_sums(on, 4, 2).explain()
-    assert "gathered" not in check_sums(on, 4, 2, converts=True).explain()
+@pytest.mark.hopper
+def test_no_producer_works_for_threads_that_await_their_own_loads(on):
+    assert "from a producer warp" in check_sums(on, 4, 2).explain()
+    assert "no producer warp" in check_sums(on, 4, 2, converts=True).explain()
 
 
 @pytest.mark.parametrize(("trips", "stages"), [(4, 2), (33, 4)])
@@ -120,7 +121,8 @@ def test_a_clamp_that_the_loop_never_reaches_leaves_a_load_asynchronous(on):
                     acc[i, j] += tile[15 - i, j]
             T.copy(acc, B[bx, :, :])
 
-    a, kernel = on.randint(-9, 9, 16, 256).half(), on.compile(main, out_idx=[1])
+    a = on.randint(-9, 9, 16, 256).half()
+    kernel = on.compile(main, out_idx=[1], pass_configs={"tl.disable_tma_lower": True})
     assert torch.equal(kernel(a), a.float().flip(0).view(16, 4, 64).cumsum(1).transpose(0, 1))
     assert kernel.get_kernel_source().count("tl::move_async<16>") == 2
 
@@ -159,3 +161,65 @@ def test_a_pipelined_load_that_widens_on_its_way_to_registers_starts_ahead(on):
 
     x, kernel = on.randn(4, 2600, dtype=torch.bfloat16), on.compile(main, -1)
     assert torch.equal(kernel(x), x.float() * 3) and "started ahead, in 3 stages" in kernel.explain()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("width", [64, 40])
+def test_a_mask_stays_only_if_the_grid_can_reach_it(on, width):
+    @T.prim_func
+    def main(A: T.Tensor((32, 64), "float32"), B: T.Tensor((16, 64), "float32")):
+        with T.Kernel(T.ceildiv(width, 64), threads=128) as bx:
+            tile, acc = T.alloc_shared((16, 64), "float32"), T.alloc_fragment((16, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                for i, j in T.Parallel(16, 64):
+                    column = bx * 64 + j
+                    tile[i, j] = T.if_then_else(i < 16 and column < width, A[k * 16 + i, T.min(column, width - 1)], 0)
+                for i, j in T.Parallel(16, 64):
+                    acc[i, j] += tile[15 - i, j]
+            T.copy(acc, B)
+
+    a, kernel = on.randint(-9, 9, 32, 64).float(), on.compile(main, out_idx=[1])
+    want = (a[:16] + a[16:]).flip(0)
+    want[:, width:] = 0
+    assert torch.equal(kernel(a), want)
+    assert ("tma_fetch" in kernel.get_kernel_source()) == (width == 64)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_an_operand_keeps_its_tensors_order_unless_threads_read_it(on, is_read):
+    @T.prim_func
+    def main(A: T.Tensor((32, 64), "float16"), B: T.Tensor((96, 32), "float32"), C: T.Tensor((64, 96), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 96), "float16")
+            acc = T.alloc_fragment((64, 96), "float32")
+            for k, m in T.Parallel(32, 64):
+                a[m, k] = A[k, m]
+            for k, n in T.Parallel(32, 96):
+                b[k, n] = B[n, k]
+            T.gemm(a, b, acc, clear_accum=True)
+            for m, n in T.Parallel(64, 96):
+                C[m, n] = acc[m, n] + (b[0, n] if is_read else 0)
+
+    a, b = on.randint(-3, 3, 32, 64).half(), on.randint(-3, 3, 96, 32).float()
+    kernel = on.compile(main, out_idx=[2])
+    assert torch.equal(kernel(a, b), a.float().T @ b.T + b[:, 0] * is_read)
+    assert kernel.explain().count("kept in the tensor's order") == 2 - is_read
+
+
+@pytest.mark.parametrize(("target", "waits"), [(1, 1), (0, 2)])
+def test_a_copy_joins_an_earlier_one_unless_its_tile_is_in_use(on, target, waits):
+    @T.prim_func
+    def main(A: T.Tensor((2, 512), "float32"), B: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=128):
+            tiles, acc = [T.alloc_shared((512,), "float32") for _ in range(2)], T.alloc_fragment((512,), "float32")
+            T.copy(A[0, :], tiles[0])
+            for i in T.Parallel(512):
+                acc[i] = tiles[0][511 - i]
+            T.copy(A[1, :], tiles[target])
+            for i in T.Parallel(512):
+                B[i] = acc[i] - tiles[target][(i + 4) % 512]
+
+    a, kernel = on.randn(2, 512), on.compile(main, out_idx=[1])
+    assert torch.equal(kernel(a), a[0].flip(0) - a[1].roll(-4))
+    assert kernel.get_kernel_source().count("await_copies") == waits

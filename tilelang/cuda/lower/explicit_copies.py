@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilelang.cuda.analysis.contiguity import Contiguity
+from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower import tma
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.barriers import can_synchronise
@@ -50,6 +51,15 @@ class LeaderCopy(BulkCopy):
         by_hand += [device("fence_proxy_async", span=span)] if self.has_engine and self.is_load else []
         work = [ir.when(self.fits, self.by_engine(at) if ir.static(self.fits) != 0 else [], by_hand, span)]
         work += [device("tma_store_commit", span=span)] if self.has_engine and not self.is_load else []
+        if (
+            self.is_load
+            and self.has_helpers
+            and ir.static(self.fits) == 1
+            and not (self.leader | at.group.count) % WARP
+        ):
+            # Under a test of the thread's index, ptxas puts a loop over the lanes around each of the engine's copies.
+            elected = ir.when(ir.call("elect_one", [], "bool"), work, span=span)
+            return [ir.when(ir.equals(at.block_warp, self.leader // WARP), [elected, device("sync_warp")], span=span)]
         distance = at.kernel.thread_var - self.leader
         return [ir.when(ir.equals(distance % self.leader_scope if self.leader_scope else distance, 0), work, span=span)]
 

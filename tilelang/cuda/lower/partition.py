@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tilelang.cuda.analysis.contiguity import VECTOR_BYTES
@@ -86,7 +87,12 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
     is_first_replica = ir.equals(layout.replica_offset(thread), 0)
     if layout.replicas > 1 and replicas_run(nest, kernel):
         body, is_first_replica = _effects_once(body, is_first_replica), ir.as_expr(True)
-    stmt = ir.when(is_inside(layout, element), body, span=nest.span)
+    inside = is_inside(layout, element)
+    if ir.static(inside) is None and _only_loads(nest, kernel):
+        # The fragment has registers for the padding, and a branch around each load would make the next one wait.
+        stmt = walk.map_own_expressions(body, partial(_masked, inside))
+    else:
+        stmt = ir.when(inside, body, span=nest.span)
     if not loops and walk.leaves_early(body):
         loops = [(ir.variable("once"), 1, False)]
     is_rolled = layout.registers > _MAX_REGISTER_COPIES
@@ -95,6 +101,26 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
         unawaited = nest.notes.get("unawaited") if is_vector else None
         stmt = ir.loop(var, extent, stmt, kind, nest.span, unawaited=unawaited, may_race=nest.notes.get("may_race"))
     return ir.when(is_first_replica, stmt, span=nest.span)
+
+
+def _only_loads(nest: Nest, kernel: Kernel) -> bool:
+    """Whether it fills a fragment of its own layout from tensors, by arithmetic that cannot fail."""
+    store, effects = nest.body, effects_of(nest.body)
+    if type(store) is not ir.BufferStore or ir.space_of(store.buffer) != ir.FRAGMENT:
+        return False
+    held = kernel.layouts[store.buffer]
+    dims = [dim for dim in zip(store.indices, held.shape, held.dims, strict=True) if dim[1] > 1]
+    own = tuple(zip(nest.vars, nest.extents, nest.notes["layout"].dims, strict=True))
+    if len(dims) != len(own) or not all(a[0].same_as(b[0]) and a[1:] == b[1:] for a, b in zip(dims, own, strict=True)):
+        return False
+    is_plain = not effects.kinds and not any(map(walk.may_divide_by_zero, walk.expressions(nest.body)))
+    return is_plain and {ir.space_of(buffer) for buffer in effects.reads} == {ir.GLOBAL}
+
+
+def _masked(inside: Expr, expr: Expr) -> Expr:
+    if type(expr) is ir.TensorLoad:
+        return ir.choose(inside, expr, ir.const(0, ir.dtype_of(expr)))
+    return walk.map_operands(expr, partial(_masked, inside))
 
 
 def _register_loops(layout: FragmentLayout, most_lanes: int) -> tuple[list[tuple[Expr, int, bool]], list[Expr]]:

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
+from tilelang.cuda.analysis.occupancy import Occupancy
 from tilelang.cuda.analysis.producer import pipelined_loops, producer_obstacle
+from tilelang.cuda.arch import REGISTERS_PER_SM
 from tilelang.cuda.lower import im2col, tma
 from tilelang.cuda.lower.wide_copies import WideCopy
 from tilelang.cuda.tiling.gemm_costs import stages_for_step
@@ -29,6 +31,8 @@ Lives = Mapping[Buffer, Sequence[Lifetime]]
 _STREAMED_BYTES = 32 << 20
 _WORTH_WARMING = 8192
 _MAX_BOXES = 64
+_MANY_BLOCKS = 4
+_EXPOSED = "the threads convert an operand as they load it, which only more resident blocks can hide"
 _COMPUTED = "it depends on values that the block computes or on tensors that may change"
 
 
@@ -54,12 +58,13 @@ class EngineLoads:
         """None for a fill that a later one's load includes."""
         self.gathers: set[Stmt] = set()
         self.is_exposed = any(_is_converted_operand(life, self.facts) for own in lives.values() for life in own)
-        """Whether the threads await loads in each iteration. Only other blocks hide that, so gatherers do not pay."""
+        """Whether the threads await loads in each iteration. Only other blocks hide that, and a producer costs some."""
         switches = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, PassConfigKey.TL_DISABLE_TMA_LOWER
         loops = pipelined_loops(kernel)
         if not loops or not context.machine.has_tma or any(map(context.on, switches)):
             return
-        if obstacle := producer_obstacle(kernel):
+        is_small = _MANY_BLOCKS * kernel.threads * Occupancy(kernel, context.machine, False).needed <= REGISTERS_PER_SM
+        if obstacle := producer_obstacle(kernel) or _EXPOSED * (self.is_exposed and is_small):
             context.decline(loops[0].span, "no producer warp", obstacle)
             return
         self.slicer = self.slicer_of_body()

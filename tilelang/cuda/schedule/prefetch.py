@@ -20,7 +20,6 @@ from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.facts import is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.channels import in_slot
@@ -32,17 +31,9 @@ _FEW_SLOTS = 2
 
 def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int]) -> None:
     """A loop's loads go to slot `iteration % slots`."""
-    filled, facts = {fill: life for life in slots_of for fill in life.fills}, kernel.facts()
+    filled = {fill: life for life in slots_of for fill in life.fills}
     for life, slots in slots_of.items():
         context.decide(life.span, f"copy: started ahead, in {slots} stages")
-
-    def unclamped(expr: Expr) -> Expr:
-        """What the loop's range proves of a mask or a clamp would not show in `k + lead`."""
-        if ir.call_name(expr) == "if_then_else" and is_index(expr.args[0]) and facts.proves(expr.args[0]):
-            return unclamped(expr.args[1])
-        if type(expr) in (ir.Min, ir.Max) and is_index(expr):
-            return ir.cast(facts.simplify(expr), ir.dtype_of(expr))
-        return walk.map_operands(expr, unclamped)
 
     def visit(loop: Stmt) -> Stmt | None:
         loads = [stmt for stmt in outside_inner_loops(loop.body) if stmt in filled] if type(loop) is ir.For else []
@@ -53,7 +44,7 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         slicer = slicer_of_loop(kernel, loop)
 
         def issue(iteration: Expr) -> list[Stmt]:
-            copies = slicer.extract({load: started(walk.map_expressions(load, unclamped)) for load in loads})
+            copies = slicer.extract({load: started(load) for load in loads})
             copies = walk.substitute(copies, {loop.loop_var: iteration})
             if walk.leaves_early(loop.body) and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
                 copies = ir.seq(device("look_ahead", True), copies, device("look_ahead", False))
@@ -63,8 +54,18 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         first = ir.variable("stage", ir.dtype_of(loop.loop_var))
         rest = walk.rewrite_statements(loop.body, lambda stmt: [] if stmt in filled else None)
         lead = slots if slots <= _FEW_SLOTS and not walk.leaves_early(loop.body) else slots - 1
-        ahead, use = issue(loop.loop_var + lead), in_slot(buffers, loop.loop_var % slots, rest)
-        steady = [await_copies(lead - 1, loads), *([use, ahead] if lead == slots else [ahead, use])]
+        ahead, items = issue(loop.loop_var + lead), ir.statements(rest)
+        place = next((at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)), 0)
+        # The threads' own loads before the first use need not wait for the tiles, and one barrier then serves both.
+        if walk.leaves_early(loop.body) or ir.GLOBAL not in map(ir.space_of, effects_of(ir.seq(items[:place])).reads):
+            place = 0
+        before, use = items[:place], in_slot(buffers, loop.loop_var % slots, items[place:])
+        if lead == slots:
+            steady = [before, await_copies(lead - 1, loads), use, ahead]
+        elif before:
+            steady = [ahead, before, await_copies(lead, loads), use]
+        else:
+            steady = [await_copies(lead - 1, loads), ahead, use]
         return ir.seq(
             ir.loop(first, lead, issue(first), ir.ForKind.UNROLLED, loop.span),
             walk.rebuild(loop, bodies=[steady]),
