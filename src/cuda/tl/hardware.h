@@ -95,7 +95,8 @@ TL_DEVICE uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
 template <Format F> TL_DEVICE float widen(Narrow<F> value) {
   if constexpr (F == Format::bf16) {
     // As a shift, the upper half of a word would take two instructions. As `asm`, it could not leave a branch or a loop.
-    return __builtin_bit_cast(float, make_ushort2(0, value.bits));
+    const ushort2 halves = make_ushort2(0, value.bits);
+    return *(const float*)&halves;
   } else if constexpr (F == Format::e5m2) return widen(half{uint16_t(value.bits << 8)});
   else if constexpr (F == Format::f16) {
     float wide;
