@@ -58,7 +58,7 @@ _ROWS = {
     "warp_sum warp_max warp_min afresh": Effect.VARYING,
     "address atomic ordered_atomic expect bind_tensor move convert_pair mma next_stage update_reducer": Effect.MEMORY,
     "mma_promoted mma_split split_floats": Effect.MEMORY,
-    "chosen extremeness move_chosen convert_nibbles widen_pair load_pair store_pair": Effect.MEMORY,
+    "chosen extremeness warm_element move_chosen convert_nibbles widen_pair load_pair store_pair": Effect.MEMORY,
     "print": Effect.PRINTS,
     "check": Effect.TRAPS,
     "thread_return": Effect.EXITS,

@@ -79,6 +79,8 @@ template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool 
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(exists ? Bytes : 0) : "memory");
 }
+// Only a hint, so the address may lie anywhere.
+TL_DEVICE void warm_element(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 // Tells the simulator that what follows is for an iteration which a `break` may skip.
 TL_DEVICE void look_ahead(bool) {}
 TL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

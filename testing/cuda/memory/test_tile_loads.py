@@ -223,3 +223,28 @@ def test_a_copy_joins_an_earlier_one_unless_its_tile_is_in_use(on, target, waits
     a, kernel = on.randn(2, 512), on.compile(main, out_idx=[1])
     assert torch.equal(kernel(a), a[0].flip(0) - a[1].roll(-4))
     assert kernel.get_kernel_source().count("await_copies") == waits
+
+
+@pytest.mark.parametrize("step", [512, 256])
+def test_a_tensor_that_is_updated_in_place_is_loaded_ahead_if_the_windows_lie_apart(on, step):
+    @T.prim_func
+    def main(X: T.Tensor((4, 3072), "float32"), Table: T.Tensor((9, 512), "float32"), Rows: T.Tensor((22,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, rows = T.alloc_shared((4, 512), "float32"), T.alloc_shared((4, 512), "float32")
+            held = T.alloc_fragment((4, 512), "float32")
+            for k in T.Pipelined(6, num_stages=3):
+                T.copy(X[0, k * step], tile, disable_tma=True)
+                for i, j in T.Parallel(4, 512):
+                    rows[i, j] = Table[Rows[k * 4 + i], j]
+                for i, j in T.Parallel(4, 512):
+                    held[i, j] = tile[i, 511 - j] + rows[i, j]
+                T.copy(held, X[0, k * step])
+
+    x, table, rows, kernel = on.randn(4, 3072), on.randn(9, 512), on.randint(0, 9, 24).int(), on.compile(main)
+    rows[22:] = 0
+    wanted = x.clone()
+    for k in range(6):
+        wanted[:, k * step :][:, :512] = wanted[:, k * step :][:, :512].flip(1) + table[rows[k * 4 :][:4]]
+    kernel(x, table, rows[:22])
+    assert torch.equal(x, wanted) and "warm_element" in kernel.get_kernel_source()
+    assert kernel.explain().count("copy: started ahead") >= 1

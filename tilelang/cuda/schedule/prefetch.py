@@ -5,8 +5,8 @@ for k in range(n):            for k in range(slots - 1): start(k); commit
     use(k)                        await all but slots - 2; start(k + slots - 1); commit
                                   use(k)
 
-That would leave one load in flight with two slots. There a slot is refilled right after its use, at the cost of
-a barrier.
+That leaves a slot idle. With only two, or with no gemm to hide the loads, a slot is refilled right after its last use,
+at the cost of a barrier.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilelang.cuda.lowering import device
-from tilelang.cuda.schedule.loads import outside_inner_loops, slicer_of_loop
+from tilelang.cuda.schedule.loads import is_plain_load, outside_inner_loops, slicer_of_loop
 from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, own_effects
+from tilelang.ir.facts import is_index
 from tilelang.ir.kernel import Kernel
+from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.channels import in_slot
 from tilelang.transform.context import Context
@@ -43,24 +45,37 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         slots, buffers = slots_of[filled[loads[0]]], dict.fromkeys(filled[load].buffer for load in loads)
         slicer = slicer_of_loop(kernel, loop)
 
+        def warm(iteration: Expr) -> Stmt | None:
+            hints = {load: hint for load in loads if (hint := _index_hints(load))}
+            if not hints or walk.leaves_early(loop.body):
+                return None
+            return ir.when(iteration < loop.extent, walk.substitute(slicer.extract(hints), {loop.loop_var: iteration}))
+
         def issue(iteration: Expr) -> list[Stmt]:
             copies = slicer.extract({load: started(load) for load in loads})
             copies = walk.substitute(copies, {loop.loop_var: iteration})
             if walk.leaves_early(loop.body) and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
                 copies = ir.seq(device("look_ahead", True), copies, device("look_ahead", False))
             copies = in_slot(buffers, iteration % slots, copies)
-            return [ir.when(iteration < loop.extent, copies, span=loop.span), commit_copies(loads)]
+            return [warm(iteration + 1), ir.when(iteration < loop.extent, copies, span=loop.span), commit_copies(loads)]
 
         first = ir.variable("stage", ir.dtype_of(loop.loop_var))
         rest = walk.rewrite_statements(loop.body, lambda stmt: [] if stmt in filled else None)
-        lead = slots if slots <= _FEW_SLOTS and not walk.leaves_early(loop.body) else slots - 1
+        has_gemm = bool(ops.find(rest, ops.Gemm))
+        is_eager = (slots <= _FEW_SLOTS or not has_gemm) and not walk.leaves_early(loop.body)
+        lead = slots if is_eager else slots - 1
         ahead, items = issue(loop.loop_var + lead), ir.statements(rest)
         place = next((at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)), 0)
         # The threads' own loads before the first use need not wait for the tiles, and one barrier then serves both.
         if walk.leaves_early(loop.body) or ir.GLOBAL not in map(ir.space_of, effects_of(ir.seq(items[:place])).reads):
             place = 0
         before, use = items[:place], in_slot(buffers, loop.loop_var % slots, items[place:])
-        if lead == slots:
+        if is_eager:
+            uses = [at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)]
+            # Within the body, a later load would await the refill with its own, and a gemm be awaited too soon.
+            if uses and not has_gemm and not any(map(is_plain_load, walk.substatements(rest))):
+                items.insert(uses[-1] + 1, ir.seq(ahead))
+                use, ahead = in_slot(buffers, loop.loop_var % slots, items[place:]), []
             steady = [before, await_copies(lead - 1, loads), use, ahead]
         elif before:
             steady = [ahead, before, await_copies(lead, loads), use]
@@ -73,6 +88,19 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         )
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
+
+
+def _index_hints(load: Stmt) -> list[Stmt]:
+    """Bring a gather's indices into the cache, or its copies would first wait for memory."""
+    nest, hints = Nest.of(load), []
+    own = walk.defined_variables(nest.body)
+    for index in ir.distinct(node for node in walk.expressions(nest.body) if type(node) is ir.TensorLoad):
+        ranges = {var: extent for var, extent in nest.ranges.items() if var in walk.variables(index)}
+        is_table = ir.space_of(index.source) == ir.GLOBAL and 0 < len(ranges) < len(nest.vars) and nest.is_static
+        if is_table and all(map(is_index, index.indices)) and own.isdisjoint(walk.variables(index)):
+            hint = device("warm_element", ir.address(index, "r", 1), span=nest.span)
+            hints.append(Nest(tuple(ranges), tuple(ranges.values()), hint, nest.span).to_stmt())
+    return hints
 
 
 def record_async_copies(kernel: Kernel, context: Context) -> None:
