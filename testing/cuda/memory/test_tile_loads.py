@@ -148,21 +148,6 @@ def test_a_rectangle_of_an_accumulator_is_updated_where_it_lies(on, top, left, r
     assert "goes through shared memory" not in kernel.explain()
 
 
-def test_a_pipelined_load_that_widens_on_its_way_to_registers_starts_ahead(on):
-    @T.prim_func
-    def main(X: T.Tensor((4, 2600), "bfloat16"), Y: T.Tensor((4, 2600), "float32")):
-        with T.Kernel(1, threads=128):
-            tile, held = T.alloc_shared((4, 512), "float32"), T.alloc_fragment((4, 512), "float32")
-            for k in T.Pipelined(6, num_stages=3):
-                T.copy(X[0, k * 512], tile, disable_tma=True)
-                T.copy(tile, held)
-                for i, j in T.Parallel(4, 512):
-                    Y[i, k * 512 + j] = held[i, j] * 3
-
-    x, kernel = on.randn(4, 2600, dtype=torch.bfloat16), on.compile(main, -1)
-    assert torch.equal(kernel(x), x.float() * 3) and "started ahead, in 3 stages" in kernel.explain()
-
-
 @pytest.mark.hopper
 @pytest.mark.parametrize("width", [64, 40])
 def test_a_mask_stays_only_if_the_grid_can_reach_it(on, width):

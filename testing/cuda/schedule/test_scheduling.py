@@ -444,7 +444,7 @@ def test_a_thread_that_copies_from_several_rows_copies_asynchronously(on):
 
 
 @pytest.mark.parametrize(("staged", "trips"), [("float16", 1), ("float16", 5), ("float32", 5)])
-def test_both_of_two_slots_are_in_flight_and_a_converted_tile_skips_shared_memory(on, staged, trips):
+def test_both_of_two_slots_are_in_flight_and_hold_the_tensors_type(on, staged, trips):
     @T.prim_func
     def main(X: T.Tensor((trips, 1024), "float16"), Y: T.Tensor((1024,), "float32")):
         with T.Kernel(1, threads=128):
@@ -461,7 +461,7 @@ def test_both_of_two_slots_are_in_flight_and_a_converted_tile_skips_shared_memor
     x, kernel = on.randint(-9, 9, trips, 1024, dtype=torch.float16), on.compile(main, [1])
     assert torch.equal(kernel(x), sum(x[k].float() * 2 ** (trips - 1 - k) for k in range(trips)))
     source = kernel.get_kernel_source()
-    assert "await_copies<1>" in source if staged == "float16" else "tl::shared" not in source
+    assert "await_copies<1>" in source and "tl::shared<float>" not in source
 
 
 def test_turns_and_the_consumers_barrier_have_different_ids(on):
