@@ -12,7 +12,7 @@ import numpy as np
 
 from tilelang.cuda.analysis.divergence import mask_of
 from tilelang.cuda.analysis.footprints import Footprint
-from tilelang.cuda.analysis.ownership import enumerate_points, replicas_run, static_loops
+from tilelang.cuda.analysis.ownership import enumerate_points, replicas_run
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.memory.shared_memory import total_bytes
 from tilelang.ir import nodes as ir
@@ -135,7 +135,6 @@ class Hazards:
         stmts = (stmt for stmt in walk.substatements(kernel.body) if ir.call_name(stmt) != "bind_tensor")
         self.written = kernel.storages(buffer for stmt in stmts for buffer in own_effects(stmt).writes)
         self._sources = self._sources_in_flight()
-        self._units = {var: 0 for var, extent in static_loops(kernel.body).items() if extent == 1}
         self._active: dict[tuple[Stmt, Group], np.ndarray] = {}
         self._footprints: dict[tuple[Access, Group], Footprint | None] = {}
         self._sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.offsets}
@@ -260,7 +259,6 @@ class Hazards:
 
     def _find_footprint(self, touch: Touch, indices: tuple[Expr, ...]) -> Footprint | None:
         nest, index = Nest.match(touch.stmt), self.kernel.thread_var
-        indices = tuple(walk.substitute(item, self._units) for item in indices)
         if nest is None:
             return Footprint.of(indices, {index: np.flatnonzero(self._threads(touch))}, True, self.uniformity)
         if (points := enumerate_points(nest.notes["layout"], nest.vars, {})) is None:

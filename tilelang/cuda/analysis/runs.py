@@ -13,7 +13,7 @@ from tilelang.cuda.analysis.contiguity import MAX_STEP, Contiguity, can_add_vect
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, expression_effects
-from tilelang.ir.facts import holds_throughout
+from tilelang.ir.facts import holds_throughout, summands
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
 READ, WRITE, ADD, OTHER = "read", "write", "add", "other"
@@ -146,7 +146,7 @@ class VectorLoop:
             if not walk.variables(self.facts.simplify(column)).isdisjoint(self.lanes):
                 self._decline(element, "its index is not a small multiple of the loop's")
             return None
-        constant = _constant_term(base)
+        constant = sum(factor * (ir.static(term) or 0) for factor, term in summands(base))
         rest = ir.as_expr(self.facts.simplify(base - constant))
         return (element.buffer, lane, step, ir.fingerprint(*row, rest)), constant
 
@@ -261,12 +261,6 @@ def is_first_test(condition: Expr, body: Stmt) -> bool:
 
 def _starts_with(path: _Path, start: _Path) -> bool:
     return ir.same(path[: len(start)], start)
-
-
-def _constant_term(index: Expr) -> int:
-    if type(index) in (ir.Add, ir.Sub):
-        return _constant_term(index.a) + _constant_term(index.b) * (1 if type(index) is ir.Add else -1)
-    return ir.static(index) or 0
 
 
 def _uses(body: Stmt, path: _Path) -> Iterator[_Use]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from tilelang.cuda.expand.expand_copies import expand_copy, expand_fill
-from tilelang.cuda.expand.expander import Expander, chunk_loops, chunk_shape, loops_over
+from tilelang.cuda.expand.expander import Expander, chunk_loops, chunk_shape, loops_over, within
 from tilelang.cuda.expand.own_arrays import reduce_own, scan_own
 from tilelang.ir import dtypes, ops
 from tilelang.ir import nodes as ir
@@ -103,7 +104,7 @@ def expand_scan(expander: Expander, op: ops.Scan, group: Group) -> list[Stmt]:
         return [start + offset for start, offset in zip(origin, at, strict=True)]
 
     def valid(at: Sequence[Expr], region: Region) -> Expr:
-        return expander.inside(position(at), [count * size for count, size in zip(counts, tile, strict=True)], region)
+        return within(position(at), list(map(operator.mul, counts, tile)), region, expander.facts)
 
     def load(*at: Expr) -> Stmt:
         exists = valid(at, op.src)

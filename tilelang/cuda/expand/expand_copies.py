@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from operator import add, lt
 
-from tilelang.cuda.expand.expander import Expander, chunk_loops, chunk_shape, loops_over, serial_loops
+from tilelang.cuda.expand.expander import Expander, chunk_loops, chunk_shape, loops_over, serial_loops, within
 from tilelang.errors import UnsupportedError
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops
-from tilelang.ir.kernel import Group
+from tilelang.ir.facts import Facts
+from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Region
@@ -26,22 +27,30 @@ def expand_copy(expander: Expander, op: ops.Copy, group: Group) -> list[Stmt]:
     shape, span = op.shape, op.span
     if shape and expander.may_overlap(op.src, op.dst) and (staged := _overlapping_copy(expander, op, group)):
         return staged
-    known = expander.kernel.safe_values
-    outside = known.get(op.src.buffer, known.get(op.dst.buffer))  # The program may set it for either side.
 
     def move(*at: Expr) -> Stmt:
-        exists = expander.inside(at, shape, op.src)
-        if outside is not None:
-            exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(at), expander.facts)])
-            value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
-        else:
-            value = ir.choose(exists, op.src.load(at), ir.const(0, op.src.dtype))
-        return ir.when(expander.inside(at, shape, op.dst), _put(op, at, value), span=span)
+        return move_element(op, at, expander.kernel, expander.facts)
 
     if op.per_thread:
         return [serial_loops(shape, move, span)]
     hints = {name: getattr(op, name) or None for name in _HINTS}
     return [parallel(shape, move, span, preferred_layout=op.loop_layout, **hints)]
+
+
+def safe_value(src: Region, dst: Region, kernel: Kernel) -> Expr | None:
+    """What a copy reads outside its source, if the program has set that for either side."""
+    return kernel.safe_values.get(src.buffer, kernel.safe_values.get(dst.buffer))
+
+
+def move_element(op: ops.Copy, at: Sequence[Expr], kernel: Kernel, facts: Facts) -> Stmt:
+    """Copy one element of the tile. Past a shorter side, a load gives zero and a store does nothing."""
+    exists = within(at, op.shape, op.src, facts)
+    if (outside := safe_value(op.src, op.dst, kernel)) is not None:
+        exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(at), facts)])
+        value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
+    else:
+        value = ir.choose(exists, op.src.load(at), ir.const(0, op.src.dtype))
+    return ir.when(within(at, op.shape, op.dst, facts), _put(op, at, value), span=op.span)
 
 
 def expand_fill(expander: Expander, op: ops.Fill, group: Group) -> Stmt:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilelang.ir import nodes as ir
+from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
@@ -37,11 +38,6 @@ class Expander:
         """Whether the regions may share elements other than at equal positions."""
         return self.kernel.may_alias(a.buffer, b.buffer) and self.facts.may_cross(a, b)
 
-    def inside(self, offsets: Sequence[Expr], tile: Sequence[Expr], region: Region) -> Expr:
-        """Whether the offsets into a tile lie within a region that may be shorter."""
-        limits = zip(offsets, tile, region.shape, strict=True)
-        return ir.all_of(offset < limit for offset, extent, limit in limits if not self.facts.proves(extent <= limit))
-
     def chunks(self, shape: Sequence[Expr], tile: Sequence[int]) -> tuple[list[Expr], list[Expr]]:
         """Along each dim, a counter of tiles, or 0 if one is enough; and how many there are."""
         counts = [self.facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
@@ -53,6 +49,12 @@ class Expander:
         held = self.temporary(region, "tile", shape, region.dtype, space)
         loops = loops_over(space)
         return held, loops(shape, lambda *at: ir.store(held.buffer, at, region.load(at, axes), span), span)
+
+
+def within(offsets: Sequence[Expr], tile: Sequence[Expr], region: Region, facts: Facts) -> Expr:
+    """Whether the offsets into a tile lie within a region that may be shorter."""
+    limits = zip(offsets, tile, region.shape, strict=True)
+    return ir.all_of(offset < limit for offset, extent, limit in limits if not facts.proves(extent <= limit))
 
 
 def serial_loops(extents: Sequence[Expr], body: Any, span: Span, independent: bool = True) -> Stmt:

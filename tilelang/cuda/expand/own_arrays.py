@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilelang.cuda.expand.expander import Expander, serial_loops
+from tilelang.cuda.expand.expander import Expander, serial_loops, within
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops
 from tilelang.ir.nodes import Expr, Stmt
@@ -45,7 +45,7 @@ def scan_own(expander: Expander, op: ops.Scan) -> list[Stmt]:
 
     def store(*at: Expr) -> Stmt:
         stmt = ir.store(op.dst.buffer, op.dst.indices(at), ir.load(results, at), span)
-        return ir.when(expander.inside(at, shape, op.dst), stmt, span=span)
+        return ir.when(within(at, shape, op.dst, expander.facts), stmt, span=span)
 
     rows = serial_loops(shape[:dim] + shape[dim + 1 :], row, span, independent=False)
     return [rows, serial_loops(shape, store, span)]

@@ -51,7 +51,6 @@ class _Loop:
     group: Group
     uses: list[Use]
     layout: FragmentLayout | None = None
-    is_fixed: bool = False
     vectors: dict[int, int] | None = None
 
 
@@ -89,7 +88,6 @@ class _Inference:
         plans = {stmt: self.plan(op, group) for stmt, op, group in self.operations if isinstance(op, ops.Gemm)}
         for loop in self.loops.values():
             if (layout := requested_layout(loop.nest, loop.group, self.kernel, self.context)) is not None:
-                loop.is_fixed = True
                 self.settle(loop, layout)
         self.propagate()
         self.search()
@@ -132,8 +130,6 @@ class _Inference:
             if buffer not in self.layouts:
                 self.assign(buffer, spread(ir.shape_of(buffer), self.homes[buffer].count, {}))
                 self.propagate()
-        for loop in self.loops.values():
-            loop.layout = loop.layout and self.best(loop)
 
     def is_decided(self, fragment: Buffer) -> bool:
         """Whether it has a layout, or will get that of a reduction."""
@@ -306,17 +302,6 @@ class _Inference:
         known = [use for use in loop.uses if use.buffer in self.layouts]
         options = [default, *self.candidates(loop, known)]
         self.settle(loop, min(options, key=lambda layout: len(misfits(loop.nest, known, layout, self.kernel))))
-
-    def best(self, loop: _Loop) -> FragmentLayout:
-        """The layout that leaves the least to stage, now that all fragments have theirs."""
-
-        def cost(layout: FragmentLayout) -> int:
-            return sum(math.prod(ir.shape_of(buffer)) for buffer in misfits(loop.nest, loop.uses, layout, self.kernel))
-
-        assert loop.layout is not None
-        if loop.is_fixed or not cost(loop.layout):
-            return loop.layout
-        return min([loop.layout, *self.candidates(loop, loop.uses)], key=cost)
 
 
 def _unit_steps(use: Use) -> dict[int, int]:

@@ -14,7 +14,6 @@ from tilelang.errors import UnsupportedError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nest import Nest, direct_effects, holds_collective, is_collective, parallel, window_of
 from tilelang.ir.nodes import Buffer, Span, Stmt
@@ -37,7 +36,7 @@ def copy_loop(src: Buffer, dst: Buffer, layout: FragmentLayout, span: Span) -> S
 class _Stager:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.kernel = kernel
-        self.context = context
+        self.context, self.facts = context, kernel.facts()
         self.counters = static_loops(kernel.body)
         self.homes: dict[Buffer, Group] = {}
         self.writers: dict[Buffer, set[Group]] = defaultdict(set)
@@ -50,10 +49,6 @@ class _Stager:
     @cached_property
     def uniformity(self) -> Uniformity:
         return Uniformity(self.kernel)
-
-    @cached_property
-    def facts(self) -> Facts:
-        return self.kernel.facts()
 
     def visit(self, stmt: Stmt, group: Group) -> Any:
         nest, op = Nest.match(stmt), ops.tile_op(stmt)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.arch import WARP
+from tilelang.cuda.expand.expand_copies import move_element, safe_value
 from tilelang.cuda.lower import tma
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.barriers import can_synchronise
@@ -85,22 +86,8 @@ class LeaderCopy(BulkCopy):
         return [*result, ir.when(ir.equals(rank, (mask & -mask).bit_length() - 1), boxes(mask), alone)]
 
 
-def _safe_value(op: BulkCopy, kernel: Kernel) -> Expr | None:
-    """What a load reads outside its window, if the program has set that for either side."""
-    known = kernel.safe_values if op.is_load else {}
-    return known.get(op.src.buffer, known.get(op.dst.buffer))
-
-
 def _move(op: BulkCopy, at: Sequence[Expr], kernel: Kernel, facts: Facts) -> Stmt:
-    """Copy one element of the tile. Past a shorter window, a load gives zero and a store does nothing."""
-    limits = zip(at, op.tile.shape, op.window.shape, strict=True)
-    inside = ir.all_of(offset < limit for offset, extent, limit in limits if not facts.proves(extent <= limit))
-    value = ir.choose(inside, op.src.load(at), ir.const(0, op.src.dtype)) if op.is_load else op.src.load(at)
-    if (outside := _safe_value(op, kernel)) is not None:
-        exists = ir.all_of([inside, facts.inside(op.src.buffer, op.src.indices(at))])
-        value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
-    store = ir.store(op.dst.buffer, op.dst.indices(at), value, op.span)
-    return store if op.is_load else ir.when(inside, store, span=op.span)
+    return move_element(ops.Copy(op.src, op.dst, "dst" if op.is_load else "src", span=op.span), at, kernel, facts)
 
 
 def through_owner(region: Region, kernel: Kernel, facts: Facts) -> Region:
@@ -137,7 +124,7 @@ class CopyPlanner:
         layout = tma.layout_of(kernel, tile)
         is_aligned = alignment_of(kernel, kernel.storage(tile.buffer)) >= BULK_ALIGNMENT
         if not found and not (isinstance(layout, SharedLayout) and is_aligned and tma.box_of(tile, layout)):
-            return "the shared tile's rows do not suit TMA's boxes"
+            return tma.NO_BOXES
         return found
 
     def fits(self, op: BulkCopy) -> Expr:
@@ -152,7 +139,7 @@ class CopyPlanner:
             tests.append(tma.can_store_at(window, facts))
             # The engine clips a store at the next 16 bytes, not at the row's end.
             tests.append(ir.Or(ir.equals(row % per_chunk, 0), ir.as_expr(start + tile.shape[-1] <= row)))
-        elif _safe_value(op, self.kernel) is not None:
+        elif safe_value(window, tile, self.kernel) is not None:
             # The engine can only fill with zeros.
             corners = window.starts, window.indices([extent - 1 for extent in tile.shape])
             tests += [facts.inside(window.buffer, corner) for corner in corners]
@@ -203,14 +190,8 @@ class CopyPlanner:
 
     def visit(self, stmt: Stmt, group: Group) -> Any:
         op = ops.tile_op(stmt)
-        if isinstance(op, BulkCopy):
-            # The engine may be at work on the tile at any time, so nothing shares its memory.
-            self.hold(op.tile)
-            return self.bulk(op, group)
-        if isinstance(op, ClusterCopy):
-            self.hold(op.dst)
-            return self.across_cluster(op, group)
-        return None
-
-    def hold(self, tile: Region) -> None:
-        self.kernel.pinned |= {self.kernel.storage(tile.buffer)}
+        if not isinstance(op, BulkCopy | ClusterCopy):
+            return None
+        # The engine or another block may be at work on the tile at any time, so nothing shares its memory.
+        self.kernel.pinned |= {self.kernel.storage((op.tile if isinstance(op, BulkCopy) else op.dst).buffer)}
+        return self.bulk(op, group) if isinstance(op, BulkCopy) else self.across_cluster(op, group)

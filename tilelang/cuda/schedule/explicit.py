@@ -50,7 +50,7 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
         return None
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
-    if any(ir.call_name(stmt) == "bulk_copy" for stmt in walk.substatements(kernel.body)):
+    if walk.calls(kernel.body, "bulk_copy"):
         choose_leaders(kernel)
 
 

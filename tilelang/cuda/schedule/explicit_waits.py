@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tilelang.cuda.analysis.hazards import is_async_copy
 from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.ir import nodes as ir
@@ -65,8 +66,7 @@ def _started(stmt: Stmt) -> tuple[str, bool] | None:
     if isinstance(op, BulkCopy) and not op.is_load:
         return "store", True
     loops = walk.substatements(stmt) if is_parallel(stmt) else [stmt]
-    is_copy = any(type(loop) is ir.For and ir.notes_of(loop).get("unawaited") for loop in loops)
-    return ("copy", False) if is_copy else None
+    return ("copy", False) if any(map(is_async_copy, loops)) else None
 
 
 def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from tilelang.cuda.analysis.divergence import EXCHANGE
 from tilelang.cuda.analysis.uniformity import Uniformity
@@ -55,16 +56,14 @@ def require_convergence(kernel: Kernel, uniformity: Uniformity) -> tuple[Uniform
             raise LanguageError(message, ir.location_of(found[0].operation), hint)
         # Giving each thread its own window settles nothing else, so a run of those needs no analysis in between.
         chosen = list(takewhile(lambda item: item.decision == _OWN, found)) or [first]
-        kernel.body = _fixed(kernel.body, kernel.all_threads, {item.cause: item.fix for item in chosen})
+        kernel.rewrite_in_groups(partial(_fixed, {item.cause: item.fix for item in chosen}))
         decisions += [(item.cause.span, item.decision) for item in chosen]
         uniformity = Uniformity(kernel)
     return uniformity, decisions
 
 
-def _fixed(root: Stmt, group: Group, fixes: Mapping[Stmt, Callable[[Group], Stmt] | None]) -> Stmt:
-    if (fix := fixes.get(root)) is not None:
-        return fix(group)
-    return walk.map_children(root, lambda child: _fixed(child, Group.match(root) or group, fixes))
+def _fixed(fixes: Mapping[Stmt, Any], stmt: Stmt, group: Group) -> Stmt | None:
+    return fixes[stmt](group) if stmt in fixes else None
 
 
 def _divergences(uniformity: Uniformity) -> Iterator[_Divergence]:
