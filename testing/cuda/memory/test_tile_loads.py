@@ -39,6 +39,7 @@ def test_a_view_that_regroups_rows_keeps_the_swizzle(on, group, depth, is_swizzl
     assert torch.equal(back, a[:, group:])
     assert torch.equal(product, back.reshape(64, depth).float() @ b.float().T)
     assert ("tl::wgmma_shared" in kernel.get_kernel_source()) == is_swizzled
+    assert ("tl::elect_one" in kernel.get_kernel_source()) == ("tl::tma_fetch" in kernel.get_kernel_source())
 
 
 @pytest.mark.hopper
@@ -62,7 +63,7 @@ def test_the_copies_of_a_role_with_few_registers_share_one_address(on):
     assert re.search(r"move_async<16>\(tile \+ .*tid.* \+ r \* 1024,", kernel.get_kernel_source())
 
 
-def summed(trips, blocks, converts=False, threads=128):
+def summed(trips, blocks, converts=False, threads=128, stages=2):
     """Block `bx` sums `A @ B` over its first `trips - bx` steps, through loads that are masked and clamped."""
     depth = trips * 64
 
@@ -76,7 +77,7 @@ def summed(trips, blocks, converts=False, threads=128):
             a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
             acc = T.alloc_fragment((64, 64), "float32")
             T.clear(acc)
-            for k in T.Pipelined(trips - bx if blocks > 1 else trips, num_stages=2):
+            for k in T.Pipelined(trips - bx if blocks > 1 else trips, num_stages=stages):
                 for i, j in T.Parallel(64, 64):
                     a[i, j] = A[i, k * 64 + j] * 2 if converts else A[i, k * 64 + j]
                 for i, j in T.Parallel(64, 64):
@@ -87,9 +88,9 @@ def summed(trips, blocks, converts=False, threads=128):
     return main
 
 
-def check_sums(on, trips, blocks, converts=False, threads=128):
+def check_sums(on, trips, blocks, converts=False, threads=128, stages=2):
     kernel = on.compile(
-        summed(trips, blocks, converts, threads), out_idx=[2], pass_configs={"tl.disable_retiling": True}
+        summed(trips, blocks, converts, threads, stages), out_idx=[2], pass_configs={"tl.disable_retiling": True}
     )
     a, b = on.randint(-2, 3, 64, trips * 64).half(), on.randint(-2, 3, trips * 64, 64).half()
     want = [a[:, : (trips - bx) * 64].float() @ b[: (trips - bx) * 64].float() for bx in range(blocks)]
@@ -100,7 +101,14 @@ def check_sums(on, trips, blocks, converts=False, threads=128):
 @pytest.mark.hopper
 def test_no_producer_works_for_threads_that_await_their_own_loads(on):
     assert "from a producer warp" in check_sums(on, 4, 2).explain()
-    assert "no producer warp" in check_sums(on, 4, 2, converts=True).explain()
+    kernel = check_sums(on, 4, 2, converts=True)
+    assert "no producer warp" in kernel.explain()
+    assert re.search(r"for \(int k = .*move<16>\(A_lanes.*await_copies", kernel.get_kernel_source(), re.DOTALL)
+
+
+@pytest.mark.hopper
+def test_threads_that_await_loads_get_the_registers_that_shared_memory_leaves(on):
+    assert "__launch_bounds__(128, 4)" in check_sums(on, 7, 2, converts=True, stages=5).get_kernel_source()
 
 
 @pytest.mark.parametrize(("trips", "stages"), [(4, 2), (33, 4)])
