@@ -44,7 +44,13 @@ template <class T> TL_DEVICE void store_fresh(T* to, T word) {
   else if constexpr (sizeof(T) == 4) asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
   else *(volatile T*)to = word;
 }
-TL_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+TL_DEVICE uint32_t shared_address(const void* pointer) {
+#if defined(TL_MANY_PHASES) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ <= 1300
+  // With these versions' pointers of 64 bits, ptxas would keep such roles' descriptors in ordinary registers.
+  return uint32_t(__cvta_generic_to_shared(tl_shared_memory)) + uint32_t((const unsigned char*)pointer - tl_shared_memory);
+#endif
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
 
 template <int Bytes> struct Word { using type = typename Unsigned<Bytes>::type; };
 template <> struct Word<8> { using type = uint2; };

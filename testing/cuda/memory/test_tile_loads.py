@@ -218,26 +218,19 @@ def test_a_copy_joins_an_earlier_one_unless_its_tile_is_in_use(on, target, waits
     assert kernel.get_kernel_source().count("await_copies") == waits
 
 
-@pytest.mark.parametrize("step", [512, 256])
-def test_a_tensor_that_is_updated_in_place_is_loaded_ahead_if_the_windows_lie_apart(on, step):
+def test_a_gather_warms_its_indices_and_refills_a_slot_after_its_last_use(on):
     @T.prim_func
-    def main(X: T.Tensor((4, 3072), "float32"), Table: T.Tensor((9, 512), "float32"), Rows: T.Tensor((22,), "int32")):
+    def main(Table: T.Tensor((9, 512), "float32"), Rows: T.Tensor((22,), "int32"), Y: T.Tensor((24, 512), "float32")):
         with T.Kernel(1, threads=128):
-            tile, rows = T.alloc_shared((4, 512), "float32"), T.alloc_shared((4, 512), "float32")
-            held = T.alloc_fragment((4, 512), "float32")
+            rows, held = T.alloc_shared((4, 512), "float32"), T.alloc_fragment((4, 512), "float32")
             for k in T.Pipelined(6, num_stages=3):
-                T.copy(X[0, k * step], tile, disable_tma=True)
                 for i, j in T.Parallel(4, 512):
                     rows[i, j] = Table[Rows[k * 4 + i], j]
                 for i, j in T.Parallel(4, 512):
-                    held[i, j] = tile[i, 511 - j] + rows[i, j]
-                T.copy(held, X[0, k * step])
+                    held[i, j] = rows[i, 511 - j]
+                T.copy(held, Y[k * 4, 0])
 
-    x, table, rows, kernel = on.randn(4, 3072), on.randn(9, 512), on.randint(0, 9, 24).int(), on.compile(main)
+    table, rows, kernel = on.randn(9, 512), on.randint(0, 9, 24).int(), on.compile(main, -1)
     rows[22:] = 0
-    wanted = x.clone()
-    for k in range(6):
-        wanted[:, k * step :][:, :512] = wanted[:, k * step :][:, :512].flip(1) + table[rows[k * 4 :][:4]]
-    kernel(x, table, rows[:22])
-    assert torch.equal(x, wanted) and "warm_element" in kernel.get_kernel_source()
-    assert kernel.explain().count("copy: started ahead") >= 1
+    assert torch.equal(kernel(table, rows[:22]), table[rows].flip(1))
+    assert "warm_element" in kernel.get_kernel_source() and "await_copies<2>" in kernel.get_kernel_source()

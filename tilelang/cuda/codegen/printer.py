@@ -61,7 +61,9 @@ def print_module(kernels: list[Kernel], func: ir.PrimFunc) -> PrintedModule:
     bodies = [printer.definition() for printer in printers]
     instructions = {key: text for printer in printers for key, text in printer.instructions.items()}
     reports = any(effects_of(kernel.body).has(ir.Effect.PRINTS | ir.Effect.TRAPS) for kernel in kernels)
-    head = ["#define TL_REPORTS_TO_HOST"] * bool(instructions and reports) + foreign.head()
+    has_phases = any(ir.call_name(expr) == "afresh" for kernel in kernels for expr in walk.expressions(kernel.body))
+    head = ["#define TL_REPORTS_TO_HOST"] * bool(instructions and reports)
+    head += ["#define TL_MANY_PHASES"] * has_phases + foreign.head()
     head += ["", "#ifndef TL_SIMULATOR", *instructions.values(), "#endif"] if instructions else []
     lines: list[tuple[str, Location | None]] = [(line, None) for line in "\n".join(head).split("\n")]
     for body in bodies:

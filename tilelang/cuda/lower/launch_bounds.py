@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 
-from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
@@ -17,7 +16,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.transform.context import Context
 
 _MAX_REGISTERS = 256
-_USUAL_LEVEL = 5
+_TILE_BYTES = 4096
 _LIKELY_REGISTERS = 112  # Threads without gemms seldom take more.
 
 
@@ -32,8 +31,7 @@ def free_registers(kernel: Kernel, context: Context) -> None:
     may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
     if count is not None and (kernel.is_cooperative or not may_spin):
         blocks = min(blocks, -(-count * (1 + kernel.is_cooperative) // arch.multiprocessors))
-    # A grid of unknown size may be small. Single warps lose little if it is not, as only 32 blocks are resident.
-    is_asked = (context.config.get(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL) or 0) > _USUAL_LEVEL
-    may_be_few = count is None and (kernel.threads == WARP or is_asked)
+    # An unknown grid may be small. If not, single warps lose little, and a tile's loads should all start at once.
+    may_be_few = count is None and (kernel.threads == WARP or kernel.shared_bytes >= _TILE_BYTES)
     if (may_be_few and not (has_gemm or may_spin or kernel.is_cooperative)) or blocks <= max(room, 1):
         kernel.min_blocks = max(blocks, 1) if kernel.is_cooperative else 1
