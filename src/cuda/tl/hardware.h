@@ -198,6 +198,14 @@ TL_DEVICE void sync_warp(uint32_t mask = ~0u) { __syncwarp(mask); }
 TL_DEVICE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 TL_DEVICE void named_barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 TL_DEVICE void fence_device() { __threadfence(); }
+TL_DEVICE void fence_release() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+TL_DEVICE void fence_acquire() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.acquire.gpu;" ::: "memory");  // It only empties L1, and waits for no store.
+#else
+  fence_release();
+#endif
+}
 TL_DEVICE bool keep_looping(bool condition) { return condition; }
 #ifndef TL_REPORTS_TO_HOST
 TL_DEVICE void check(bool condition, const char* message) {

@@ -205,12 +205,16 @@ TL_SHUFFLE(shuffle, index) TL_SHUFFLE(shuffle_xor, butterfly) TL_SHUFFLE(shuffle
 // The CUDA compiler keeps this result in a uniform register, where descriptors must be.
 TL_DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
 
-// Bit 0 of `Order` asks for acquire, and bit 1 for release.
+// Bit 0 of `Order` asks for acquire, bit 1 for release, and bit 2 for one order of all such atomics.
+template <int Order> TL_DEVICE void fence_before() {
+  if constexpr ((Order & 4) != 0) fence_device();
+  else if constexpr ((Order & 2) != 0) fence_release();
+}
 #define TL_ATOMIC(name, operation)                                                         \
   template <int Order, class Pointer, class T> TL_DEVICE T name(Pointer to, T value) {     \
-    if constexpr ((Order & 2) != 0) fence_device();                                        \
+    fence_before<Order>();                                                                 \
     const T old = atomic<Atomic::operation>(to, value, [](T a, T b) { return combine_##operation(a, b); }); \
-    if constexpr ((Order & 1) != 0) fence_device();                                        \
+    if constexpr ((Order & 1) != 0) fence_acquire();                                       \
     return old;                                                                            \
   }
 template <class T> TL_DEVICE T combine_add(T a, T b) { return T(a + b); }
@@ -224,14 +228,14 @@ template <int Count, class Pointer, class T> TL_DEVICE void add_vector(Pointer t
   for (int place = 0; place < Count; ++place) atomic_add<0>(to + place, terms[place]);
 }
 template <int Order, class Pointer, class T> TL_DEVICE T atomic_load(Pointer from, T) {
-  if constexpr ((Order & 2) != 0) fence_device();
+  fence_before<Order>();
   const T value = reinterpret<T>(load_fresh(view<typename Unsigned<sizeof(T)>::type>(from)));
-  if constexpr ((Order & 1) != 0) fence_device();
+  if constexpr ((Order & 1) != 0) fence_acquire();
   return value;
 }
 template <int Order, class Pointer, class T> TL_DEVICE T atomic_store(Pointer to, T value) {
   using Bits = typename Unsigned<sizeof(T)>::type;
-  if constexpr ((Order & 2) != 0) fence_device();
+  fence_before<Order>();
   store_fresh(view<Bits>(to), reinterpret<Bits>(value));
   if constexpr ((Order & 1) != 0) fence_device();
   return value;

@@ -161,6 +161,8 @@ inline void sync_warp(uint32_t mask = ~0u, TL_LINE) { sim::now->line = line, sim
 inline void named_barrier_sync(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, false); }
 using sim::fence_device;
+inline void fence_release() { fence_device(); }
+inline void fence_acquire() { fence_device(); }
 inline bool keep_looping(bool condition, TL_LINE) { return sim::now->line = line, sim::spin(), condition; }
 inline void check(bool condition, const char* message, TL_LINE) {
   if (!condition) sim::now->line = line, sim::fail("Assertion failed: %s", message);

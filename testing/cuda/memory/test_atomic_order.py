@@ -1,8 +1,11 @@
 """The atomics of a parallel loop land in program order wherever that shows."""
 
+import re
+
 import pytest
 import torch
 
+import tilelang
 import tilelang.language as T
 
 
@@ -69,3 +72,23 @@ def test_a_warp_may_poll_for_a_later_loop_of_other_warps(on):
     count, seen = on.zeros(2, 1, dtype=torch.int32)
     on.compile(main)(count, seen)
     assert seen.item() == 128
+
+
+@pytest.mark.parametrize(
+    ("order", "expected"),
+    [
+        ("acquire", "atom fence.acq_rel"),
+        ("release", "fence.acq_rel atom"),
+        ("acq_rel", "fence.acq_rel atom fence.acq_rel"),
+        ("seq_cst", "membar atom fence.acq_rel"),
+    ],
+)
+def test_a_memory_order_gets_its_fences_and_no_stronger_ones(order, expected):
+    @T.prim_func
+    def main(A: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            A[1] = T.atomic_add(A[0], 1, memory_order=order, return_prev=True)
+
+    ptx = tilelang.compile(main, target="cuda -arch=sm_80").get_ptx()
+    found = re.findall(r"^\s*(atom|membar|fence\.\w+)", ptx, re.MULTILINE)
+    assert " ".join(found).replace("fence.sc", "membar") == expected

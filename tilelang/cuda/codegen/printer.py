@@ -36,7 +36,7 @@ _OTHER_SPELLINGS = {"round": "nearbyint", "fabs": "abs", "max_nan": "nanmax", "m
 _TESTS = (ir.LT, ir.LE, ir.GT, ir.GE, ir.EQ, ir.NE, ir.And, ir.Or, ir.Not)
 _BLOCK_INDICES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 _ATOM, _UNARY = 12, 11
-_ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 3}
+_ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 7}
 
 
 @dataclass(frozen=True, eq=False)
