@@ -19,7 +19,7 @@ def reform_loads(kernel: Kernel, context: Context) -> None:
 
 def _unconditional_sum(stmt: Stmt) -> Stmt | None:
     """`if test: total += X[i]` adds -0 otherwise, which changes nothing. A waiting load then holds no predicate."""
-    store = stmt.then_case if type(stmt) is ir.IfThenElse and stmt.else_case is None else None
+    store: Stmt = stmt.then_case if type(stmt) is ir.IfThenElse and stmt.else_case is None else None
     if type(store) is not ir.BufferStore or ir.space_of(store.buffer) != ir.LOCAL or type(store.value) is not ir.Add:
         return None
     total, addend, dtype = store.value.a, store.value.b, ir.dtype_of(store.value)
