@@ -24,7 +24,7 @@ from tilelang.cuda.lower.launch_bounds import free_registers
 from tilelang.cuda.lower.lower_ops import lower_ops
 from tilelang.cuda.lower.matrix_stores import use_matrix_stores
 from tilelang.cuda.lower.prologue import open_and_close
-from tilelang.cuda.lower.relays import lower_relays, relay_transposes
+from tilelang.cuda.lower.relays import relay_transposes
 from tilelang.cuda.lower.unswitch import unswitch_loops
 from tilelang.cuda.lower.vectorize import vectorize
 from tilelang.cuda.lower.wide_copies import widen_loads
@@ -115,7 +115,6 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     look_ahead,
     Contract("lowered in part", (addressed,)),
     lower_roles,
-    lower_relays,
     trade_registers,
     check_fragment_indices,
     lower_ops,

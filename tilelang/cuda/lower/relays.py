@@ -10,7 +10,6 @@ tiles in the producer's order, so each wait is still for something earlier in th
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -21,32 +20,21 @@ from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower.byte_transposes import ByteTranspose
 from tilelang.cuda.lower.tma import TileLoad
-from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.shared_memory import total_bytes
-from tilelang.cuda.schedule.rings import Ring, advance, rewind
+from tilelang.cuda.schedule.rings import Ring, has_room_for_barriers
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.kernel import SLOT, Group, Kernel, Role
 from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Stmt
-from tilelang.transform.allocation import round_up
 from tilelang.transform.channels import Acquire, Channel, ChannelOp, Publish, Release, Reserve, connect
 from tilelang.transform.context import Context
 from tilelang.transform.liveness import Lifetime, lifetimes
 from tilelang.transform.slicing import Slicer
 
-_RELAY = "relay"
 _WARPS = WARP_GROUP // WARP - 1
 _REGISTERS = 40  # Enough for four loads in flight.
-_SPARE_BYTES = 32  # For the word in which the threads of a divergent loop vote.
-
-
-@dataclass(frozen=True, eq=False)
-class Relayed(Channel):
-    """A ring that the relay's threads fill."""
-
-    ring: Ring
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +62,8 @@ class _Relay:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.kernel, self.context, self.facts = kernel, context, kernel.facts()
         self.producer, self.consumers = kernel.roles
-        self.routes: dict[Channel, tuple[ByteTranspose, Relayed]] = {}
+        self.group = Group(self.producer.group.start + WARP, _WARPS * WARP)
+        self.routes: dict[Channel, tuple[ByteTranspose, Ring]] = {}
         self.lives: dict[Buffer, list[Lifetime]] = {}
 
     def run(self) -> None:
@@ -121,8 +110,7 @@ class _Relay:
             return "it is filled outside the pipelined loops"
         start, end = kernel.offsets[target], kernel.offsets[target] + total_bytes(kernel, target)
         overlays = [item for item, at in kernel.offsets.items() if at < end and start < at + total_bytes(kernel, item)]
-        needed = round_up(kernel.shared_bytes, 8) + 2 * 8 * kernel.stages.get(target, 1) + _SPARE_BYTES
-        has_room = context.machine.blocks_by_shared_memory(needed) >= (kernel.min_blocks or 1)
+        has_room = has_room_for_barriers(kernel, context, kernel.stages.get(target, 1))
         return "" if kernel.stages.get(target, 1) > 1 and len(overlays) == 1 and has_room else "shared memory is short"
 
     def follows_each_fetch(self, ring: Ring, transposes: dict[Stmt, ByteTranspose]) -> bool:
@@ -136,25 +124,16 @@ class _Relay:
                 found += _is_on(first, Acquire, [ring]) and second in transposes and _is_on(third, Release, [ring])
         return sent == found == len(transposes)
 
-    def channel_for(self, source: Ring, target: Buffer) -> Relayed:
-        kernel = self.kernel
-        accesses = (access for access in effects_of(kernel.body).accesses if access.buffer.same_as(target))
-        is_touched = any(not (item.is_write or item.asynchronous) for item in accesses)
-        ring = Ring.create(kernel, (target,), 0, 1, is_touched, False)
-        kernel.arrive_counts |= {
-            source.empty: (_WARPS * source.blocks,),
-            ring.full: (_WARPS,),
-            ring.empty: (self.consumers.group.count // WARP,),
-        }
-        for barrier in (ring.full, ring.empty):
-            kernel.stages[barrier], kernel.offsets[barrier] = kernel.stages[target], round_up(kernel.shared_bytes, 8)
-            kernel.shared_bytes = kernel.offsets[barrier] + total_bytes(kernel, barrier)
-        return Relayed((target,), ring)
+    def channel_for(self, source: Ring, target: Buffer) -> Ring:
+        ring = Ring.between(self.kernel, target, self.group, self.consumers.group)
+        ring.place_barriers(self.kernel)
+        self.kernel.arrive_counts[source.empty] = (_WARPS * source.blocks,)
+        return ring
 
     def split(self) -> None:
         kernel, start = self.kernel, self.producer.group.start
         fewer, more = self.registers()
-        producer, relay = Group(start, WARP), Group(start + WARP, _WARPS * WARP)
+        producer, relay = Group(start, WARP), self.group
         channels = [channel for _, channel in self.routes.values()]
         body = connect(kernel.body, {item: [[life] for life in self.lives[item.buffers[0]]] for item in channels})
 
@@ -165,8 +144,8 @@ class _Relay:
 
         kernel.body = ir.seq(map(visit, ir.statements(self.without_turns(body))))
         kernel.roles = (
-            Role("producer", producer),
-            Role(_RELAY, relay, fewer),
+            Role("producer", producer, fewer),
+            Role("relay", relay, fewer),
             Role("consumers", self.consumers.group, more),
         )
         kernel.threads = start + WARP_GROUP
@@ -233,55 +212,3 @@ class _Relay:
 
 def _is_shared(store: Stmt) -> bool:
     return ir.space_of(store.buffer) == ir.SHARED
-
-
-def _lowered(op: ChannelOp, ring: Ring, kernel: Kernel) -> list[Any]:
-    slots, span, is_first = kernel.stages[ring.full], op.span, kernel.thread_var % WARP < 1
-    full, empty = (ir.address(ir.load(barrier, [0]), "rw", 1) for barrier in (ring.full, ring.empty))
-    if isinstance(op, Reserve | Acquire):
-        cursor, barrier = (ring.filling, empty) if isinstance(op, Reserve) else (ring.reading, full)
-        return [advance(cursor, slots, span), device("mbarrier_wait", barrier, ir.load(cursor, [1]), span=span)]
-    if isinstance(op, Publish):
-        # The release before it has fenced the stores and gathered the lanes.
-        return [ir.when(is_first, device("mbarrier_arrive", full, span=span), span=span)]
-    signal = ir.when(is_first, device("mbarrier_arrive", empty, span=span), span=span)
-    fence = [device("fence_proxy_async", span=span), device("sync_warp", span=span)] if ring.is_touched else []
-    return [advance(ring.releasing, slots, span), fence, ring.at(ring.releasing, signal)]
-
-
-def lower_relays(kernel: Kernel, context: Context) -> None:
-    """Needs lowered roles. Afterwards the relay's channels are mbarriers, and it shares a branch with the producer."""
-    if all(role.name != _RELAY for role in kernel.roles):
-        return
-    found = (op.channel for op in map(ops.tile_op, walk.substatements(kernel.body)) if isinstance(op, ChannelOp))
-    rings: dict[Channel, Ring] = {channel: channel.ring for channel in found if isinstance(channel, Relayed)}
-
-    def visit(stmt: Stmt) -> Any:
-        op = ops.tile_op(stmt)
-        return _lowered(op, rings[op.channel], kernel) if isinstance(op, ChannelOp) else None
-
-    trades: list[Stmt] = []
-
-    def lower(body: Stmt, role: Role | None) -> Stmt:
-        assert role is not None
-        items = ir.statements(walk.rewrite_statements(body, visit))
-        trade = [items.pop(0)] if role.registers else []
-        body = ir.seq(items)
-        for ring in rings.values():
-            slots = kernel.stages[ring.full]
-            if role.name == _RELAY:
-                body = ir.seq(rewind(ring.filling, slots, 0), ring.at(ring.filling, body))
-            elif role.name != "producer":
-                starts = [rewind(cursor, slots, 1) for cursor in (ring.reading, ring.releasing)]
-                body = ir.seq(starts, ring.at(ring.reading, body))
-        trades.extend(trade if role.name == _RELAY else [])
-        return body if role.name == _RELAY else ir.seq(trade, body)
-
-    kernel.rewrite_roles(lower)
-    # All warps of a group must give up their registers by one instruction.
-    producer, relay, consumers = kernel.roles
-    joint, items = Group(producer.group.start, WARP_GROUP), ir.statements(kernel.body)
-    place = next(place for place, stmt in enumerate(items) if Group.match(stmt) == producer.group)
-    items[place : place + 2] = [joint.run([trades, items[place : place + 2]])]
-    kernel.body = ir.seq(items)
-    kernel.roles = dataclasses.replace(producer, group=joint, registers=relay.registers), consumers

@@ -1,4 +1,4 @@
-"""Channels on a GPU: rings of slots, which a producer fills and the other warps consume.
+"""Channels on a GPU: rings of slots, which one role fills and the others consume.
 
 Each slot has two mbarriers. `full` completes when its bytes have arrived, and `empty` when every consumer warp has
 released it. Each side keeps a cursor of (slot, phase).
@@ -6,6 +6,8 @@ released it. Each side keeps a cursor of (slot, phase).
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +22,12 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.allocation import round_up
 from tilelang.transform.channels import Acquire, Channel, ChannelOp, Publish, Release, Reserve, in_slot
 from tilelang.transform.context import Context
 
 PAIR = 2  # Clusters of 4 leave multiprocessors of an H100 idle.
+_SPARE_BYTES = 32  # For the word in which the threads of a divergent loop vote.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,8 @@ class Ring(Channel):
     """Whether lanes load from or store to the slots themselves."""
     is_gathered: bool
     """Whether the producer's threads fill some of the buffers themselves, by `cp.async`."""
+    is_stored: bool = False
+    """Whether a role fills it by plain stores."""
 
     @staticmethod
     def create(
@@ -55,6 +61,21 @@ class Ring(Channel):
         kernel.arrive_counts |= {full: (1 + gatherers,), empty: (kernel.threads // WARP * blocks,)}
         return Ring(buffers, full, empty, filling, reading, releasing, size, blocks, is_touched, is_gathered)
 
+    @staticmethod
+    def between(kernel: Kernel, buffer: Buffer, sender: Group, receiver: Group) -> Ring:
+        """For a buffer that the sender's threads store to."""
+        reads = (item for item in effects_of(kernel.body).accesses if item.buffer.same_as(buffer) and not item.is_write)
+        ring = Ring.create(kernel, (buffer,), 0, 1, any(not item.asynchronous for item in reads), False)
+        kernel.arrive_counts |= {ring.full: (sender.count // WARP,), ring.empty: (receiver.count // WARP,)}
+        return dataclasses.replace(ring, is_stored=True)
+
+    def place_barriers(self, kernel: Kernel) -> None:
+        """After the budget, they go at the end of shared memory."""
+        slots = kernel.stages.setdefault(self.buffers[0], 1)
+        for barrier in (self.full, self.empty):
+            kernel.stages[barrier], kernel.offsets[barrier] = slots, round_up(kernel.shared_bytes, 8)
+            kernel.shared_bytes = kernel.offsets[barrier] + 8 * slots
+
     @property
     def slotted(self) -> tuple[Buffer, ...]:
         return *self.buffers, self.full, self.empty
@@ -63,11 +84,17 @@ class Ring(Channel):
         return in_slot(self.slotted, ir.load(cursor, [0]), body)
 
 
-def advance(cursor: Buffer, slots: int, span: ir.Span) -> Stmt:
+def has_room_for_barriers(kernel: Kernel, context: Context, slots: int) -> bool:
+    """Whether those of this many more slots cost no resident block."""
+    needed = round_up(kernel.shared_bytes, 8) + 2 * 8 * slots + _SPARE_BYTES
+    return bool(context.machine.blocks_by_shared_memory(needed) >= (kernel.min_blocks or 1))
+
+
+def _advance(cursor: Buffer, slots: int, span: ir.Span) -> Stmt:
     return device("next_stage", ir.address(ir.load(cursor, [0]), "rw"), template=(slots,), span=span)
 
 
-def rewind(cursor: Buffer, slots: int, phase: int) -> list[Stmt]:
+def _rewind(cursor: Buffer, slots: int, phase: int) -> list[Stmt]:
     """Put a cursor one step before slot 0."""
     return [ir.store(cursor, [0], slots - 1), ir.store(cursor, [1], phase)]
 
@@ -99,77 +126,102 @@ def _in_one_lane(body: Any, producer: Group) -> Stmt:
 
 def _next_free_slot(ring: Ring, slots: int, producer: Group, span: ir.Span) -> list[Stmt]:
     """Only the warps that fill the slot wait. Nothing holds the ring back for another, which could miss its phase."""
-    wait = _wait(ring.empty, ring.filling, span)
-    return [advance(ring.filling, slots, span), wait if ring.is_gathered else _in_first_warp(wait, producer)]
+    wait, all_fill = _wait(ring.empty, ring.filling, span), ring.is_gathered or ring.is_stored
+    return [_advance(ring.filling, slots, span), wait if all_fill else _in_first_warp(wait, producer)]
 
 
-def _lowered(op: ChannelOp, ring: Ring, kernel: Kernel, producer: Group) -> list[Any]:
-    slots, span, lane = kernel.stages[ring.full], op.span, kernel.thread_var % WARP
-    if isinstance(op, Reserve):
-        announce = device("mbarrier_arrive_expecting", _pointer(ring.full), ring.bytes, span=span)
-        return [_next_free_slot(ring, slots, producer, span), _in_one_lane(announce, producer)]
-    if isinstance(op, Acquire):
-        # The threads that gathered the tile went on before it landed, and so could not fence it.
-        fence = [device("fence_proxy_async", span=span)] if ring.is_gathered else []
-        return [advance(ring.reading, slots, span), _wait(ring.full, ring.reading, span), fence]
-    if isinstance(op, Publish) and ring.is_gathered:
-        # Each warp also arrives for the elements that it stored itself, where a vector was not possible.
-        full = _pointer(ring.full)
+class _Lowerer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.lane = kernel, kernel.thread_var % WARP
+        self.gathers = any(ring.is_gathered for ring in _rings(kernel.body, Reserve))
+        self.producer = Group(kernel.roles[0].group.start, WARP_GROUP if self.gathers else WARP)
+        accesses = effects_of(kernel.body).accesses
+        self.engine_buffers = {access.buffer for access in accesses if access.asynchronous}
+
+    def signal(self, op: ChannelOp, ring: Ring, is_fenced: bool) -> list[Any]:
+        slots, span, lane = self.kernel.stages[ring.full], op.span, self.lane
+        fence, gather = device("fence_proxy_async", span=span), device("sync_warp", span=span)
+        full, empty = _pointer(ring.full), _pointer(ring.empty)
         stored = ir.when(ir.equals(lane, 0), device("mbarrier_arrive", full, span=span), span=span)
-        return [device("mbarrier_arrive_after_copies", full, span=span), device("sync_warp", span=span), stored]
-    if not isinstance(op, Release):
-        return []  # The engine publishes a slot itself.
-    # An arrival overtakes the lanes' loads that are still in the queue, and so can the next copy.
-    fence = [device("fence_proxy_async", span=span), device("sync_warp", span=span)] if ring.is_touched else []
-    name, ranks = ("mbarrier_arrive", []) if ring.blocks == 1 else ("mbarrier_arrive_in_block", [lane])
-    signal = ir.when(lane < ring.blocks, device(name, _pointer(ring.empty), *ranks, span=span), span=span)
-    return [advance(ring.releasing, slots, span), fence, ring.at(ring.releasing, signal)]
+        if isinstance(op, Reserve):
+            announce = device("mbarrier_arrive_expecting", full, ring.bytes, span=span)
+            wait = _next_free_slot(ring, slots, self.producer, span)
+            return wait if ring.is_stored else [wait, _in_one_lane(announce, self.producer)]
+        if isinstance(op, Acquire):
+            # The threads that gathered the tile went on before it landed, and so could not fence it.
+            wait = [_advance(ring.reading, slots, span), _wait(ring.full, ring.reading, span)]
+            return [*wait, fence] if ring.is_gathered else wait
+        if isinstance(op, Publish) and ring.is_stored:
+            is_operand = not self.engine_buffers.isdisjoint(ring.buffers)
+            return [stored] if is_fenced else [fence if is_operand else None, gather, stored]
+        if isinstance(op, Publish):
+            # Each warp also arrives for the elements that it stored itself, where a vector was not possible.
+            # The engine publishes a slot itself.
+            return [device("mbarrier_arrive_after_copies", full, span=span), gather, stored] * ring.is_gathered
+        # An arrival overtakes the lanes' loads that are still in the queue, and so can the next copy.
+        loads = [None if ring.is_stored else fence, gather] * ring.is_touched
+        name, ranks = ("mbarrier_arrive", []) if ring.blocks == 1 else ("mbarrier_arrive_in_block", [lane])
+        arrive = ir.when(lane < ring.blocks, device(name, empty, *ranks, span=span), span=span)
+        return [_advance(ring.releasing, slots, span), loads, ring.at(ring.releasing, arrive)]
+
+    def block(self, items: list[Stmt]) -> list[Stmt]:
+        result: list[Any] = []
+        is_fenced = False
+        for stmt in items:
+            op = ops.tile_op(stmt)
+            ring = op.channel if isinstance(op, ChannelOp) and isinstance(op.channel, Ring) else None
+            if isinstance(op, ChannelOp) and ring:
+                result.append(self.signal(op, ring, is_fenced))
+            elif isinstance(op, tma.TileLoad | tma.Warm):
+                result.append(_in_one_lane(_copies(op) if isinstance(op, tma.TileLoad) else stmt, self.producer))
+            # The producer loads from the start, so the wait for the previous launch is made there.
+            elif Effect.AWAITS_LAUNCH not in ir.call_effect(stmt):
+                result.append(stmt)
+            is_fenced = ring is not None and isinstance(op, Release) and ring.is_touched and not ring.is_stored
+        return ir.statements(result)
+
+    def role(self, body: Stmt, role: Role | None) -> Stmt:
+        assert role is not None
+        sent, received, body = _rings(body, Reserve), _rings(body, Acquire), walk.rewrite_blocks(body, self.block)
+        for ring in sent:
+            # Its phase is such that the first round does not wait. A block outlives its neighbour's releases.
+            slots = self.kernel.stages[ring.full]
+            wait = _next_free_slot(ring, slots, self.producer, None)
+            last = ir.loop(ir.variable("stage"), slots, wait) if ring.blocks > 1 else None
+            body = ir.seq(_rewind(ring.filling, slots, 0), ring.at(ring.filling, [body, last]))
+        for ring in received:
+            starts = [_rewind(cursor, self.kernel.stages[ring.full], 1) for cursor in (ring.reading, ring.releasing)]
+            body = ir.seq(starts, ring.at(ring.reading, body))
+        landing = [ir.invoke("commit_copies"), ops.Await("copy", 0).to_stmt()] if self.gathers else []
+        return self.producer.run([body, landing]) if role.name == "producer" else body
+
+
+def _rings(body: Stmt, kind: type[ChannelOp]) -> list[Ring]:
+    return list(dict.fromkeys(op.channel for op in ops.find(body, kind) if isinstance(op.channel, Ring)))
+
+
+def _trade_registers(kernel: Kernel) -> None:
+    """All warps of a group must do so by one instruction, so the roles within one share a branch."""
+    items, roles = ir.statements(kernel.body), list[Role]()
+    for _, same in itertools.groupby(kernel.roles, lambda role: role.group.start // WARP_GROUP):
+        first, *others = same
+        place = [Group.match(stmt) for stmt in items].index(first.group)
+        body = items[place : place + 1 + len(others)] if others else items[place].body
+        role = dataclasses.replace(first, group=Group(first.group.start, WARP_GROUP)) if others else first
+        trade = ir.invoke("set_registers", count=role.registers) if role.registers else None
+        items[place : place + 1 + len(others)] = [role.group.run([trade, body])]
+        roles.append(role)
+    kernel.body, kernel.roles = ir.seq(items), tuple(roles)
 
 
 def lower_roles(kernel: Kernel, context: Context) -> None:
     """Needs barriers. Afterwards roles and channels are the explicit tier's groups, mbarriers, copies and trades."""
     if not kernel.roles:
         return
-    rings = list(dict.fromkeys(op.channel for op in ops.find(kernel.body, Reserve) if isinstance(op.channel, Ring)))
-    gathers = any(ring.is_gathered for ring in rings)
-    producer = Group(kernel.roles[0].group.start, WARP_GROUP if gathers else WARP)
-
-    def visit(stmt: Stmt) -> Any:
-        op = ops.tile_op(stmt)
-        if isinstance(op, ChannelOp) and isinstance(op.channel, Ring):
-            return _lowered(op, op.channel, kernel, producer)
-        if isinstance(op, tma.TileLoad):
-            return _in_one_lane(_copies(op), producer)
-        if isinstance(op, tma.Warm):
-            return _in_one_lane(stmt, producer)
-        # The producer loads from the start, so the wait for the previous launch is made there.
-        return [] if Effect.AWAITS_LAUNCH in ir.call_effect(stmt) else None
-
-    def produce(body: Stmt) -> Stmt:
-        for ring in rings:
-            # Its phase is such that the first round does not wait. A block outlives its neighbour's releases.
-            slots = kernel.stages[ring.full]
-            wait = _next_free_slot(ring, slots, producer, None)
-            last = ir.loop(ir.variable("stage"), slots, wait) if ring.blocks > 1 else None
-            body = ir.seq(rewind(ring.filling, slots, 0), ring.at(ring.filling, [body, last]))
-        landing = [ir.invoke("commit_copies"), ops.Await("copy", 0).to_stmt()] if gathers else []
-        return producer.run([body, landing])
-
-    def consume(body: Stmt) -> Stmt:
-        for ring in rings:
-            starts = [rewind(cursor, kernel.stages[ring.full], 1) for cursor in (ring.reading, ring.releasing)]
-            body = ir.seq(starts, ring.at(ring.reading, body))
-        return body
-
-    def lower(body: Stmt, role: Role | None) -> list[Any]:
-        assert role is not None
-        trade = ir.invoke("set_registers", count=role.registers) if role.registers else None
-        body = walk.rewrite_statements(body, visit)
-        return [trade, produce(body) if role.name == "producer" else consume(body)]
-
-    effects = effects_of(kernel.body)
-    kernel.rewrite_roles(lower)
-    if gathers and EXPLICIT_HEADER not in kernel.prelude:
+    lowerer, effects = _Lowerer(kernel), effects_of(kernel.body)
+    kernel.rewrite_roles(lowerer.role)
+    _trade_registers(kernel)
+    if lowerer.gathers and EXPLICIT_HEADER not in kernel.prelude:
         kernel.prelude = EXPLICIT_HEADER, *kernel.prelude
     is_early = context.machine.has_dependent_launch and not context.on(PassConfigKey.TL_DISABLE_DEPENDENT_LAUNCH)
     kernel.is_dependent = kernel.is_dependent or is_early
