@@ -1,4 +1,4 @@
-"""Make an epilogue's loads and stores while the tensor cores work, a piece in each iteration of a main loop.
+"""Make an epilogue's loads and stores while the tensor cores work, a piece every few iterations of a main loop.
 
     for tile:                         for tile:
         for k: acc += a @ b               for k: acc += a @ b; store a piece of the last `out`, or load one of `r`
@@ -32,6 +32,9 @@ from tilelang.ir.kernel import Kernel, Role
 from tilelang.ir.nest import Nest, is_parallel, window_of
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
+
+# Iterations from one piece to the next. All blocks reach a piece together, and DRAM needs a while to serve them.
+_GAPS = 8, 4, 2
 
 
 def add_first_values_last(kernel: Kernel, context: Context) -> None:
@@ -161,7 +164,10 @@ class _Overlapper:
             saved = [ir.store(cell, [0], start) for cell, start in zip(cells, store.dst.starts, strict=True)]
             replaced[site] = [saved, ir.store(cursor, [0], 0)]
             self.after = [ir.when(ir.equals(step, 0), later.to_stmt())]
-        loads, idle = copy.pieces(kernel) if load else [], ir.store(cursor, [0], stores)
+        loads, trips = copy.pieces(kernel) if load else [], ir.static(loop.extent) or 0
+        count = stores + len(loads)
+        gap = next((gap for gap in _GAPS if gap * count <= trips), 1)
+        idle = ir.store(cursor, [0], stores * gap)
         if load:
             self.context.decide(load.span, f"`{copy.src.buffer.name}`: loaded during the loop")
             self.loaded.add(copy.src.buffer)
@@ -170,13 +176,14 @@ class _Overlapper:
 
         def pieces(is_due: Callable[[Expr, Expr], Expr]) -> list[Any]:
             def batch(number: Expr) -> Stmt:
-                return ir.when(is_due(step, number), later.replace(only=number).to_stmt())
+                return ir.when(is_due(step, number * gap), later.replace(only=number).to_stmt())
 
-            moves = (ir.when(is_due(step, number), piece.to_stmt()) for number, piece in enumerate(loads, stores))
+            moves = (ir.when(is_due(step, number * gap), piece.to_stmt()) for number, piece in enumerate(loads, stores))
             return [site and unrolled(stores, batch, None), *moves]
 
-        advanced = ir.when(step < stores + len(loads), [pieces(ir.equals), ir.store(cursor, [0], step + 1)])
-        is_long = (ir.static(loop.extent) or 0) >= stores + len(loads) and not walk.leaves_early(loop.body)
+        due = ir.when(ir.equals(step % gap, 0), pieces(ir.equals)) if gap > 1 else pieces(ir.equals)
+        advanced = ir.when(step < count * gap, [due, ir.store(cursor, [0], step + 1)])
+        is_long = trips >= count and not walk.leaves_early(loop.body)
         rest = [] if is_long else pieces(operator.le)
         replaced[loop] = [walk.rebuild(loop, bodies=[[loop.body, advanced]]), rest, idle]
         body = walk.rewrite_statements(ir.seq(prologue, scope, epilogue), replaced.get)

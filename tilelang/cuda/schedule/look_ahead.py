@@ -176,13 +176,9 @@ class _Loop:
 
         def take(cell: Expr) -> Any:
             value = ir.cast(shuffle("shuffle", cell, source) if item.lanes > 1 else cell, ir.dtype_of(item.now))
-            if item.nest is not None:
-                return _stored(item.now, value)
-            # Unless it is hidden, the CUDA compiler tests each value as soon as it has asked for it.
-            return [
-                device("keep_value", ir.address(cell, "r", 1)) if item.lanes == 1 else None,
-                ir.Bind(item.now, value),
-            ]
+            # Unless it is hidden, the CUDA compiler tests or moves each value as soon as it has asked for it.
+            hidden = device("keep_value", ir.address(cell, "r", 1)) if item.lanes == 1 else None
+            return [hidden, ir.Bind(item.now, value) if item.nest is None else _stored(item.now, value)]
 
         return item.each(take)
 
