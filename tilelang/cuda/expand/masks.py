@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import Facts, holds_throughout, is_index
+from tilelang.ir.facts import Facts, conjuncts, holds_throughout, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Stmt
@@ -58,20 +59,40 @@ def _specialized(nest: Nest, facts: Facts, uniformity: Callable[[], Uniformity],
 
 
 def split_where_unmasked(loop: Stmt, facts: Facts) -> Stmt:
-    """If a mask is skipped in the first iterations, give those a loop of their own without the test."""
+    """If a mask is skipped in a range of the iterations, give those a loop of their own without the test."""
     conditions = (stmt.condition for stmt in ir.statements(loop.body) if type(stmt) is ir.IfThenElse)
     for test in (condition.a for condition in conditions if type(condition) is ir.Not):
-        if type(test) not in (ir.LT, ir.LE) or not is_index(test):
+        if (bounds := _range_of(test, loop, facts)) is None:
             continue
-        form = facts.affine(test.b - test.a + int(type(test) is ir.LE), [loop.loop_var])
-        if form is None or form[1][0] >= 0 or walk.variables(test) & walk.defined_variables(loop.body):
-            continue
-        count = facts.simplify(ir.maximum(0, ir.minimum(ir.ceildiv(form[0], -form[1][0]), loop.extent)))
+        var, parts = loop.loop_var, []
         clean = walk.map_expressions(loop.body, partial(walk.replace, old=test, new=ir.as_expr(True)))
-        masked, dtype = walk.substitute(loop.body, {loop.loop_var: loop.loop_var + count}), ir.dtype_of(loop.loop_var)
-        rest = walk.rebuild(loop, [ir.cast(facts.simplify(loop.extent - count), dtype)], [masked])
-        return ir.seq(walk.rebuild(loop, [ir.cast(count, dtype)], [clean]), walk.with_fresh_variables(rest))
+        for (start, end), body in zip(pairwise([0, *bounds, loop.extent]), (loop.body, clean, loop.body), strict=True):
+            if not facts.proves(ir.as_expr(end <= start)):
+                count = ir.cast(facts.simplify(end - start), ir.dtype_of(var))
+                part = walk.rebuild(loop, [count], [walk.substitute(body, {var: var + start})])
+                parts.append(walk.with_fresh_variables(part))
+        return ir.seq(parts)
     return loop
+
+
+def _range_of(test: Expr, loop: Stmt, facts: Facts) -> tuple[Expr, Expr] | None:
+    """The start and end of the iterations in which a conjunction of inequalities holds."""
+    start: Expr = 0
+    end = loop.extent
+    for term in conjuncts(test):
+        if type(term) not in (ir.LT, ir.LE) or not is_index(term):
+            return None
+        # It holds where `offset + slope * iteration` is positive.
+        form = facts.affine(term.b - term.a + int(type(term) is ir.LE), [loop.loop_var])
+        if form is None or form[1][0] == 0 or walk.variables(term) & walk.defined_variables(loop.body):
+            return None
+        offset, (slope,) = form
+        if slope < 0:
+            end = ir.minimum(ir.ceildiv(offset, -slope), end)
+        else:
+            start = ir.maximum(-offset // slope + 1, start)
+    end = facts.simplify(ir.maximum(0, end))
+    return facts.simplify(ir.minimum(start, end)), end
 
 
 def _uncast(value: Expr) -> Expr:

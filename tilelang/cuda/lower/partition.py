@@ -12,7 +12,7 @@ from tilelang.cuda.analysis.ownership import replicas_run
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import Facts
+from tilelang.ir.facts import Facts, is_index
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.limits import MAX_UNROLLED_COPIES
 from tilelang.ir.nest import Nest
@@ -84,6 +84,9 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
         return registers[buffer], [facts.simplify(held.register_of(place))]
 
     body = walk.substitute(walk.redirect_elements(nest.body, to_register), dict(zip(nest.vars, element, strict=True)))
+    limits: list[Stmt] = []
+    if type(nest.body) is ir.BufferStore and set(map(ir.space_of, effects_of(nest.body).touched)) == {ir.FRAGMENT}:
+        body = _with_constant_bounds(body, [var for var, *_ in loops], facts, limits)
     is_first_replica = ir.equals(layout.replica_offset(thread), 0)
     if layout.replicas > 1 and replicas_run(nest, kernel):
         body, is_first_replica = _effects_once(body, is_first_replica), ir.as_expr(True)
@@ -100,7 +103,26 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
         kind = ir.ForKind.VECTORIZED if is_vector else ir.ForKind.SERIAL if is_rolled else ir.ForKind.UNROLLED
         unawaited = nest.notes.get("unawaited") if is_vector else None
         stmt = ir.loop(var, extent, stmt, kind, nest.span, unawaited=unawaited, may_race=nest.notes.get("may_race"))
-    return ir.when(is_first_replica, stmt, span=nest.span)
+    return ir.when(is_first_replica, [limits, stmt], span=nest.span)
+
+
+def _with_constant_bounds(body: Stmt, counters: list[Expr], facts: Facts, limits: list[Stmt]) -> Stmt:
+    """Each test of a mask compares one of a thread's `limits` with what unrolling makes a constant."""
+
+    def visit(test: Expr) -> Expr | None:
+        if type(test) not in (ir.LT, ir.LE, ir.GT, ir.GE) or ir.dtype_of(test.a) != "int32" or not is_index(test):
+            return None
+        form = facts.affine(test.b - test.a, counters)
+        if form is None or not any(form[1]) or ir.static(form[0]) is not None:
+            return None
+        (least_a, most_a), (least_b, most_b) = facts.bounds(test.a), facts.bounds(test.b)
+        may_overflow = max(most_b - least_a, most_a - least_b) >= 2**31
+        if may_overflow or any(map(walk.may_divide_by_zero, walk.expressions(test))):
+            return None
+        limits.append(ir.Bind(ir.variable("limit"), form[0]))
+        return type(test)(sum(var * -slope for var, slope in zip(counters, form[1], strict=True)), limits[-1].var)
+
+    return walk.map_own_expressions(body, lambda expr: walk.rewrite_expression(expr, visit))
 
 
 def _only_loads(nest: Nest, kernel: Kernel) -> bool:
