@@ -133,7 +133,10 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
             if uniformity.varies(*starts) or own & walk.variables(*starts) or not all(map(walk.is_pure, starts)):
                 return expr
             context.decide(nest.span, f"`{window.buffer.name}`: read by ldmatrix")
-            tile = kernel.allocate(f"{window.buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
+            tile = nest.whole_target
+            # A plain copy needs no registers of its own.
+            if tile is None or not nest.body.value.same_as(expr) or kernel.layouts.get(tile) != layout:
+                tile = kernel.allocate(f"{window.buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
             loads.append(MatrixLoad(window, Region.whole(tile), warps, meets, not upright, span=nest.span).to_stmt())
             return ir.load(tile, nest.vars)
 
