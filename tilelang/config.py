@@ -41,6 +41,7 @@ class PassConfigKey(str, enum.Enum, metaclass=_WithIgnoredKeys):
     TL_DISABLE_PING_PONG = "tl.disable_ping_pong"
     TL_DISABLE_EPILOGUE_OVERLAP = "tl.disable_epilogue_overlap"
     TL_DISABLE_PERSISTENT = "tl.disable_persistent"
+    TL_DISABLE_TILE_COUNTER = "tl.disable_tile_counter"
     TL_DISABLE_MULTICAST = "tl.disable_multicast"
     TL_DISABLE_BLOCK_REORDER = "tl.disable_block_reorder"
     TL_DISABLE_GATHERING_PRODUCER = "tl.disable_gathering_producer"

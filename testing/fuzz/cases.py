@@ -38,9 +38,10 @@ FEATURES = {
     "TMA store": "tl::tma_store<", "persistent": "grid_blocks", "cp.async": "tl::move_async", "staging": "_staged",
     "borrowing": "parked", "split sum": "float> parts", "cluster tile": "own_total",
     "gathering producer": "gathered by", "other tile": "for the program", "hoisted reduction": "keeps its share",
-    "extra stages": "shared memory is free", "im2col": "tl::tma_fetch_im2col", "dealt tiles": "long with short",
+    "extra stages": "shared memory is free", "im2col": "tl::tma_fetch_im2col",
     "late store": "store: made during", "early load": "loaded during the loop", "wide load": "_loaded",
-    "loads by lanes": "_now = tl::shuffle(",
+    "loads by lanes": "_now = tl::shuffle(", "chain in turns": "take turns at the first",
+    "chain": "_sent", "drawn tiles": "from a counter",
 }  # fmt: skip
 """What the generated source shows of the paths that a case reached."""
 
@@ -55,6 +56,9 @@ def generate(seed: int, is_portable: bool = False) -> tuple[Program, dict[str, n
         elif seed % 24 == 14:
             program = Program(rng, rng.choice((128, 128, 256)), index_type)
             arranged_gemm(program)
+        elif seed % 24 == 2:
+            program = Program(rng, 256, index_type)
+            pipeline_program(program, True)
         elif seed % 24 == 20:
             program = Program(rng, rng.choice((128, 256)), index_type)
             convolution(program)

@@ -65,9 +65,10 @@ def each(p: Program, target: Array, value: str) -> None:
 
 
 class _Builder:
-    def __init__(self, p: Program) -> None:
-        self.p = p
+    def __init__(self, p: Program, is_chain: bool) -> None:
+        self.p, self.is_chain = p, is_chain
         self.m = p.pick(64, 64, 128) if p.threads == 128 else p.pick(p.threads // 2, p.threads // 2, 64)
+        self.m = 64 if is_chain else self.m
         self.n = p.pick(32, 64, 64, 128, 48, 96)
         self.rows, self.columns = p.pick(1, 2, 2, 3, 4, 7), p.pick(1, 2, 2, 2, 3, 4)
         if p.is_portable:  # Ascend's simulator is slow.
@@ -273,13 +274,14 @@ class _Builder:
             if self.accumulates:
                 steps.move(p, self.own_tile(), Window.whole(sums[0]))
             with p.block(f"for {p.name('k')} in range(2):" if p.chance(0.1) else "if True:"):
-                for _ in range(p.pick(1, 1, 1, 2, 2, 3)):
+                for _ in range(1 if self.is_chain else p.pick(1, 1, 1, 2, 2, 3)):
                     if p.shared_bytes < 80 << 10:
-                        self.attention(sums[0]) if p.chance(0.35) else self.products(sums)
+                        self.attention(sums[0]) if self.is_chain or p.chance(0.35) else self.products(sums)
             self.epilogue(sums[0])
             for c in sums[1:]:
                 steps.store(p, c)
 
 
-def pipeline_program(p: Program) -> None:
-    _Builder(p).build()
+def pipeline_program(p: Program, is_chain: bool = False) -> None:
+    """A chain is one loop of attention with 64 rows, at whose first gemm two warp groups may take turns."""
+    _Builder(p, is_chain).build()

@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
+from tilelang.cuda.schedule import block_order, gemm_chains, scheduler
 from tilelang.cuda.tiling import cluster_tiles, gemm_costs, retile
 
 from . import steps
@@ -28,6 +29,9 @@ def at_any_size(seed: int) -> Iterator[None]:
         mock.patch.object(retile, "_LEAST_PART", 32),
         mock.patch.object(gemm_costs, "_LEAST_PART", 64),
         mock.patch.multiple(cluster_tiles, _TOO_LARGE=256, _BLOCK_WORDS=512, _WORDS_PER_THREAD=4),
+        mock.patch.object(gemm_chains, "_MOST_BLOCKS", 32),
+        mock.patch.object(scheduler, "_DRAWING_BLOCKS", 32),
+        mock.patch.object(block_order, "_WAVES_TO_DRAW", 1),
     ):
         yield
 

@@ -21,11 +21,11 @@ def _used(kernel: Kernel, *spaces: str) -> set[Buffer]:
 
 
 def tile_level(kernel: Kernel) -> Iterator[str]:
-    """Copies and fills are loops, and each group lies within the threads around it."""
+    """Copies and fills are loops, and each group lies within the threads around it, unless groups take turns."""
     for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
         if isinstance(op := ops.tile_op(stmt), ops.Copy | ops.Fill):
             yield f"a {op.name} is left"
-        if (inner := Group.match(stmt)) and not group.contains(inner):
+        if (inner := Group.match(stmt)) and not (group.contains(inner) or kernel.handed):
             yield f"{inner} is not within {group}"
 
 
@@ -50,13 +50,13 @@ def addressed(kernel: Kernel) -> Iterator[str]:
 
 
 def scheduled(kernel: Kernel) -> Iterator[str]:
-    """Each parallel loop has a layout. Each channel has slots, and all four operations, which two roles share."""
+    """Each parallel loop has a layout. Each channel has slots and all four operations, each made by one role."""
     sites = set()
     for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
         if (nest := Nest.match(stmt)) and getattr(nest.notes.get("layout"), "threads", 0) != group.count:
             yield "a parallel loop has no layout for its threads"
         if isinstance(op := ops.tile_op(stmt), ChannelOp):
-            sites.add((op.channel, op.name, group))
+            sites.add((op.channel, op.name, *(role for role in kernel.roles if role.group.contains(group))))
             if len({kernel.stages.get(buffer) for buffer in op.channel.buffers} - {None}) != 1:
                 yield f"the buffers of {op.channel} have no one number of slots"
     for channel, count in Counter(site[0] for site in sites).items():

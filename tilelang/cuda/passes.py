@@ -6,6 +6,7 @@ from tilelang.cuda.contracts import addressed, flat, laid_out, per_thread, sched
 from tilelang.cuda.expand.byte_operands import arrange_byte_operands
 from tilelang.cuda.expand.expand_ops import expand_ops
 from tilelang.cuda.expand.masks import specialize_masks
+from tilelang.cuda.expand.operand_order import keep_tensor_order
 from tilelang.cuda.expand.promotion import promote_fp8_sums
 from tilelang.cuda.expand.reducers import defer_updates, place_partials
 from tilelang.cuda.expand.register_operands import forward_operands
@@ -21,6 +22,7 @@ from tilelang.cuda.lower.flatten import flatten_buffers
 from tilelang.cuda.lower.guards import guard_bounds
 from tilelang.cuda.lower.index_checks import check_fragment_indices, check_memory_indices
 from tilelang.cuda.lower.launch_bounds import free_registers
+from tilelang.cuda.lower.load_forms import reform_loads
 from tilelang.cuda.lower.lower_ops import lower_ops
 from tilelang.cuda.lower.matrix_stores import use_matrix_stores
 from tilelang.cuda.lower.prologue import open_and_close
@@ -30,16 +32,19 @@ from tilelang.cuda.lower.vectorize import vectorize
 from tilelang.cuda.lower.wide_copies import widen_loads
 from tilelang.cuda.memory.barriers import insert_barriers
 from tilelang.cuda.memory.dynamic_shapes import bound_shared_shapes
-from tilelang.cuda.schedule.early_loads import keep_loads_early
+from tilelang.cuda.schedule.chain_turns import take_turns
+from tilelang.cuda.schedule.early_loads import keep_loads_early, start_loads_early
 from tilelang.cuda.schedule.epilogues import add_first_values_last, overlap_epilogues
 from tilelang.cuda.schedule.explicit import lower_explicit_calls, plan_explicit_work, record_explicit_operands
 from tilelang.cuda.schedule.explicit_registers import trade_registers
+from tilelang.cuda.schedule.gemm_chains import divide_chain
 from tilelang.cuda.schedule.look_ahead import look_ahead
 from tilelang.cuda.schedule.overlap import overlap_gemms
 from tilelang.cuda.schedule.prefetch import record_async_copies
 from tilelang.cuda.schedule.rings import lower_roles
 from tilelang.cuda.schedule.scheduler import schedule
 from tilelang.cuda.schedule.stores import forward_tiles
+from tilelang.cuda.schedule.tile_counter import draw_tiles
 from tilelang.cuda.schedule.waits import place_waits
 from tilelang.cuda.threads.own_shares import check_skipped_shares
 from tilelang.cuda.threads.thread_groups import form_thread_groups
@@ -53,6 +58,7 @@ from tilelang.transform.empty_work import drop_empty_work
 from tilelang.transform.forward_tiles import keep_scans_in_registers
 from tilelang.transform.known_multiples import record_multiples
 from tilelang.transform.pipeline import Contract, FunctionPass, KernelPass
+from tilelang.transform.proved_tests import drop_proved_tests
 from tilelang.transform.size_products import widen_products
 from tilelang.transform.tensor_layouts import apply_tensor_layouts
 from tilelang.transform.verify import verify
@@ -80,12 +86,15 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     expand_ops,
     apply_tensor_layouts,
     defer_scales,
+    drop_proved_tests,
     shape_loops,
     Contract("at tile level", (tile_level,)),
     promote_fp8_sums,
+    keep_tensor_order,
     forward_operands,
-    arrange_byte_operands,
     specialize_masks,
+    divide_chain,
+    arrange_byte_operands,
     # Decide where each element lives.
     infer_layouts,
     place_partials,
@@ -101,7 +110,9 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     schedule,
     relay_transposes,
     use_byte_transposes,
+    take_turns,
     overlap_gemms,
+    start_loads_early,
     place_waits,
     distribute_loops,
     Contract("scheduled", (tile_level, laid_out, addressed, scheduled)),
@@ -114,6 +125,7 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     overlap_epilogues,
     look_ahead,
     Contract("lowered in part", (addressed,)),
+    FunctionPass(draw_tiles),
     lower_roles,
     trade_registers,
     check_fragment_indices,
@@ -123,6 +135,7 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     vectorize,
     guard_bounds,
     unswitch_loops,
+    reform_loads,
     check_memory_indices,
     flatten_buffers,
     record_async_copies,

@@ -137,6 +137,8 @@ class Kernel:
     """Shared buffers that the copy engine or another block may use at any time."""
     roles: tuple[Role, ...] = ()
     """Each has one scope at the top of the body."""
+    handed: tuple[Buffer, ...] = ()
+    """Shared buffers that the warp groups fill in turn, and that a channel orders."""
     named_barriers: frozenset[int] = frozenset()
     """The ids that the scheduler's own operations will use."""
     awaits_gemms: bool = False

@@ -16,6 +16,7 @@ LOOP_NOTES = {
     "num_stages": "how many iterations' tiles may be in memory at once",
     "unroll_factor": "how many copies of the body the CUDA compiler makes",
     "keep_rolled": "the CUDA compiler makes none",
+    "drawn": "the blocks share out its iterations, through this channel",
     "independent": "its iterations do not depend on one another",
     "may_race": "they must not, which is unproved, so the simulator watches them",
     "layout": "which thread runs which iteration",

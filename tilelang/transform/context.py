@@ -48,17 +48,25 @@ class Context:
 
     def __post_init__(self) -> None:
         self.positions = {param: position for position, param in enumerate(self.func.params)}
+        self.may_add_workspace = self.variant == Variant()
+        """Only the usual build may add one, as the launcher hands its arguments on to the other variants."""
 
-    def add_workspace(self, tensor: Buffer, body: ir.Stmt) -> ir.PrimFunc:
+    def add_workspace(self, tensor: Buffer, body: ir.Stmt, source: ir.Stmt = None) -> ir.PrimFunc:
         """The function with this body, and a last parameter that the launcher allocates at each call.
 
-        Only the usual build may add one: the launcher hands its arguments on to the other variants.
+        Needs `may_add_workspace`. A body whose tensors have become descriptors needs a `source` that shows their uses.
         """
         self.positions[tensor] = len(self.func.params)
         workspaces = [*self.func.attrs["tl.workspaces"], self.positions[tensor]]
         func = ir.PrimFunc([*self.func.params, tensor], body, attrs=self.func.attrs, span=self.func.span)
-        self.func = func.with_attr("tl.workspaces", workspaces)
-        return self.func
+        func = func.with_attr("tl.workspaces", workspaces)
+        self.func, self.may_add_workspace = func if source is None else func.with_body(source), False
+        return func
+
+    @property
+    def launches_early(self) -> bool:
+        """Whether a launch may start while the stream's previous one ends."""
+        return self.machine.has_dependent_launch and not self.on(PassConfigKey.TL_DISABLE_DEPENDENT_LAUNCH)
 
     def on(self, key: PassConfigKey, default: bool = False) -> bool:
         return bool(self.config.get(key, default))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from tilelang.ir import nodes as ir
@@ -51,9 +51,10 @@ class Slicer:
         self._provided[stmt] = provided
         return provided
 
-    def can_run(self, stmt: Stmt) -> bool:
+    def can_run(self, stmt: Stmt, given: Set[Buffer] = frozenset()) -> bool:
+        """Whether a slice could run it, if the slice had the contents of the `given` buffers too."""
         effects, free = effects_of(stmt), walk.variables(stmt) - walk.defined_variables(stmt)
-        return stmt in self._reachable and not effects.opaque and self._knows(effects.reads, free)
+        return stmt in self._reachable and not effects.opaque and self._knows(effects.reads - given, free)
 
     def can_compute_at(self, stmt: Stmt, *exprs: Expr) -> bool:
         effects = expression_effects(*exprs)
@@ -98,7 +99,9 @@ class Slicer:
         result = self.slice(wanted)
         if not self._is_for_role and walk.leaves_early(self._root):
             result = walk.map_expressions(result, self._kernel.facts().speculated)
-        return walk.with_fresh_variables(result)
+        fresh = {var: ir.variable(var.name, ir.dtype_of(var)) for var in walk.defined_variables(result)}
+        self._kernel.ranges |= {fresh[var]: bounds for var, bounds in self._kernel.ranges.items() if var in fresh}
+        return walk.with_fresh_variables(result, fresh)
 
     def slice(self, wanted: Mapping[Stmt, Any]) -> Stmt:
         """The code that leads to the wanted statements, each replaced by its value."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilelang
 import tilelang.language as T
 
 
@@ -395,3 +396,18 @@ def test_a_window_of_shared_memory_and_its_transpose_are_added_to_an_accumulator
     rows, window = a[:64].float(), a[:, column : column + 64].float()
     assert torch.equal(kernel(a), rows @ rows.T + window[3:67] - 4 * window[5:69].T)
     assert kernel.get_kernel_source().count("load_matrices<4, true>(a_tile") == (column % 8 == 0)
+
+
+@pytest.mark.parametrize(("depth", "is_staged"), [(128, True), (288, False)])
+def test_a_block_without_a_loop_gives_no_resident_block_for_staging(depth, is_staged):
+    @T.prim_func
+    def main(A: T.Tensor((65536, depth), "float16"), C: T.Tensor((65536, 64), "float16")):
+        with T.Kernel(512, threads=128) as block:
+            a, b = T.alloc_shared((64, depth), "float16"), T.alloc_shared((64, depth), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A[block * 128, 0], a)
+            T.copy(A[block * 128 + 64, 0], b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C[block * 128, 0])
+
+    assert ("tma_store" in tilelang.compile(main, target="cuda -arch=sm_90a").get_kernel_source()) == is_staged

@@ -15,11 +15,10 @@ from tilelang.jit.inspection import find_disassembler
 
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 FAST_PATHS = "wgmma m64n", "copy: TMA", "multicast to", "on persistent blocks", "store: TMA", "mask: skipped"
-FAST_PATHS += ("in flight across iterations", "the last gemm runs", "in panels", "long with short")
+FAST_PATHS += ("in flight across iterations", "the last gemm runs", "in panels", "from a counter")
 FAST_PATHS += ("store: made during",)
-# Blocks that take different steps cannot share tiles, a release awaits the store, and only graded tiles can be dealt.
+# Blocks that take different steps cannot share tiles, and a release awaits the store.
 EXCUSED = {("attention", "block sparse"): {"multicast to"}, ("gemm", "release atomic"): {"store: made during"}}
-EXCUSED |= {("causal", "varlen"): {"long with short", "on persistent blocks"}}
 EDITS = [("gemm", edit) for edit in GEMM_EDITS] + [("attention", edit) for edit in ATTENTION_EDITS]
 EDITS += [("causal", edit) for edit in CAUSAL_EDITS]
 
@@ -28,7 +27,7 @@ def case_of(family, edit, is_large):
     is_odd = edit == "odd grid"
     if family == "gemm":
         return gemm(edit, *((14 + is_odd, 12 + is_odd, 16) if is_large else (1, 2, 6)))
-    return attention(edit, *((12 + is_odd, 16 + is_odd) if is_large else (1, 4 - is_odd)), family == "causal")
+    return attention(edit, *((18 + is_odd, 16 + is_odd) if is_large else (1, 4 - is_odd)), family == "causal")
 
 
 @cache
@@ -48,7 +47,7 @@ def check_values(on, case):
 
 @pytest.mark.parametrize(("family", "edit"), EDITS)
 def test_an_edit_keeps_the_values_and_the_decisions(on, family, edit):
-    assert len(fast_paths(family, "")) == {"gemm": 8, "attention": 7, "causal": 7}[family]
+    assert len(fast_paths(family, "")) == {"gemm": 8, "attention": 6, "causal": 7}[family]
     assert fast_paths(family, "") - fast_paths(family, edit) == EXCUSED.get((family, edit), set())
     check_values(on, case_of(family, edit, on.target == "cuda"))
 

@@ -38,6 +38,7 @@ def test_rows_by_a_table(on, rows, threads, stages):
     x, w = (on.randint(-2, 3, count, 320, dtype=torch.float16) for count in (50, 128))
     picks, kernel = on.randint(-1, 51, 500), on.compile(routed(rows, threads, stages), [3])
     text, expected = kernel.explain(), F.pad(x, (0, 0, 0, 1))[picks].float() @ w.float().T
+    stages = 5 if isinstance(rows, int) else stages  # A block that is alone gets a stage for each step.
     assert f"gathered by a producer warp group, {stages} stages" in text and "in flight across iterations" in text
     assert ("multicast to a pair" in text and "on persistent blocks" in text) == (threads == 128)
     assert torch.equal(kernel(x, picks, w), expected)

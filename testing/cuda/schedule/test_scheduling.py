@@ -532,3 +532,19 @@ def test_idle_shared_memory_gives_a_short_loop_more_stages(on, is_off, stages):
     a, b = (on.randint(-2, 3, rows, 256, dtype=torch.float16) for rows in (128, 256))
     assert torch.equal(kernel(a, b), a.float() @ b.float().T)
     assert f"producer warp, {stages} stages" in kernel.explain()
+
+
+@pytest.mark.parametrize(("blocks", "is_overlapped"), [(2, True), (1000, False)])
+def test_many_short_blocks_await_each_gemm(blocks, is_overlapped):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((blocks, 2, 64, 64), "float32")):
+        with T.Kernel(blocks, threads=128) as bx:
+            a, (c, d) = T.alloc_shared((64, 64), "float16"), [T.alloc_fragment((64, 64), "float32") for _ in "cd"]
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.gemm(a, a, d, transpose_B=True, clear_accum=True)
+            T.copy(c, C[bx, 0, :, :])
+            T.copy(d, C[bx, 1, :, :])
+
+    source = tilelang.compile(main, target="cuda -arch=sm_90a").get_kernel_source()
+    assert ("wgmma_wait<1>" in source) == is_overlapped

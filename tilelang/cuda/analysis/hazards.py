@@ -159,7 +159,7 @@ class Hazards:
             # A copy may read its source until here, whatever barriers it has passed on the way.
             accesses += tuple(Access(source, False) for item in accesses for source in self._sources[item.buffer])
         for access in accesses:
-            space = ir.space_of(access.buffer)
+            space = None if access.buffer in self.kernel.handed else ir.space_of(access.buffer)
             if space == ir.SHARED or (space == ir.GLOBAL and self.kernel.storage(access.buffer) in self.written):
                 is_pending = is_copy and access.is_write
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, not is_pending)

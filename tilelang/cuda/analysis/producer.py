@@ -28,7 +28,8 @@ def producer_obstacle(kernel: Kernel) -> str:
         return f"{kernel.threads} threads are not whole warps, or leave no room for it"
     if kernel.is_cooperative:
         return "the whole grid meets at a barrier"
-    if any(Group.match(stmt) and holds_collective(stmt) for stmt in walk.substatements(kernel.body)):
+    groups = (stmt for stmt in walk.substatements(kernel.body) if Group.match(stmt))
+    if not kernel.handed and any(map(holds_collective, groups)):
         return "the program divides its threads itself"
     return next((reason for kinds, reason in _AGAINST_A_PRODUCER.items() if effects_of(kernel.body).has(kinds)), "")
 

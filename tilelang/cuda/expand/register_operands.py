@@ -18,7 +18,6 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
 from tilelang.cuda.arch import WARP
-from tilelang.cuda.expand.operand_order import keep_tensor_order
 from tilelang.cuda.expand.operand_scales import hold_scales, map_unconditional, steady_run
 from tilelang.cuda.layouts.gemm_plan import depth_per_step, plan_gemm
 from tilelang.cuda.lower.nibbles import UnpackNibbles, match_nibbles, paired_row, with_float_difference
@@ -61,7 +60,6 @@ class _Site:
 
 def forward_operands(kernel: Kernel, context: Context) -> None:
     """Needs copies as parallel loops, and the promotion of fp8 sums decided."""
-    keep_tensor_order(kernel, context)
     if not context.machine.has_wgmma or context.on(PassConfigKey.TL_DISABLE_WGMMA):
         return
     stmts = list(walk.substatements(kernel.body))

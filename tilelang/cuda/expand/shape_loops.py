@@ -15,14 +15,12 @@ from tilelang.ir.limits import MAX_ELEMENTS_PER_THREAD
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.check_bounds import clip_stores, clippable_dims
-from tilelang.transform.proved_tests import drop_proved_tests
 
 _ITERATIONS_PER_ROUND = 16  # For each thread.
 
 
 def shape_loops(kernel: Kernel, context: Any) -> None:
     """Afterwards a nest holds no other, has no unit dims, and has static extents if it indexes a fragment."""
-    drop_proved_tests(kernel, context)
     kernel.body = without_dead_bindings(kernel.body)
     facts = kernel.facts()
 

@@ -18,7 +18,6 @@ from tilelang.cuda.arch import WARP
 from tilelang.cuda.layouts.gemm_plan import ldmatrix_obstacle
 from tilelang.cuda.lower.byte_exchange import accumulator_column, permuted
 from tilelang.cuda.lowering import Lowering, device, unrolled
-from tilelang.cuda.schedule.early_loads import start_loads_early
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
@@ -116,7 +115,6 @@ class ByteTranspose(ops.TileOp):
 
 def use_byte_transposes(kernel: Kernel, context: Context) -> None:
     """Needs layouts. Afterwards each loop that `ByteTranspose` matches is that operation, in whole warps."""
-    start_loads_early(kernel, context)
     shared = (buffer for buffer in effects_of(kernel.body).writes if ir.space_of(buffer) == ir.SHARED)
     if not context.machine.has_stmatrix or all(dtypes.bits(ir.dtype_of(buffer)) != 8 for buffer in shared):
         return

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilelang.cuda.lower.load_forms import reform_loads
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
@@ -27,7 +26,6 @@ def check_fragment_indices(kernel: Kernel, context: Context) -> None:
 
 def check_memory_indices(kernel: Kernel, context: Context) -> None:
     """Needs per-thread code. Marks an element of shared memory or of a local array, on its first index."""
-    reform_loads(kernel, context)
     kernel.body = _MemoryChecks(kernel).rewrite(kernel.body)
 
 

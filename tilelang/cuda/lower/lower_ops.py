@@ -35,7 +35,7 @@ def lower_ops(kernel: Kernel, context: Context) -> None:
 def _is_member(index: Expr, unit: int, group: Group, parent: Group) -> Expr:
     end = group.start + group.count
     above, below = index >= group.start // unit, index < end // unit
-    return ir.all_of([group.start == parent.start or above, end == parent.start + parent.count or below])
+    return ir.all_of([group.start <= parent.start or above, end >= parent.start + parent.count or below])
 
 
 class _Lowerer:

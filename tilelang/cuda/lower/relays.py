@@ -125,7 +125,7 @@ class _Relay:
         return sent == found == len(transposes)
 
     def channel_for(self, source: Ring, target: Buffer) -> Ring:
-        ring = Ring.between(self.kernel, target, self.group, self.consumers.group)
+        ring = Ring.between(self.kernel, (target,), self.group, self.consumers.group)
         ring.place_barriers(self.kernel)
         self.kernel.arrive_counts[source.empty] = (_WARPS * source.blocks,)
         return ring
@@ -172,9 +172,7 @@ class _Relay:
                     Publish(channel, sent.order, span=op.span),
                 )
                 work[stmt] = [step.to_stmt() for step in steps]
-        fresh = {var: ir.variable(var.name, ir.dtype_of(var)) for var in walk.defined_variables(producer)}
-        self.kernel.ranges |= {fresh[var]: bounds for var, bounds in self.kernel.ranges.items() if var in fresh}
-        return walk.with_fresh_variables(Slicer(self.kernel, producer, lambda _: True, True).slice(work), fresh)
+        return Slicer(self.kernel, producer, lambda _: True, True).extract(work)
 
     def without_transposes(self, items: list[Stmt]) -> list[Stmt]:
         """The consumers' share of these statements."""

@@ -140,7 +140,7 @@ def tile_alignments(tile: Region, layout: SharedLayout) -> list[tuple[Expr, int]
 class EngineCopy(BulkCopy):
     """Each thread that runs it gives the tile to the engine, box by box. Every use of TMA is lowered here.
 
-    A load lands in all blocks of `cluster_mask`, or in its own for 0.
+    A load lands in all blocks of `cluster_mask`, or in its own for 0. Without a barrier it only reaches L2.
     """
 
     names = ("engine_copy",)
@@ -160,6 +160,8 @@ class EngineCopy(BulkCopy):
             place = coordinates(window.indices(corner))
             if not self.is_load:
                 return device("tma_store", descriptor, pointer, *place, template=(self.is_summed,), span=span)
+            if self.barrier is None:
+                return device("tma_prefetch", descriptor, *place, span=span)
             template = self.cluster_mask, _EVICTIONS.get(self.eviction_policy, 0)
             return device("tma_fetch", pointer, descriptor, self.barrier, *place, template=template, span=span)
 
@@ -206,6 +208,7 @@ class TileLoad(TileOp):
     """Start the load of a global window into a fixed part of the slot that is reserved in `channel`.
 
     With a `rank`, and if `shares` holds, this block fetches that band of the tile for both blocks of its pair.
+    Without a channel, it only brings the window into L2.
     """
 
     names = ("fetch",)

@@ -13,9 +13,9 @@ from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.producer import pipelined_loops
-from tilelang.cuda.schedule.dealing import Dealer
 from tilelang.cuda.schedule.multicast import Pairing
 from tilelang.cuda.schedule.rings import PAIR
+from tilelang.cuda.schedule.tile_counter import Drawing
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, expression_effects
@@ -29,6 +29,7 @@ from tilelang.transform.slicing import Slicer
 
 _MAX_GRID_YZ = 65535
 _L2_BUDGET = 16 << 20  # Bytes of tiles that blocks running together may hope to share.
+_WAVES_TO_DRAW = 2  # With fewer, clearing the counter costs more than the early loads save.
 _GROWS, _SHRINKS, _VARIES = 1, 2, 4
 
 
@@ -38,7 +39,10 @@ class BlockOrder:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.kernel, self.context, self.loops = kernel, context, pipelined_loops(kernel)
         stmts = list(walk.substatements(kernel.body))
-        self.trends = [self.trend_along(var, stmts) for var in kernel.block_vars]
+        found = [self.trends_along(var, stmts) for var in kernel.block_vars]
+        self.trends, self.skips_vary = [trend for trend, _ in found], any(skips for _, skips in found)
+        self.drawing: Drawing | None = None
+        """If persistent blocks would take their tiles from a counter."""
         self.loads = self.looped_loads()
         self.is_fixed = kernel.functions_read_grid or any(
             isinstance(extent, int) and extent <= 0 for extent in kernel.grid
@@ -55,8 +59,11 @@ class BlockOrder:
                 kernel.cluster = None
         self.obstacle = "the program arranges its own clusters" if kernel.cluster else self.obstacle
 
-    def trend_along(self, var: Expr, stmts: list[Stmt]) -> int:
-        """How the pipelined loops' trip counts follow a block index. A window that slides both grows and shrinks."""
+    def trends_along(self, var: Expr, stmts: list[Stmt]) -> tuple[int, bool]:
+        """How the pipelined loops' trip counts follow a block index, and the tests by which they skip gemms.
+
+        A window that slides both grows and shrinks.
+        """
         known = {var: _GROWS}
 
         def of(expr: Expr) -> int:
@@ -73,7 +80,9 @@ class BlockOrder:
         for stmt in stmts if self.loops else ():
             if type(stmt) in (ir.Bind, ir.For):
                 known[stmt.var if type(stmt) is ir.Bind else stmt.loop_var] = of(walk.own_expressions(stmt)[0])
-        return next(filter(None, (of(loop.extent) for loop in self.loops)), 0)
+        branches = (stmt for loop in self.loops for stmt in walk.find(loop, ir.IfThenElse))
+        tests = (stmt.condition for stmt in branches if ops.find(stmt, ops.Gemm) or walk.leaves_early(stmt))
+        return next(filter(None, (of(loop.extent) for loop in self.loops)), 0), any(map(of, tests))
 
     def looped_loads(self) -> list[tuple[set[Expr], int, Buffer]]:
         """(variables used, bytes, tensor) for each tile that a pipelined loop reads."""
@@ -86,15 +95,18 @@ class BlockOrder:
                 loads += [(walk.variables(stmt), size * dtypes.size(ir.dtype_of(item)), item) for item in tensors]
         return loads
 
-    def may_persist(self) -> bool:
+    def may_persist(self, can_draw: bool) -> bool:
         tiles, obstacle = ir.static(math.prod(self.kernel.grid)), self.obstacle
         is_small = tiles is not None and tiles <= self.context.machine.multiprocessors
         if is_small or self.context.on(PassConfigKey.TL_DISABLE_PERSISTENT):
             return False
-        uneven = [trend for trend in self.trends if trend not in (0, _GROWS | _SHRINKS)]
-        may_deal = uneven in ([_GROWS], [_SHRINKS]) and not self.context.on(PassConfigKey.TL_DISABLE_BLOCK_REORDER)
-        if uneven and not may_deal:
-            obstacle = "the tiles' trip counts differ, which the hardware balances better"
+        is_uneven = any(trend not in (0, _GROWS | _SHRINKS) for trend in self.trends)
+        is_long = tiles is None or tiles > _WAVES_TO_DRAW * self.context.machine.multiprocessors
+        may_draw = self.context.may_add_workspace and not self.context.on(PassConfigKey.TL_DISABLE_TILE_COUNTER)
+        if (is_uneven or self.skips_vary) and is_long and can_draw and may_draw:
+            self.drawing = Drawing.create(self.kernel)
+        if is_uneven and not self.drawing:
+            obstacle = "the tiles' trip counts differ, and here the hardware hands them out better than a counter"
         elif any(access.atomic for loop in self.loops for access in effects_of(loop).accesses):
             obstacle = "they would stay in step, and their atomics meet at the same addresses"
         if obstacle:
@@ -134,17 +146,15 @@ class BlockOrder:
 
         grid, size = [facts.simplify(ir.maximum(extent, 0)) for extent in kernel.grid], PAIR if pairing else 1
         total = facts.simplify(ir.ceildiv(math.prod(grid), size))
-        block, launched = ir.variable("block"), ir.variable("launched_blocks")
+        drawing = self.drawing if is_persistent else None
+        block, launched = ir.variable("block"), drawing.blocks if drawing else ir.variable("launched_blocks")
 
-        def one_tile(tile: Expr, body: Stmt, role: Role | None, dealer: Dealer | None = None) -> Stmt:
+        def one_tile(tile: Expr, body: Stmt, role: Role | None) -> Stmt:
             def locate(tile: Expr, extents: Sequence[Expr]) -> list[Expr]:
                 if uneven is None:
                     return _in_order(tile, extents) if panel is None else _in_panels(tile, extents, *panel)
                 others, length = [extent for dim, extent in enumerate(extents) if dim != uneven], extents[uneven]
-                if dealer:
-                    row, rank = dealer.deal(math.prod(others), length)
-                else:
-                    row, rank, _ = _panel_position(tile, length, math.prod(others), self.section(uneven))
+                row, rank, _ = _panel_position(tile, length, math.prod(others), self.section(uneven))
                 found = _in_order(row, others)
                 return [*found[:uneven], length - 1 - rank if slopes[uneven] == _GROWS else rank, *found[uneven:]]
 
@@ -152,16 +162,18 @@ class BlockOrder:
             binds = [ir.Bind(var, ir.cast(at, "int32")) for var, at in zip(kernel.block_vars, found, strict=True)]
             if pairing and role and role.name != "producer" and not facts.is_multiple(math.prod(grid), PAIR):
                 body = ir.when(tile * PAIR + pairing.rank < math.prod(grid), body, self.idle(body))
-            return ir.seq(dealer and dealer.bindings, extra, binds, body)
+            return ir.seq(extra, binds, body)
 
         def over_tiles(body: Stmt, role: Role | None) -> Stmt:
             worker, workers, wave, tile = block // size, launched // size, ir.variable("wave"), ir.variable("tile")
-            if is_persistent:
+            if drawing:
+                # A block learns only afterwards that a tile was its last.
+                triggers = dict.fromkeys(walk.calls(body, "allow_next_grid"), ir.seq())
+                body = one_tile(tile, walk.rewrite_statements(body, triggers.get), role)
+                body = ir.seq(ir.loop(tile, total, body, keep_rolled=True, drawn=drawing), [*triggers][:1])
+            elif is_persistent:
                 body = walk.rewrite_statements(body, partial(_in_last_wave, tile + workers >= total))
-                inner = [
-                    ir.Bind(tile, wave * workers + worker),
-                    one_tile(tile, body, role, Dealer(wave, worker, workers)),
-                ]
+                inner = [ir.Bind(tile, wave * workers + worker), one_tile(tile, body, role)]
                 body = ir.loop(wave, ir.ceildiv(total - worker, workers), inner, keep_rolled=True)
             else:
                 body = one_tile(worker, body, role)
@@ -177,9 +189,9 @@ class BlockOrder:
         kernel.ranges[launched] = size, 2**20
         kernel.block_vars, kernel.grid, kernel.is_persistent = (block,), (total * size,), is_persistent
         kernel.cluster = (PAIR, 1, 1) if pairing else None
-        by_length = "long with short" if is_persistent else "longest first"
-        order = by_length if uneven is not None else f"in panels of {panel[0]}" if panel else "in order"
-        self.context.decide(kernel.span, f"tiles {order}" + (", on persistent blocks" if is_persistent else ""))
+        order = "longest first" if uneven is not None else f"in panels of {panel[0]}" if panel else "in order"
+        where = ", on persistent blocks" * is_persistent + " that draw them from a counter" * bool(drawing)
+        self.context.decide(kernel.span, f"tiles {order}{where}")
 
     def idle(self, body: Stmt) -> Stmt:
         """What the partner of an odd grid's last block does: it only releases the tiles."""

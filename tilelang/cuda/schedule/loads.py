@@ -48,6 +48,10 @@ def _is_converted_operand(life: Lifetime, facts: Facts) -> bool:
     return any(window is not None for fill in fills for window in _windows_read(fill, facts))
 
 
+def awaits_loads(lives: Lives, facts: Facts) -> bool:
+    return any(_is_converted_operand(life, facts) for own in lives.values() for life in own)
+
+
 class EngineLoads:
     """The buffers all of whose fills a producer can make: by TMA, or as a warp group that gathers by `cp.async`."""
 
@@ -57,14 +61,14 @@ class EngineLoads:
         self.loads: dict[Stmt, tma.TileLoad | None] = {}
         """None for a fill that a later one's load includes."""
         self.gathers: set[Stmt] = set()
-        self.is_exposed = any(_is_converted_operand(life, self.facts) for own in lives.values() for life in own)
-        """Whether the threads await loads in each iteration. Only other blocks hide that, and a producer costs some."""
-        switches = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, PassConfigKey.TL_DISABLE_TMA_LOWER
         loops = pipelined_loops(kernel)
+        self.is_exposed = not loops or awaits_loads(lives, self.facts)
+        """Whether the threads await loads as they make them. Only other blocks hide that, and a producer costs some."""
+        switches = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED, PassConfigKey.TL_DISABLE_TMA_LOWER
         if not loops or not context.machine.has_tma or any(map(context.on, switches)):
             return
-        is_small = _MANY_BLOCKS * kernel.threads * Occupancy(kernel, context.machine, False).needed <= REGISTERS_PER_SM
-        if obstacle := producer_obstacle(kernel) or _EXPOSED * (self.is_exposed and is_small):
+        registers = kernel.threads * Occupancy(kernel, context.machine, False).needed if self.is_exposed else math.inf
+        if obstacle := producer_obstacle(kernel) or _EXPOSED * (_MANY_BLOCKS * registers <= REGISTERS_PER_SM):
             context.decline(loops[0].span, "no producer warp", obstacle)
             return
         self.slicer = self.slicer_of_body()
@@ -84,7 +88,8 @@ class EngineLoads:
         """Whether it is an operand of `wgmma`, which then stays in flight while the producer moves whole vectors."""
         kernel, context = self.kernel, self.context
         gemms = (op for user in life.users for op in map(ops.tile_op, walk.substatements(user)))
-        if life.stages < 2 or not any(isinstance(op, ops.Gemm) and op.plan.asynchronous for op in gemms):
+        plans = [op.plan for op in gemms if isinstance(op, ops.Gemm)]
+        if life.stages < 2 or not any(plan is None or plan.asynchronous for plan in plans):
             return False
         if context.on(PassConfigKey.TL_DISABLE_GATHERING_PRODUCER):
             return False
@@ -122,7 +127,8 @@ class EngineLoads:
             loads[fill] = load
         whole = self.coalesced(list(loads.values()))
         kept = {fill: self.with_eviction(load) for fill, load in ({[*loads][-1]: whole} if whole else loads).items()}
-        if not all(0 < load.count_boxes(self.kernel) <= _MAX_BOXES for load in kept.values()):
+        laid_out = (load for load in kept.values() if load.tile.buffer in self.kernel.layouts)
+        if not all(0 < load.count_boxes(self.kernel) <= _MAX_BOXES for load in laid_out):
             return tma.NO_BOXES
         return dict.fromkeys(loads) | kept
 

@@ -35,7 +35,7 @@ def pair_blocks(engine: EngineLoads, order_obstacle: str) -> Pairing | None:
         return None
     loops, loads = pipelined_loops(kernel), {fill: load for fill, load in engine.loads.items() if load}
     looped = dict.fromkeys(stmt for loop in loops for stmt in walk.substatements(loop))
-    gemms = (op for op in map(ops.tile_op, looped) if isinstance(op, ops.Gemm))
+    gemms = [op for op in map(ops.tile_op, looped) if isinstance(op, ops.Gemm)]
     work = sum(math.prod(gemm.mnk) * dtypes.size(gemm.a.dtype) for gemm in gemms)
     blocks = ir.static(math.prod(kernel.grid))
     obstacle = order_obstacle
@@ -43,6 +43,8 @@ def pair_blocks(engine: EngineLoads, order_obstacle: str) -> Pairing | None:
         obstacle = "starting clusters costs more than it saves in a grid of one wave"
     elif work > _MAX_WORK_PER_BYTE * sum(load.bytes for fill, load in loads.items() if fill in looped):
         obstacle = "the loop loads too little to pay for tying two blocks to the slower one's pace"
+    elif any(ops.find(loop, ops.Reduce) for loop in loops) and {dtypes.bits(gemm.a.dtype) for gemm in gemms} == {8}:
+        obstacle = "with 8-bit gemms the arithmetic sets the pace, which tying two blocks together would slow"
     if obstacle:
         context.decline(loops[0].span, "no multicast", obstacle)
         return None

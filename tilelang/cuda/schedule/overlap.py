@@ -38,7 +38,9 @@ from tilelang.transform.context import Context
 
 def overlap_gemms(kernel: Kernel, context: Context) -> None:
     """Needs roles, channels and addresses. It awaits the gemms that cross a back edge; `place_waits` does the rest."""
-    if not overlaps_gemms(kernel, context) or not any(map(async_gemm, walk.substatements(kernel.body))):
+    has_gemms = any(map(async_gemm, walk.substatements(kernel.body)))
+    # Groups that take turns at a chain already hide each other's waits.
+    if not (has_gemms and overlaps_gemms(kernel, context)) or kernel.handed:
         return
 
     def visit(body: Stmt, role: Role | None) -> Any:
@@ -68,7 +70,7 @@ def _leaves(stmt: Stmt) -> list[Stmt]:
     return [*map(ir.Evaluate, walk.own_expressions(stmt)), *itertools.chain(*map(_leaves, walk.children(stmt)))]
 
 
-class _Body:
+class LoopBody:
     """A loop's innermost block that holds all its gemms and channel operations, and the code around that block."""
 
     def __init__(self, loop: Stmt) -> None:
@@ -104,7 +106,7 @@ class _Stager:
         if not holds(stmt, ops.Gemm):
             return stmt
         if type(stmt) is ir.For and _gemms([stmt]):
-            body = _Body(stmt)
+            body = LoopBody(stmt)
             staged = self.delay_releases(body) if self.is_recurrence(body) else self.delay_last_gemm(body)
             if not isinstance(staged, str):
                 return ir.scoped("tl.staged", 0, staged)
@@ -133,14 +135,16 @@ class _Stager:
     def runs(self, loop: Stmt) -> Expr:
         return ir.as_expr(self.facts.proves(loop.extent > 0) or loop.extent > 0)
 
-    def remembering(self, body: _Body, items: Callable[[Expr, Stmt], Any], last: Callable[[Expr], Any]) -> list[Stmt]:
+    def remembering(
+        self, body: LoopBody, items: Callable[[Expr, Stmt], Any], last: Callable[[Expr], Any]
+    ) -> list[Stmt]:
         """The loop and then `last`. Each is given the last iteration that was noted, or -1; `items` also the note."""
         var = body.loop.loop_var
         cell = self.kernel.allocate("previous", (1,), ir.dtype_of(var), ir.LOCAL)
         previous = ir.load(cell, [0])
         return [ir.store(cell, [0], -1), body.with_items(items(previous, ir.store(cell, [0], var))), last(previous)]
 
-    def is_recurrence(self, body: _Body) -> bool:
+    def is_recurrence(self, body: LoopBody) -> bool:
         """Whether no edge leaves or reaches the loop's gemms, but those of their channels, operands and sums."""
         gemms, fills = _gemms(body.items), operand_fills(body.items, self.kernel)
         for gemm, other in itertools.product(gemms, (leaf for leaf in _leaves(body.loop.body) if leaf not in fills)):
@@ -150,7 +154,7 @@ class _Stager:
                     return False
         return True
 
-    def delay_releases(self, body: _Body) -> list[Stmt] | str:
+    def delay_releases(self, body: LoopBody) -> list[Stmt] | str:
         loop, items, gemms = body.loop, with_operand_waits(body.items, self.kernel), _gemms(body.items)
         read = effects_of(ir.seq(gemms)).reads
         own = [op for op in _channel_ops([loop], Release) if not read.isdisjoint(op.channel.buffers)]
@@ -200,7 +204,7 @@ class _Stager:
         bodies = [part if count else [part, drain] for part, count in sides]
         return walk.rebuild(stmt, bodies=bodies), min(filter(None, counts))
 
-    def delay_last_gemm(self, body: _Body) -> list[Stmt] | str:
+    def delay_last_gemm(self, body: LoopBody) -> list[Stmt] | str:
         loop, items = body.loop, body.items
         places = [place for place, stmt in enumerate(items) if async_gemm(stmt)]
         if len(places) < 2 or self.role is None:
@@ -256,13 +260,31 @@ class _Stager:
             return [ir.when(self.runs(loop), stages, span=loop.span)]
         if walk.variables(ir.seq(items[end:])) & walk.defined_variables(ir.seq(items[start:end])):
             return "the loop may end between its gemms"
-        return self.remembering(
-            body,
-            lambda previous, note: [
-                *(items[:start], ir.when(previous >= 0, step(var, previous), step(var, None)), note, items[end:])
-            ],
-            lambda previous: ir.when(previous >= 0, at(previous, tail)),
-        )
+
+        def steps(previous: Expr | None, note: Stmt) -> Any:
+            return [items[:start], step(var, previous), note, items[end:]]
+
+        def either(previous: Expr, note: Stmt) -> Any:
+            return [items[:start], ir.when(previous >= 0, step(var, previous), step(var, None)), note, items[end:]]
+
+        def last(previous: Expr) -> Stmt:
+            return ir.when(previous >= 0, at(previous, tail))
+
+        # Under a condition, ptxas moves the waits of a peeled loop up over the arithmetic.
+        return self.remembering(body, either, last) if body.around else self.peeled(body, steps, last)
+
+    def peeled(self, body: LoopBody, items: Callable[[Any, Stmt], Any], last: Callable[[Expr], Any]) -> list[Stmt]:
+        """As `remembering`, but a loop of its own runs until the first note, and gives `items` None."""
+        loop, var = body.loop, body.loop.loop_var
+        cell, resume = (self.kernel.allocate(name, (1,), ir.dtype_of(var), ir.LOCAL) for name in ("previous", "resume"))
+        previous, note, start = ir.load(cell, [0]), ir.store(cell, [0], var), ir.variable("start", ir.dtype_of(var))
+        self.kernel.ranges[start] = 0, ir.maximum(loop.extent, 0) + 1
+        leave = ir.when(previous >= 0, [ir.store(resume, [0], var), ir.Break(loop.span)])
+        first = walk.with_fresh_variables(body.with_items([leave, items(None, note)]))
+        steady = walk.substitute(ir.seq(items(previous, note)), {var: var + start})
+        rest = walk.rebuild(loop, [loop.extent - start], [steady])
+        opening = ir.store(cell, [0], -1), ir.store(resume, [0], ir.maximum(loop.extent, 0))
+        return [*opening, first, ir.Bind(start, ir.load(resume, [0])), rest, last(previous)]
 
     def could_starve(self, head: list[Stmt], middle: list[Stmt], tail: list[Stmt]) -> bool:
         """Whether a tile could be awaited while the producer is stuck on a slot that is released later."""

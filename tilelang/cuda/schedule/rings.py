@@ -11,7 +11,6 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower import tma
 from tilelang.cuda.lowering import device
@@ -62,16 +61,16 @@ class Ring(Channel):
         return Ring(buffers, full, empty, filling, reading, releasing, size, blocks, is_touched, is_gathered)
 
     @staticmethod
-    def between(kernel: Kernel, buffer: Buffer, sender: Group, receiver: Group) -> Ring:
-        """For a buffer that the sender's threads store to."""
-        reads = (item for item in effects_of(kernel.body).accesses if item.buffer.same_as(buffer) and not item.is_write)
-        ring = Ring.create(kernel, (buffer,), 0, 1, any(not item.asynchronous for item in reads), False)
+    def between(kernel: Kernel, buffers: tuple[Buffer, ...], sender: Group, receiver: Group) -> Ring:
+        """For buffers that the sender's threads store to."""
+        reads = (item for item in effects_of(kernel.body).accesses if item.buffer in set(buffers) and not item.is_write)
+        ring = Ring.create(kernel, buffers, 0, 1, any(not item.asynchronous for item in reads), False)
         kernel.arrive_counts |= {ring.full: (sender.count // WARP,), ring.empty: (receiver.count // WARP,)}
         return dataclasses.replace(ring, is_stored=True)
 
     def place_barriers(self, kernel: Kernel) -> None:
         """After the budget, they go at the end of shared memory."""
-        slots = kernel.stages.setdefault(self.buffers[0], 1)
+        slots = kernel.stages[self.buffers[0]]
         for barrier in (self.full, self.empty):
             kernel.stages[barrier], kernel.offsets[barrier] = slots, round_up(kernel.shared_bytes, 8)
             kernel.shared_bytes = kernel.offsets[barrier] + 8 * slots
@@ -100,7 +99,7 @@ def _rewind(cursor: Buffer, slots: int, phase: int) -> list[Stmt]:
 
 
 def _copies(load: tma.TileLoad) -> Any:
-    barrier = _pointer(load.channel.full)
+    barrier = load.channel and _pointer(load.channel.full)
     if load.rank is None:
         return load.to_copy(barrier)
     apart = [load.band(rank, PAIR).to_copy(barrier) for rank in range(PAIR)]
@@ -201,9 +200,9 @@ def _rings(body: Stmt, kind: type[ChannelOp]) -> list[Ring]:
 
 
 def _trade_registers(kernel: Kernel) -> None:
-    """All warps of a group must do so by one instruction, so the roles within one share a branch."""
+    """All warps of a group must do so by one instruction, so the producer and a relay share a branch."""
     items, roles = ir.statements(kernel.body), list[Role]()
-    for _, same in itertools.groupby(kernel.roles, lambda role: role.group.start // WARP_GROUP):
+    for _, same in itertools.groupby(kernel.roles, lambda role: role.name == "consumers"):
         first, *others = same
         place = [Group.match(stmt) for stmt in items].index(first.group)
         body = items[place : place + 1 + len(others)] if others else items[place].body
@@ -223,7 +222,7 @@ def lower_roles(kernel: Kernel, context: Context) -> None:
     _trade_registers(kernel)
     if lowerer.gathers and EXPLICIT_HEADER not in kernel.prelude:
         kernel.prelude = EXPLICIT_HEADER, *kernel.prelude
-    is_early = context.machine.has_dependent_launch and not context.on(PassConfigKey.TL_DISABLE_DEPENDENT_LAUNCH)
+    is_early = context.launches_early
     kernel.is_dependent = kernel.is_dependent or is_early
     allows = device("allow_next_grid") if is_early and not effects.has(Effect.ALLOWS_LAUNCH) else None
     kernel.body = ir.seq(device("await_previous_grid") if kernel.is_dependent else None, allows, kernel.body)

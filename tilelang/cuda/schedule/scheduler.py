@@ -26,7 +26,7 @@ from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.memory.borrowing import borrow_shared_memory
 from tilelang.cuda.memory.budget import Budget, Option
-from tilelang.cuda.memory.shared_memory import require_room
+from tilelang.cuda.memory.shared_memory import require_room, total_bytes
 from tilelang.cuda.schedule.block_order import BlockOrder
 from tilelang.cuda.schedule.handovers import handovers
 from tilelang.cuda.schedule.loads import EngineLoads, stages_to_hide_loads, thread_loads
@@ -48,6 +48,7 @@ from tilelang.transform.liveness import Lifetime, lifetimes
 from tilelang.transform.slicing import with_guards_for_jumps
 
 _MAX_DEPTH = 32
+_DRAWING_BLOCKS = 1
 _LONG_LOOP, _LONE_SLOTS = 32, 4
 _ROOM = 256  # For the barriers and votes that later passes add.
 # Rough gains. They only rank the options when not all of them fit.
@@ -77,9 +78,9 @@ class _Scheduler:
         self.pairing = pair_blocks(self.engine, self.order.obstacle)
         self.rings = {self.ring_for(messages): messages for messages in bundled(self.engine.lives)}
         self.alternating = self.computed_operands(others) if self.rings else []
-        self.may_persist = bool(self.rings) and self.order.may_persist()
-        self.stores = EngineStores(kernel, context)
         self.registers = Occupancy(kernel, context.machine, bool(self.engine.gathers))
+        self.may_persist = bool(self.rings) and self.order.may_persist(self.can_draw())
+        self.stores = EngineStores(kernel, context)
         self.persistent: set[Option] = set()
         self.depths: dict[Option, int] = {}
 
@@ -93,6 +94,12 @@ class _Scheduler:
         return Ring.create(
             self.kernel, buffers, size, PAIR if is_shared else 1, is_touched, len(fetched) < len(buffers)
         )
+
+    def can_draw(self) -> bool:
+        """One warp draws tiles, for one block. Where blocks share a multiprocessor, each hides the other's start."""
+        stages = {buffer: max(1, own[0].stages) for buffer, own in self.engine.lives.items()}
+        size = sum(count * total_bytes(self.kernel, buffer) for buffer, count in stages.items())
+        return not (self.pairing or self.engine.gathers) and self.registers.resident_blocks(size) <= _DRAWING_BLOCKS
 
     def computed_operands(self, lives: dict[Buffer, list[Lifetime]]) -> list[Buffer]:
         """With two slots, writing one need not wait for the other warps' gemms on the last, which saves a barrier.
@@ -134,9 +141,12 @@ class _Scheduler:
         ladders += [[Option(_ALTERNATION_GAIN, {buffer: 2}), Option()] for buffer in self.alternating]
         # The next tile's loads start early, so nothing shares the rings' memory, and a second slot has a use.
         held, single = dict.fromkeys(base.held, ALWAYS), [ring for ring in self.rings if base.slots[ring.full] == 1]
+        ticket = dict.fromkeys(self.order.drawing.ring.slotted if self.order.drawing else (), 1)
         persistent = [
             Option(
-                _PERSISTENCE_GAIN * _SECOND_SLOT_GAIN**count, {x: 2 for r in single[:count] for x in r.slotted}, held
+                _PERSISTENCE_GAIN * _SECOND_SLOT_GAIN**count,
+                ticket | {buffer: 2 for ring in single[:count] for buffer in ring.slotted},
+                held,
             )
             for count in reversed(range(len(single) + 1))
         ]
@@ -146,20 +156,24 @@ class _Scheduler:
     def resident_blocks(self, base: Option, shared_bytes: int) -> int:
         if base.held:
             return self.registers.resident_blocks(shared_bytes)
-        return min(4 if self.engine.is_exposed else 2, self.context.machine.blocks_by_shared_memory(shared_bytes))
+        # Two blocks hide each other's latency, unless they await their own loads or have only a warp or two.
+        threads = self.kernel.threads
+        useful = 4 * WARP_GROUP // threads if threads < WARP_GROUP else 4 if self.engine.is_exposed else 2
+        return min(useful, self.context.machine.blocks_by_shared_memory(shared_bytes))
 
     def spare_slots(self, budget: Budget, chosen: list[Option]) -> Option:
         """More stages than a loop asks for, if nothing else hides its loads and the memory would be idle."""
         base, loops, context = chosen[0], pipelined_loops(self.kernel), self.context
-        if len(loops) != 1 or context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES):
+        is_alone = (ir.static(math.prod(self.kernel.grid)) or math.inf) <= context.machine.multiprocessors
+        if (len(loops) != 1 and not (is_alone and base.held)) or context.on(PassConfigKey.TL_DISABLE_EXTRA_STAGES):
             return Option()
         if base.held:
-            blocks = self.registers.resident_blocks(budget.placed(chosen).shared_bytes)
-            # Only traded registers fix the number of resident blocks. Otherwise ptxas may leave room for more.
-            wanted = stages_to_hide_loads(loops[0], blocks) if any(self.registers.trade(blocks)) else 0
+            blocks = 1 if is_alone else self.registers.resident_blocks(budget.placed(chosen).shared_bytes)
+            # Only the grid or traded registers fix the number of resident blocks. ptxas may leave room for more.
+            is_fixed = is_alone or any(self.registers.trade(blocks))
+            wanted = min(stages_to_hide_loads(loop, blocks) for loop in loops) if is_fixed else 0
         else:
             # A block that has its multiprocessor to itself hides a long loop's loads only by starting them early.
-            is_alone = (ir.static(math.prod(self.kernel.grid)) or math.inf) <= context.machine.multiprocessors
             blocks, wanted = 2, _LONE_SLOTS if is_alone and (ir.static(loops[0].extent) or 0) >= _LONG_LOOP else 0
         buffers = list(base.held) or [life.buffer for life in self.prefetched]
         for depth in range(wanted, 2, -1):

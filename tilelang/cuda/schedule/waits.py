@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,7 +82,11 @@ def keeps_gemms_in_flight(loop: Stmt) -> bool:
 
 def overlaps_gemms(kernel: Kernel, context: Context) -> bool:
     """A program that awaits gemms itself counts their groups, so the compiler must leave none in flight."""
-    return not (kernel.awaits_gemms or context.on(PassConfigKey.TL_DISABLE_GEMM_OVERLAP))
+    # Many short blocks hide one another's gemms, and more of them fit without the registers that overlap takes.
+    is_many = (ir.static(math.prod(kernel.grid)) or math.inf) > context.machine.multiprocessors
+    is_short = not any(holds(loop, ops.Gemm) for loop in walk.find(kernel.body, ir.For, ir.While))
+    is_hidden = is_many and is_short and context.machine.blocks_by_shared_memory(kernel.shared_bytes) > 2
+    return not (kernel.awaits_gemms or is_hidden or context.on(PassConfigKey.TL_DISABLE_GEMM_OVERLAP))
 
 
 @dataclass(eq=False)

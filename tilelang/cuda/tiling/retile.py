@@ -28,7 +28,7 @@ from tilelang.ir.nest import is_parallel, parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
 from tilelang.transform.allocation import round_up
-from tilelang.transform.context import Context, Variant
+from tilelang.transform.context import Context
 from tilelang.transform.tile_axes import Axis, TileAxes, resize, resizing_obstacle, with_indices_inlined
 
 # The estimate is rough, so the program's own choice stays unless another is clearly better.
@@ -46,8 +46,7 @@ _SWITCHES = (
 def retile(func: ir.PrimFunc, context: Context) -> ir.PrimFunc:
     if not context.machine.has_wgmma or any(map(context.on, _SWITCHES)):
         return func
-    # The launcher hands the usual build's arguments, and so its workspaces, on to the other builds.
-    is_usual = context.variant == Variant() and Kernel.match(func.body) is not None
+    is_usual = context.may_add_workspace and Kernel.match(func.body) is not None
     may_split = is_usual and not context.on(PassConfigKey.TL_DISABLE_SPLIT_K)
     workspaces: list[Buffer] = []
 

@@ -1,0 +1,98 @@
+"""Persistent blocks draw their next tile from a counter, where tiles differ in length.
+
+    for tile in drawn(total):          launch:    counter = 0
+        body                    ->     launch:    tile = block
+                                                  while tile < total:
+                                                      body
+                                                      producer:  tile = blocks + counter++; send(tile)
+                                                      others:    tile = receive()
+
+Needs every role. The counter is a workspace, so calls share nothing, whatever their streams or graphs. No result
+depends on which block has which tile.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.cuda.arch import WARP
+from tilelang.cuda.lowering import device
+from tilelang.cuda.schedule.rings import Ring
+from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
+from tilelang.ir.kernel import Kernel, Role
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.layout import SharedLayout
+from tilelang.transform.channels import Acquire, Publish, Release, Reserve
+from tilelang.transform.context import Context
+
+
+@dataclass(frozen=True, eq=False)
+class Drawing:
+    """The note "drawn" of a loop whose iterations the blocks share out."""
+
+    ring: Ring
+    """It carries the next tile's index."""
+    blocks: Expr
+
+    @staticmethod
+    def create(kernel: Kernel) -> Drawing:
+        ticket = kernel.allocate("next_tile", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
+        ring = dataclasses.replace(Ring.create(kernel, (ticket,), 0, 1, True, False), is_stored=True)
+        return Drawing(ring, ir.variable("launched_blocks"))
+
+
+def draw_tiles(func: ir.PrimFunc, context: Context) -> ir.PrimFunc:
+    counter, clearings = ir.new_buffer("tile_counter", (1,), "int32", ir.GLOBAL), []
+
+    def visit(stmt: Stmt) -> Any:
+        kernel = Kernel.match(stmt)
+        if kernel is None or not kernel.is_persistent:
+            return kernel and stmt
+        loop = next((loop for loop in walk.find(kernel.body, ir.For) if "drawn" in ir.notes_of(loop)), None)
+        if loop is None:
+            return stmt
+        # With no more tiles than multiprocessors, the first launch would be all cost.
+        is_counted = ir.as_expr(kernel.facts().simplify(kernel.grid[0] > context.machine.multiprocessors))
+        _lower(kernel, ir.notes_of(loop)["drawn"], counter, is_counted)
+        clearings.append(_clearing(kernel, counter, context).to_stmt())
+        return [ir.when(is_counted, clearings[-1]), kernel.to_stmt()]
+
+    body = walk.rewrite_statements(func.body, visit)
+    return context.add_workspace(counter, body, ir.seq(clearings, context.func.body)) if clearings else func
+
+
+def _clearing(user: Kernel, counter: Buffer, context: Context) -> Kernel:
+    kernel = Kernel("clear_counter_kernel", (ir.variable("block"),), (1,), ir.variable("tid"), 1, span=user.span)
+    kernel.is_dependent = context.launches_early
+    signals = [device("allow_next_grid"), device("await_previous_grid")] * kernel.is_dependent
+    kernel.body = ir.seq(signals, ir.store(counter, [0], 0))
+    return kernel
+
+
+def _lower(kernel: Kernel, drawing: Drawing, counter: Buffer, is_counted: Expr) -> None:
+    ring, (ticket,) = drawing.ring, drawing.ring.buffers
+    cell = kernel.allocate("drawn", (1,), "int32", ir.LOCAL)
+    own, is_first = ir.load(cell, [0]), ir.equals(kernel.thread_var % WARP, 0)
+    kernel.arrive_counts[ring.empty] = (sum(role.group.count for role in kernel.roles[1:]) // WARP,)
+    reserve, publish, acquire, release = (kind(ring, 0).to_stmt() for kind in (Reserve, Publish, Acquire, Release))
+    taken = ir.store(cell, [0], ops.atomic("add", ir.load(counter, [0]), 1))
+    drawn = [ir.when(is_counted, taken), ir.store(cell, [0], own + drawing.blocks), ir.store(ticket, [0], own)]
+    sending = [reserve, ir.when(is_first, drawn), publish]
+    receiving = [acquire, ir.store(cell, [0], ir.load(ticket, [0])), release]
+
+    def in_role(body: Stmt, role: Role | None) -> Stmt:
+        def visit(loop: Stmt) -> Any:
+            if type(loop) is not ir.For or "drawn" not in ir.notes_of(loop):
+                return None
+            tile, passing = loop.loop_var, sending if role == kernel.roles[0] else receiving
+            kernel.ranges[tile] = 0, loop.extent
+            uniform = ir.store(cell, [0], ir.call("warp_uniform", [own], "int32"))
+            steps = ir.seq(ir.Bind(tile, own), loop.body, passing, uniform)
+            return [ir.store(cell, [0], kernel.block_vars[0]), ir.While(own < loop.extent, steps, loop.span)]
+
+        return walk.rewrite_statements(body, visit)
+
+    kernel.rewrite_roles(in_role)
