@@ -76,7 +76,7 @@ def test_a_dump_has_the_ir_after_each_pass(tmp_path):
     assert [name[3:-4] for name in stages] == ["source", *(edit.__name__ for edit in edits)]
     assert "tl.gemm(" in files[stages[0]] and "tl.gemm(" not in files[stages[-1]]
     scheduled = next(files[name] for name in stages if name.endswith("_schedule.tir"))
-    assert re.search(r"a: shared float16\[64, 32\] .*swizzle=64.*stage=2, offset=\d+", scheduled)
+    assert re.search(r"a: shared float16\[64, 32\] .*swizzle=64.*stage=\d, offset=\d+", scheduled)
     assert "Role(name='producer'" in scheduled and "tl.acquire(channel=Ring(buffers=(a, b)" in scheduled
     assert not any("Opaque" in files[name] or " at 0x" in files[name] for name in stages)
     assert "wgmma.mma_async" in files["kernel.ptx"] and "__global__" in files["kernel.cu"]

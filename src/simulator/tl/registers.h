@@ -48,7 +48,10 @@ template <class T, int Count> struct array {
   T* operator+(Index index) { return escaped(true), at(index.value); }
 };
 
-template <class T, class U, int Count> T* view(array<U, Count>& registers) { return (T*)registers.escaped(false); }
+// Writes through a view are not seen. That is harmless only where the pattern is a NaN, which data does not hold.
+template <class T> constexpr bool is_tracked_in_views = false;
+template <Format F> constexpr bool is_tracked_in_views<Narrow<F>> = sizeof(Narrow<F>) == 2;
+template <class T, class U, int Count> T* view(array<U, Count>& registers) { return (T*)registers.escaped(is_tracked_in_views<U>); }
 
 // `x[i] = value` looks like a read of `x[i]`, so the simulator's driver rewrites it as `assigned(x)[i] = value`.
 namespace sim {
