@@ -15,7 +15,6 @@ from tilelang.cuda.layouts.distribute import distribute_loops
 from tilelang.cuda.layouts.hoist_reductions import hoist_reductions
 from tilelang.cuda.layouts.infer_layouts import infer_layouts
 from tilelang.cuda.layouts.stage_fragments import stage_fragments
-from tilelang.cuda.layouts.subtile_exchange import exchange_subtiles
 from tilelang.cuda.lower.byte_transposes import use_byte_transposes
 from tilelang.cuda.lower.collectives import allocate_scratch
 from tilelang.cuda.lower.flatten import flatten_buffers
@@ -99,7 +98,6 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     infer_layouts,
     place_partials,
     stage_fragments,
-    exchange_subtiles,
     hoist_reductions,
     add_first_values_last,
     widen_loads,

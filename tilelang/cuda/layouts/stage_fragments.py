@@ -9,6 +9,7 @@ from typing import Any
 
 from tilelang.cuda.analysis.ownership import fragment_uses, misfits, static_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
+from tilelang.cuda.layouts.subtile_exchange import by_shuffles, share_copies
 from tilelang.cuda.threads.own_shares import verify_own_shares
 from tilelang.errors import UnsupportedError
 from tilelang.ir import dtypes, ops, walk
@@ -25,8 +26,11 @@ _MEMORIES = ir.GLOBAL, ir.SHARED
 
 
 def stage_fragments(kernel: Kernel, context: Context) -> None:
-    kernel.rewrite_in_groups(_Stager(kernel, context).visit)
+    stager = _Stager(kernel, context)
+    kernel.rewrite_in_groups(stager.visit)
     verify_own_shares(kernel)
+    if stager.subtile_copies and not kernel.has_groups:
+        share_copies(kernel, stager.subtile_copies)
 
 
 def copy_loop(src: Buffer, dst: Buffer, layout: FragmentLayout, span: Span) -> Stmt:
@@ -40,6 +44,7 @@ class _Stager:
         self.counters = static_loops(kernel.body)
         self.homes: dict[Buffer, Group] = {}
         self.writers: dict[Buffer, set[Group]] = defaultdict(set)
+        self.subtile_copies: dict[Stmt, tuple[Buffer, Buffer]] = {}
         for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
             effects = direct_effects(stmt)
             self.homes |= dict.fromkeys(effects.touched if is_collective(stmt) else (), group)
@@ -152,12 +157,18 @@ class _Stager:
             return [stmt]
         if (whole := self.over_whole(nest, fragments[0])) is not None:
             return [whole.to_stmt()]
+        sources = [item for item in fragments if nest.notes.get("leads") and item not in effects_of(stmt).writes]
+        for source in () if self.kernel.has_groups else sources:
+            if loops := by_shuffles(self.kernel, nest, source):
+                self.context.decide(stmt.span, f"`{source.name}`: sub-tiles by shuffles")
+                return [*loops[:-1], *self.loop(loops[-1])]
         copies, before, after = self.shared_copies(fragments, stmt.span), [], []
         for fragment, copy in copies.items():
             layout = self.kernel.layouts[fragment]
             is_overwritten = fragment.same_as(nest.whole_target) and fragment not in effects_of(nest.body).reads
             before += [] if is_overwritten else [copy_loop(fragment, copy, layout, stmt.span)]
             after += [copy_loop(copy, fragment, layout, stmt.span)] if fragment in effects_of(stmt).writes else []
+            self.subtile_copies |= {before[-1]: (fragment, copy)} if fragment in set(sources) else {}
         # Writing to shared memory can forbid replicas from running, which may unsettle the other fragments.
         return [*before, *self.loop(walk.replace_buffers(stmt, copies)), *after]
 
