@@ -21,6 +21,8 @@ INDEX_TYPES = ("int32", "int64")
 ASSUME = "tl.assume"
 """Scope whose value is a condition that holds in its body."""
 _UNANALYSED = (ir.TensorLoad, ir.Call)
+_COMPARISONS = (ir.LT, ir.LE, ir.GT, ir.GE, ir.EQ, ir.NE)
+_FLIPPED = {ir.GT: ir.LT, ir.GE: ir.LE}
 _SHIFTS = (ir.LShift, ir.RShift)
 _LONG_SHIFT = 16  # A shorter one to the left scales an index, which is trusted to fit.
 
@@ -114,15 +116,51 @@ class Facts:
             yield
 
     def simplify(self, expr: Expr) -> Expr:
+        """The analyser moves terms across comparisons. That is undone where it adds to a limit such as INT_MAX."""
+        result = self._simplified(expr)
+        if isinstance(result, int) or not self._overflowing_sides(result):
+            return result
+        kept: dict[Expr, Expr] = {}
+
+        def keep(test: Expr) -> Expr | None:
+            if type(test) not in _COMPARISONS or ir.dtype_of(test.a) not in INDEX_TYPES:
+                return None
+            sides = [ir.cast(self.simplify(side), ir.dtype_of(side)) for side in (test.a, test.b)]
+            moved = self._overflowing_sides(ir.as_expr(self._simplified(test)))
+            if all(any(ir.same(new, old) for old in sides) for new in moved):
+                return test
+            flipped = _FLIPPED.get(type(test))
+            kept[var := ir.variable("kept", "bool")] = flipped(*sides[::-1]) if flipped else type(test)(*sides)
+            return var
+
+        hidden = walk.rewrite_expression(expr, keep)
+        return _plain(walk.substitute(ir.as_expr(self._simplified(hidden)), kept)) if kept else result
+
+    def _simplified(self, expr: Expr) -> Expr:
         if isinstance(expr, int) or type(expr) in (ir.IntImm, ir.Var):
             return _plain(expr)
         hidden, unknowns = self._hide_unknowns(expr)
         return _plain(walk.substitute(self._analyzer.simplify(hidden), unknowns))
 
+    def _overflowing_sides(self, expr: Expr) -> list[Expr]:
+        """The compared sums that may leave their type, because one term may be as large as the type allows."""
+        tests = (node for node in walk.subexpressions(expr) if type(node) in _COMPARISONS)
+        sums = (side for test in tests for side in (test.a, test.b) if type(side) in (ir.Add, ir.Sub))
+        return [side for side in sums if ir.dtype_of(side) in INDEX_TYPES and self._may_pass_limit(side)]
+
+    def _may_pass_limit(self, total: Expr) -> bool:
+        most = 2 ** (dtypes.bits(ir.dtype_of(total)) - 1) - 1
+        terms = (term for _, term in summands(total) if type(term) in (ir.Var, *_UNANALYSED))
+        # No size comes near the end of int64, where the analyser's bounds stop.
+        if not any(high >= most and (most < 2**31 or low <= -most) for low, high in map(self.bounds, terms)):
+            return False
+        low, high = self.bounds(total)
+        return most >= 2**31 or high > most or low < -most - 1
+
     def proves(self, condition: Expr) -> bool:
         if isinstance(condition, bool):
             return condition
-        return ir.static(self.simplify(ir.as_expr(condition))) == 1
+        return ir.static(self._simplified(ir.as_expr(condition))) == 1
 
     def bounds(self, expr: Expr) -> tuple[int, int]:
         if isinstance(expr, int):

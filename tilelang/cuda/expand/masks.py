@@ -69,7 +69,9 @@ def split_where_unmasked(loop: Stmt, facts: Facts) -> Stmt:
         for (start, end), body in zip(pairwise([0, *bounds, loop.extent]), (loop.body, clean, loop.body), strict=True):
             if not facts.proves(ir.as_expr(end <= start)):
                 count = ir.cast(facts.simplify(end - start), ir.dtype_of(var))
-                part = walk.rebuild(loop, [count], [walk.substitute(body, {var: var + start})])
+                part = walk.rebuild(
+                    loop, [count], [walk.substitute(body, {var: var + ir.cast(start, ir.dtype_of(var))})]
+                )
                 parts.append(walk.with_fresh_variables(part))
         return ir.seq(parts)
     return loop
@@ -82,8 +84,13 @@ def _range_of(test: Expr, loop: Stmt, facts: Facts) -> tuple[Expr, Expr] | None:
     for term in conjuncts(test):
         if type(term) not in (ir.LT, ir.LE) or not is_index(term):
             return None
+        (least_a, most_a), (least_b, most_b) = facts.bounds(term.a), facts.bounds(term.b)
+        gap = max(most_b - least_a, most_a - least_b)
+        if gap >= 2**62:
+            return None
+        a, b = (ir.cast(side, "int64") if gap >= 2**30 else side for side in (term.a, term.b))
         # It holds where `offset + slope * iteration` is positive.
-        form = facts.affine(term.b - term.a + int(type(term) is ir.LE), [loop.loop_var])
+        form = facts.affine(b - a + int(type(term) is ir.LE), [loop.loop_var])
         if form is None or form[1][0] == 0 or walk.variables(term) & walk.defined_variables(loop.body):
             return None
         offset, (slope,) = form
