@@ -23,14 +23,22 @@ def ragged_product(uneven, dtype="float16", triggers=False):
         with T.Kernel(rows) as x:
             a, b = T.alloc_shared((64, 128), dtype), T.alloc_shared((128, 128), dtype)
             acc = T.alloc_fragment((64, 128), T.int32 if dtype == "int8" else T.float32)
+            steps = Steps[x]
             T.clear(acc)
-            for k in T.Pipelined(Steps[x] if uneven == "trips" else 4, num_stages=5 if dtype == "int8" else 3):
+            for k in T.Pipelined(
+                steps if uneven == "peeled" else Steps[x] if uneven == "trips" else 4,
+                num_stages=5 if dtype == "int8" else 3,
+            ):
                 if uneven == "break" and k == Steps[x]:
                     break
                 if uneven != "if" or k < Steps[x]:
                     T.copy(A[x, 0, k * 128], a)
                     T.copy(B[x, k * 128, 0], b)
                     T.gemm(a, b, acc)
+            if uneven == "peeled":  # A gemm outside the loop, which adds nothing.
+                zeros = T.alloc_shared((64, 64), dtype)
+                T.clear(zeros)
+                T.gemm(zeros, zeros, T.alloc_fragment((64, 64), T.float32), clear_accum=True)
             T.copy(acc, C[x, 0, 0])
             if triggers:
                 T.pdl_trigger()
@@ -47,7 +55,13 @@ def problem(on, rows, dtype="float16"):
 
 @pytest.mark.parametrize(
     ("uneven", "dtype", "triggers"),
-    [("trips", "float16", False), ("if", "float16", True), ("break", "float16", False), ("trips", "int8", False)],
+    [
+        ("trips", "float16", False),
+        ("if", "float16", True),
+        ("break", "float16", False),
+        ("trips", "int8", False),
+        ("peeled", "float16", False),
+    ],
 )
 def test_each_tile_is_drawn_once(on, uneven, dtype, triggers):
     kernel = on.compile(ragged_product(uneven, dtype, triggers), [-1])

@@ -170,7 +170,8 @@ class BlockOrder:
                 # A block learns only afterwards that a tile was its last.
                 triggers = dict.fromkeys(walk.calls(body, "allow_next_grid"), ir.seq())
                 body = one_tile(tile, walk.rewrite_statements(body, triggers.get), role)
-                body = ir.seq(ir.loop(tile, total, body, keep_rolled=True, drawn=drawing), [*triggers][:1])
+                body = ir.seq(drawing.over_tiles(tile, total, body), [*triggers][:1])
+                kernel.ranges[tile] = 0, total
             elif is_persistent:
                 body = walk.rewrite_statements(body, partial(_in_last_wave, tile + workers >= total))
                 inner = [ir.Bind(tile, wave * workers + worker), one_tile(tile, body, role)]

@@ -145,7 +145,12 @@ class _Chain:
         if not set(users) <= set(self.step):
             return False
         first, gemm = users[0], ops.tile_op(users[:2][-1])
-        if type(first) is ir.IfThenElse and isinstance(gemm, ops.Gemm) and gemm.c.is_whole:
+        if (
+            type(first) is ir.IfThenElse
+            and isinstance(gemm, ops.Gemm)
+            and gemm.c.is_whole
+            and gemm.c.buffer.same_as(fragment)
+        ):
             # A mask fills it in some steps, and the gemm clears it in the others.
             first = first.then_case if ir.same(ir.negate(first.condition), gemm.clear) else first
         own = [access for access in effects_of(first).accesses if access.buffer.same_as(fragment)]

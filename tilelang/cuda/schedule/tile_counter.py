@@ -36,12 +36,19 @@ class Drawing:
     ring: Ring
     """It carries the next tile's index."""
     blocks: Expr
+    cell: Buffer
+    """It holds the tile, so that no pass takes a block's next tile to be this one's neighbour."""
 
     @staticmethod
     def create(kernel: Kernel) -> Drawing:
         ticket = kernel.allocate("next_tile", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
         ring = dataclasses.replace(Ring.create(kernel, (ticket,), 0, 1, True, False), is_stored=True)
-        return Drawing(ring, ir.variable("launched_blocks"))
+        return Drawing(ring, ir.variable("launched_blocks"), kernel.allocate("drawn", (1,), "int32", ir.LOCAL))
+
+    def over_tiles(self, tile: Expr, total: Expr, body: Stmt) -> Stmt:
+        turn = ir.variable("turn")
+        steps = [ir.store(self.cell, [0], turn), ir.Bind(tile, ir.load(self.cell, [0])), body]
+        return ir.loop(turn, total, steps, keep_rolled=True, drawn=self)
 
 
 def draw_tiles(func: ir.PrimFunc, context: Context) -> ir.PrimFunc:
@@ -73,8 +80,7 @@ def _clearing(user: Kernel, counter: Buffer, context: Context) -> Kernel:
 
 
 def _lower(kernel: Kernel, drawing: Drawing, counter: Buffer, is_counted: Expr) -> None:
-    ring, (ticket,) = drawing.ring, drawing.ring.buffers
-    cell = kernel.allocate("drawn", (1,), "int32", ir.LOCAL)
+    ring, (ticket,), cell = drawing.ring, drawing.ring.buffers, drawing.cell
     own, is_first = ir.load(cell, [0]), ir.equals(kernel.thread_var % WARP, 0)
     kernel.arrive_counts[ring.empty] = (sum(role.group.count for role in kernel.roles[1:]) // WARP,)
     reserve, publish, acquire, release = (kind(ring, 0).to_stmt() for kind in (Reserve, Publish, Acquire, Release))
@@ -87,10 +93,9 @@ def _lower(kernel: Kernel, drawing: Drawing, counter: Buffer, is_counted: Expr) 
         def visit(loop: Stmt) -> Any:
             if type(loop) is not ir.For or "drawn" not in ir.notes_of(loop):
                 return None
-            tile, passing = loop.loop_var, sending if role == kernel.roles[0] else receiving
-            kernel.ranges[tile] = 0, loop.extent
+            work = (stmt for stmt in ir.statements(loop.body) if loop.loop_var not in walk.variables(stmt))
             uniform = ir.store(cell, [0], ir.call("warp_uniform", [own], "int32"))
-            steps = ir.seq(ir.Bind(tile, own), loop.body, passing, uniform)
+            steps = ir.seq(work, sending if role == kernel.roles[0] else receiving, uniform)
             return [ir.store(cell, [0], kernel.block_vars[0]), ir.While(own < loop.extent, steps, loop.span)]
 
         return walk.rewrite_statements(body, visit)
