@@ -182,12 +182,14 @@ class EngineLoads:
         """
         window, grid = load.window, zip(self.kernel.block_vars, self.kernel.grid, strict=True)
         bounds = list(zip(window.starts, window.extents, strict=True))
-        is_private = all(
-            ir.static(count) == 1 or any(ir.same(start, var * extent) for start, extent in bounds)
-            for var, count in grid
-        )
+
+        def steps_past(var: ir.Expr) -> bool:
+            forms = ((self.facts.affine(start, [var]), extent) for start, extent in bounds)
+            return any(form is not None and form[1][0] >= extent for form, extent in forms)
+
+        is_private = all(ir.static(count) == 1 or steps_past(var) for var, count in grid)
         size = ir.static(math.prod(ir.shape_of(window.buffer)) * dtypes.size(window.dtype)) or 0
-        if load.eviction_policy or not is_private or size <= _STREAMED_BYTES:
+        if load.eviction_policy or not is_private or size < _STREAMED_BYTES:
             return load
         return load.replace(eviction_policy="evict_first")
 
