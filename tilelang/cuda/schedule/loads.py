@@ -185,7 +185,7 @@ class EngineLoads:
 
         def steps_past(var: ir.Expr) -> bool:
             forms = ((self.facts.affine(start, [var]), extent) for start, extent in bounds)
-            return any(form is not None and form[1][0] >= extent for form, extent in forms)
+            return any(form and form[1][0] >= (ir.static(extent) or math.inf) for form, extent in forms)
 
         is_private = all(ir.static(count) == 1 or steps_past(var) for var, count in grid)
         size = ir.static(math.prod(ir.shape_of(window.buffer)) * dtypes.size(window.dtype)) or 0
