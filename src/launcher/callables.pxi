@@ -2,6 +2,8 @@
 #
 # torch.compile traces only Python, so each subclass also has a `__call__` there that does the same.
 
+from cpython.object cimport PyTypeObject
+
 cdef extern from *:
     """
     static void take_calls_of(PyObject* kind, PyObject* base) {
@@ -9,8 +11,21 @@ cdef extern from *:
     }
     """
     void take_calls_of(object, object)
+    bint is_subtype "PyType_IsSubtype" (PyTypeObject*, PyTypeObject*)
 
 cdef dict compiler_state = vars(torch.compiler)
+cdef object TorchParameter = torch.nn.Parameter
+
+
+cdef inline bint may_be_traced(tuple values) except -1:
+    """Torch 2.11 sets no flag while it traces a backward. Its tensors are of subclasses then."""
+    if compiler_state.get("_is_compiling_flag"):
+        return True
+    for value in values:
+        kind = type(value)
+        if kind is not Tensor and kind is not TorchParameter and is_subtype(<PyTypeObject*>kind, <PyTypeObject*>Tensor):
+            return True
+    return False
 
 
 def call_natively(type kind, type base):
@@ -23,7 +38,7 @@ cdef class NativeKernel:
     cdef public object _launcher
 
     def __call__(self, *args):
-        if type(self._launcher) is not Launcher or compiler_state.get("_is_compiling_flag"):
+        if type(self._launcher) is not Launcher or may_be_traced(args):
             return type(self).__call__(self, *args)
         return (<Launcher>self._launcher).call(args)
 
@@ -32,7 +47,7 @@ cdef class NativeFunction:
     cdef public Calls _calls
 
     def __call__(self, /, *args, **kwargs):
-        if self._calls is None or compiler_state.get("_is_compiling_flag"):
+        if self._calls is None or may_be_traced((*args, *kwargs.values()) if kwargs else args):
             return type(self).__call__(self, *args, **kwargs)
         return self._calls.call(args, kwargs, self)
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from tilelang import cache
 from tilelang.jit.program import Program
@@ -18,6 +17,7 @@ from tilelang.profiler import Profiler, TensorSupplyType
 from tilelang.runtime._launcher import Launcher, NativeKernel, call_natively
 from tilelang.runtime.gpu import device_in_use, runs_on
 from tilelang.runtime.signature import KernelParam, Signature
+from tilelang.runtime.untraced import is_traced
 
 _alive: weakref.WeakSet[CallableKernel] = weakref.WeakSet()
 _traced: dict[str, CallableKernel] = {}
@@ -64,7 +64,7 @@ class CallableKernel(NativeKernel):
                 launcher.load(device)
 
     def __call__(self, *args: Any) -> Any:
-        if is_compiling():
+        if is_traced():
             from tilelang.jit.tracing import call_kernel
 
             return call_kernel(self.identity, args)

@@ -10,9 +10,10 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tilelang.runtime._launcher import Calls, Guards, NativeFunction, Route, call_natively
+from tilelang.runtime.untraced import is_traced
 
 functions: weakref.WeakValueDictionary[str, RoutedFunction] = weakref.WeakValueDictionary()
 """By the names that graphs of `torch.compile` give them. A number there could become a symbol."""
@@ -52,7 +53,7 @@ class RoutedFunction(NativeFunction):
         return str([place for place, guards in enumerate(self.traced) if not guards.hold()])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() and (self.is_eager or is_dynamo_compiling()):
+        if is_traced() and (self.is_eager or is_dynamo_compiling()):
             from tilelang.jit.tracing import call_function
 
             return call_function(self._name, self.is_eager, self.state, args, kwargs)

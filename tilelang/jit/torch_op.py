@@ -13,7 +13,7 @@ from tilelang.errors import ArgumentError, UnsupportedError
 from tilelang.jit.graph_caches import key_graphs_by_kernel
 from tilelang.runtime.autograd import forbid_gradient
 from tilelang.runtime.signature import KernelParam
-from tilelang.runtime.untraced import untraced
+from tilelang.runtime.untraced import is_traced, untraced
 
 if TYPE_CHECKING:
     from tilelang.jit.callable import CallableKernel
@@ -104,7 +104,7 @@ def _mutating_operator(name: str, kernel: CallableKernel, names: Sequence[str], 
     """Autograd ignores what a custom operator does to its arguments. It sees through one that is composed of others."""
 
     def run(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_traced():
             on_trace()
         result = call_as_operator(kernel, args)
         return tuple(result) if isinstance(result, list) else result

@@ -9,11 +9,16 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch._guards import tracing
+from torch._guards import TracingContext, tracing
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+def is_traced() -> bool:
+    """Whether any stage of `torch.compile` is running. In torch 2.11, `is_compiling` holds only under Dynamo."""
+    return torch.compiler.is_compiling() or TracingContext.try_get() is not None
 
 
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
