@@ -16,7 +16,9 @@ import statistics
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ from workers import Failure, run_isolated
 
 ALL_FAMILIES = (*FAMILIES, "idioms", "fla", "sglang", "tileops")
 ORIGINAL_NUMERICS = {"tl.enable_tf32": True, "tl.enable_fp8_fast_accum": True}
-TURNS, FLUSH_BYTES, SAMPLES = 9, 256 << 20, 256
+TURNS, FLUSH_BYTES, SAMPLES = 15, 256 << 20, 256
 BETWEEN_COMPILERS = Case(list, None, Tolerance(0, 2**-5))
 
 
@@ -45,15 +47,23 @@ def prepare(original: str | None) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The original logs each compile.
 
 
+@contextmanager
+def on_gpu(lock: str, mode: int) -> Iterator[None]:
+    """Processes compile side by side, but while one times, no other makes inputs or references."""
+    with open(lock) as file:
+        fcntl.flock(file, mode)
+        yield
+        torch.cuda.synchronize()
+
+
 def kernel_times(case: Case, lock: str) -> dict[str, float]:
     """Median microseconds of each compiled kernel in a run, in launch order. L2 is flushed before each run."""
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, open(lock) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # Processes compile side by side, but take turns to time.
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    with profile, on_gpu(lock, fcntl.LOCK_EX):
         for _ in range(TURNS):
             flush.zero_()
             case.run()
-        torch.cuda.synchronize()
     times = defaultdict(list)
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         if re.fullmatch(r"\w+_kernel(_\d+)?", event.name()):
@@ -75,21 +85,26 @@ def measure(name: str, lock: str) -> dict[str, Any]:
     load_cases([name.partition(".")[0]])
     torch.cuda.empty_cache()
     torch.manual_seed(0)
-    case = CASES["large"][name]()
+    with on_gpu(lock, fcntl.LOCK_SH):
+        case = CASES["large"][name]()
     got = case.run()
-    problem = "; ".join(differences(case, got, case.reference())) if case.reference else ""
-    sample = [] if case.reference else samples_of(got)
+    with on_gpu(lock, fcntl.LOCK_SH):
+        problem = "; ".join(differences(case, got, case.reference())) if case.reference else ""
+        sample = [] if case.reference else samples_of(got)
     del got
     torch.cuda.empty_cache()
     return {"problem": problem, "sample": sample, "kernels": kernel_times(case, lock)}
 
 
 def by_priority(names: list[str]) -> list[str]:
-    """The first case of each operator, with the families taking turns, and then the second."""
+    """The first case of each operator, with the families taking turns, and then the second.
+
+    Those of `flash-qla` go before all, as the original takes minutes to compile some.
+    """
     variants, turns, keys = Counter(), Counter(), {}
     for name in names:
         operator, family = name.partition("(")[0], name.partition(".")[0]
-        keys[name] = variants[operator], turns[family, variants[operator]]
+        keys[name] = family != "qla", variants[operator], turns[family, variants[operator]]
         turns[family, variants[operator]] += 1
         variants[operator] += 1
     return sorted(names, key=keys.__getitem__)
@@ -137,7 +152,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=ALL_FAMILIES, default=ALL_FAMILIES)
     parser.add_argument("--only", default="", help="a pattern of case names")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--timeout", type=float, default=240, help="seconds for a case")
+    parser.add_argument("--timeout", type=float, default=480, help="seconds for a case")
     parser.add_argument("--time-limit", type=float, help="seconds after which the unfinished cases are left out")
     parser.add_argument("--results", type=Path, help="a JSON file to write")
     options = parser.parse_args()
