@@ -155,19 +155,19 @@ template <Format F> TL_DEVICE void convert_pair(Narrow<F>* to, const float* from
   *(typename Unsigned<2 * sizeof(*to)>::type*)to = narrow_pair<F>(from[0], from[1]);
 }
 template <class To, class From> TL_DEVICE To truncate(From value) {
-  if constexpr (is_same<From, float>) {
-    if constexpr (is_same<To, int>) return __float2int_rz(value);
-    else if constexpr (is_same<To, uint32_t>) return __float2uint_rz(value);
-    else return value != value ? 0 : is_same<To, int64_t> ? To(__float2ll_rz(value)) : To(__float2ull_rz(value));
+  if constexpr (is_same<From, float>()) {
+    if constexpr (is_same<To, int>()) return __float2int_rz(value);
+    else if constexpr (is_same<To, uint32_t>()) return __float2uint_rz(value);
+    else return value != value ? 0 : is_same<To, int64_t>() ? To(__float2ll_rz(value)) : To(__float2ull_rz(value));
   } else if (value != value) return 0;
-  else if constexpr (is_same<To, int>) return __double2int_rz(value);
-  else if constexpr (is_same<To, uint32_t>) return __double2uint_rz(value);
-  else return is_same<To, int64_t> ? To(__double2ll_rz(value)) : To(__double2ull_rz(value));
+  else if constexpr (is_same<To, int>()) return __double2int_rz(value);
+  else if constexpr (is_same<To, uint32_t>()) return __double2uint_rz(value);
+  else return is_same<To, int64_t>() ? To(__double2ll_rz(value)) : To(__double2ull_rz(value));
 }
 TL_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
 #define TL_ROUNDED(name, single, twice)                                       \
   template <Rounding R, class T, class... More> TL_DEVICE T rounded_##name(T x, More... more) {   \
-    if constexpr (is_same<T, float>) TL_BY_ROUNDING(single)                   \
+    if constexpr (is_same<T, float>()) TL_BY_ROUNDING(single)                   \
     else TL_BY_ROUNDING(twice)                                                \
   }
 #define TL_BY_ROUNDING(function) \
@@ -242,18 +242,18 @@ template <class T, class Combine> TL_DEVICE T atomic_by_swapping(T* to, T value,
   }
 }
 template <Atomic Kind, class T, class Combine> TL_DEVICE T atomic(T* to, T value, Combine combine) {
-  constexpr bool is_word = is_same<T, int> || is_same<T, uint32_t>;
+  constexpr bool is_word = is_same<T, int>() || is_same<T, uint32_t>();
   if constexpr (Kind == Atomic::max && is_word) return atomicMax(to, value);
   else if constexpr (Kind == Atomic::min && is_word) return atomicMin(to, value);
   else if constexpr (Kind == Atomic::bit_or && is_word) return atomicOr(to, value);
   else if constexpr (Kind != Atomic::add) return atomic_by_swapping(to, value, combine);
-  else if constexpr (is_word || is_same<T, float> || is_same<T, double>) return atomicAdd(to, value);
+  else if constexpr (is_word || is_same<T, float>() || is_same<T, double>()) return atomicAdd(to, value);
   else if constexpr (sizeof(T) == 8) return atomicAdd((unsigned long long*)to, (unsigned long long)value);
-  else if constexpr (is_same<T, half>) {
+  else if constexpr (is_same<T, half>()) {
     asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
     return value;
 #if __CUDA_ARCH__ >= 900
-  } else if constexpr (is_same<T, bfloat16>) {
+  } else if constexpr (is_same<T, bfloat16>()) {
     asm volatile("atom.add.noftz.bf16 %0, [%1], %0;" : "+h"(value.bits) : "l"(to) : "memory");
     return value;
 #endif

@@ -143,7 +143,7 @@ template <class T> TL_DEVICE void keep_value(T* value) {
 template <int Count, class T> TL_DEVICE void pin_registers(T* registers) {
 #pragma unroll
   for (int i = 0; i < Count * sizeof(T) / 4; ++i) {
-    if constexpr (is_same<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
+    if constexpr (is_same<T, float>()) asm volatile("" : "+f"(registers[i])::"memory");
     else asm volatile("" : "+r"(((uint32_t*)registers)[i])::"memory");
   }
 }

@@ -9,14 +9,14 @@
 namespace tl {
 
 template <class T> struct Traits {
-  static constexpr bool is_float = false, is_narrow = false;
+  enum : bool { is_float = false, is_narrow = false };
 };
 template <> struct Traits<float> {
-  static constexpr bool is_float = true, is_narrow = false;
+  enum : bool { is_float = true, is_narrow = false };
 };
 template <> struct Traits<double> : Traits<float> {};
 template <Format F> struct Traits<Narrow<F>> {
-  static constexpr bool is_float = true, is_narrow = true;
+  enum : bool { is_float = true, is_narrow = true };
 };
 
 template <class To, class From> TL_DEVICE To reinterpret(From value) {
@@ -35,10 +35,10 @@ template <class T> TL_DEVICE T from_bits(uint64_t bits) {
 
 // Floats round to nearest even. Toward integers they truncate, saturate at 32 or 64 bits, then wrap.
 template <class To, class From> TL_DEVICE To cast(From value) {
-  if constexpr (is_same<To, From>) return value;
+  if constexpr (is_same<To, From>()) return value;
   else if constexpr (Traits<From>::is_narrow) return cast<To>(widen(value));
-  else if constexpr (Traits<To>::is_narrow) return narrow<To::format>(float(value));
-  else if constexpr (!Traits<From>::is_float || Traits<To>::is_float || is_same<To, bool>) return To(value);
+  else if constexpr (Traits<To>::is_narrow) return narrow<To::format()>(float(value));
+  else if constexpr (!Traits<From>::is_float || Traits<To>::is_float || is_same<To, bool>()) return To(value);
   else if constexpr (sizeof(To) < 4) return To(truncate<int>(value));
   else return truncate<To>(value);
 }
@@ -57,7 +57,7 @@ TL_NARROW_COMPARISON(==) TL_NARROW_COMPARISON(!=)
 
 #define TL_FLOAT_FUNCTION(name, c_name)                                                    \
   template <class T, class... More> TL_DEVICE T name(T x, More... more) {                  \
-    if constexpr (is_same<T, double>) return TL_LIBM(c_name)(x, more...);                  \
+    if constexpr (is_same<T, double>()) return TL_LIBM(c_name)(x, more...);                  \
     else return cast<T>(TL_LIBM(c_name##f)(cast<float>(x), cast<float>(more)...));         \
   }
 #define TL_MATH(name) TL_FLOAT_FUNCTION(name, name)
@@ -69,7 +69,7 @@ TL_MATH(floor) TL_MATH(ceil) TL_MATH(trunc) TL_FLOAT_FUNCTION(nearbyint, rint)
 TL_FLOAT_FUNCTION(float_abs, fabs) TL_FLOAT_FUNCTION(float_max, fmax) TL_FLOAT_FUNCTION(float_min, fmin)
 
 template <class T> TL_DEVICE T rsqrt(T x) {
-  if constexpr (is_same<T, double>) return 1.0 / sqrt(x);
+  if constexpr (is_same<T, double>()) return 1.0 / sqrt(x);
   else return cast<T>(reciprocal_root(cast<float>(x)));
 }
 template <class T> TL_DEVICE T sigmoid(T x) {
@@ -103,7 +103,7 @@ template <class T> TL_DEVICE bool isnan(T x) { return x != x; }
 template <class T> TL_DEVICE bool isinf(T x) { return abs(cast<double>(x)) > 1.7976931348623157e308; }
 template <class T> TL_DEVICE bool isfinite(T x) { return !isnan(x) && !isinf(x); }
 template <class T> TL_DEVICE T nanmax(T a, T b) {
-  if constexpr (is_same<T, float>) return max_keeping_nan(a, b);
+  if constexpr (is_same<T, float>()) return max_keeping_nan(a, b);
   else return isnan(a) || a > b ? a : b;
 }
 template <class T> TL_DEVICE T nanmin(T a, T b) { return isnan(a) || a < b ? a : b; }

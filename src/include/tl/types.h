@@ -12,8 +12,10 @@ typedef unsigned long uint64_t;
 
 namespace tl {
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
+// Constants are functions or enumerators. NVRTC would keep a device variable for each, which every launch must bind.
+template <class A, class B> struct Same { enum : bool { value = false }; };
+template <class A> struct Same<A, A> { enum : bool { value = true }; };
+template <class A, class B> constexpr bool is_same() { return Same<A, B>::value; }
 
 template <int Bytes> struct Unsigned;
 template <> struct Unsigned<1> { using type = uint8_t; };
@@ -25,7 +27,7 @@ enum class Format { f16, bf16, e4m3, e5m2, e2m1, e8m0 };
 
 // A float of fewer than 32 bits.
 template <Format F> struct Narrow {
-  static constexpr Format format = F;
+  static constexpr Format format() { return F; }
   typename Unsigned<F == Format::f16 || F == Format::bf16 ? 2 : 1>::type bits;
   static constexpr Narrow from_nibble(uint8_t nibble) { return {nibble}; }
 };

@@ -186,7 +186,7 @@ template <Atomic Kind, class T, class Combine> TL_UNWATCHED T atomic(Pointer<T> 
   if (to.address.at < to.address.low || to.address.at + sizeof(T) > to.address.high) sim::load(&old, to, sizeof(T));
   old = *(const T*)to.address.at;
   const T combined = combine(old, value);
-  sim::store(to, &combined, sizeof(T), Kind == Atomic::other && is_same<T, uint8_t> ? sim::Write::nibble : sim::Write::atomic);
+  sim::store(to, &combined, sizeof(T), Kind == Atomic::other && is_same<T, uint8_t>() ? sim::Write::nibble : sim::Write::atomic);
   return old;
 }
 
@@ -203,9 +203,9 @@ void check_monoid(Function function, T identity, T element, const char* fields, 
 // Matrices
 
 template <class T> constexpr sim::Element element_of =
-    is_same<T, half> ? sim::Element::f16 : is_same<T, bfloat16> ? sim::Element::bf16
-    : is_same<T, float8_e4m3> ? sim::Element::e4m3 : is_same<T, float8_e5m2> ? sim::Element::e5m2
-    : is_same<T, float> ? sim::Element::tf32 : is_same<T, int8_t> ? sim::Element::s8 : sim::Element::u8;
+    is_same<T, half>() ? sim::Element::f16 : is_same<T, bfloat16>() ? sim::Element::bf16
+    : is_same<T, float8_e4m3>() ? sim::Element::e4m3 : is_same<T, float8_e5m2>() ? sim::Element::e5m2
+    : is_same<T, float>() ? sim::Element::tf32 : is_same<T, int8_t>() ? sim::Element::s8 : sim::Element::u8;
 
 template <int Count, bool Transposed> void load_matrices(void* to, sim::Address row) { sim::load_matrices(to, row, Count, Transposed); }
 using sim::store_matrices;
@@ -283,7 +283,7 @@ template <class T> struct Argument {
 template <class T> struct Argument<Pointer<T>> {
   static Pointer<T> from(void* slot) {
     char* const* const words = (char**)slot;
-    if (is_same<T, typename Mutable<T>::type>) expect_writes(words[1], words[2]);
+    if (is_same<T, typename Mutable<T>::type>()) expect_writes(words[1], words[2]);
     return {{words[0], words[1], words[2], nullptr}};
   }
 };

@@ -18,7 +18,7 @@ struct Index {
 };
 
 // Whether real data is never the pattern of garbage. A narrow integer may well be.
-template <class T> constexpr bool shows_garbage = sizeof(T) >= 4 || is_same<T, half> || is_same<T, bfloat16>;
+template <class T> constexpr bool shows_garbage = sizeof(T) >= 4 || is_same<T, half>() || is_same<T, bfloat16>();
 
 namespace sim {
 TL_INLINE bool is_watched(const void* element) {

@@ -6,7 +6,9 @@ import math
 import pytest
 import torch
 
+import tilelang
 import tilelang.language as T
+from tilelang.cuda.codegen import nvrtc
 from tilelang.errors import ArgumentError, UnsupportedError
 
 
@@ -216,3 +218,14 @@ def test_a_derived_size_must_fit_its_type(on):
     assert kernel(x.expand(2**31 - 1)).item() == 2**31 - 1
     with pytest.raises(ArgumentError, match="overflows its type"):
         kernel(x.expand(2**31 + 1))
+
+
+def test_the_headers_add_no_device_variables():
+    @T.prim_func
+    def main(X: T.Tensor((64,), "bfloat16"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                T.atomic_add(Y[i], T.cast(T.exp(T.max(X[i], 0)), "int32"))
+
+    source = tilelang.lower(main, "cuda -arch=sm_90a").kernel_source
+    assert b".nv.global" not in nvrtc.compile_source(source, "sm_90a", []).cubin
