@@ -171,6 +171,30 @@ def test_a_group_cannot_update_what_another_has_written(on):
         on.compile(main)
 
 
+@pytest.mark.parametrize("is_read_by_all", [False, True])
+def test_the_block_updates_the_groups_copies_but_has_none_to_read(on, is_read_by_all):
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), "int32"), Y: T.Tensor((2, 1), "int32")):
+        with T.Kernel(1, threads=256):
+            row, total = T.alloc_fragment((128,), "int32"), T.alloc_fragment((1,), "int32")
+            T.fill(total, 1000)
+            total[0] += 5
+            if is_read_by_all:
+                X[0, 0] = total[0]
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.copy(X[group, :], row)
+                    T.reduce_sum(row, total, dim=0, clear=False)
+                    T.copy(total, Y[group, :])
+
+    if is_read_by_all:
+        with pytest.raises(LanguageError, match="written by other threads"):
+            on.compile(main)
+    else:
+        x = on.randint(1, 9, 2, 128)
+        assert torch.equal(on.compile(main, -1)(x), 1005 + x.sum(1, keepdim=True).int())
+
+
 def test_a_group_uses_by_elements_what_another_uses_as_a_tile(on):
     @T.prim_func
     def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):

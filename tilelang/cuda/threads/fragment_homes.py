@@ -72,28 +72,30 @@ def assign_homes(kernel: Kernel) -> None:
             break
         kernel.rewrite_in_groups(narrow)
     if several := {fragment: _in_order(groups) for fragment, groups in homes.items() if len(groups) > 1}:
-        _require_first_values(kernel, several)
         apart = {storage for storage, groups in writers.items() if groups - {kernel.all_threads}}
         separator = _Separator(kernel, several, pooled, apart)
         kernel.body = separator.renamed(kernel.body, kernel.all_threads, kernel.all_threads)
+        copies = {names[fragment]: home in several[fragment] for (fragment, home), names in separator.copies.items()}
+        _require_own_values(kernel, copies)
 
 
-def _require_first_values(kernel: Kernel, homes: Mapping[Buffer, list[Group]]) -> None:
-    """Refuse a group that does nothing but update its copy of a fragment that another group began."""
-    begun: dict[Buffer, set[Group]] = defaultdict(set)
-    updates: dict[tuple[Buffer, Group], Stmt] = {}
-    for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
-        effects = direct_effects(stmt)
-        for fragment in kernel.storages(effects.writes) & homes.keys():
-            first = next(access for access in effects.accesses if kernel.storage(access.buffer) in {fragment})
-            if first.is_write or _may_skip_reads(stmt):
-                begun[fragment].add(group if is_collective(stmt) or group in homes[fragment] else kernel.all_threads)
-            else:
-                updates.setdefault((fragment, group), stmt)
-    for (fragment, group), stmt in updates.items():
-        home = next((home for home in homes[fragment] if home.contains(group)), group)
-        if begun[fragment] and not any(other.meets(home) for other in begun[fragment]):
-            raise _foreign(fragment, stmt)
+def _require_own_values(kernel: Kernel, copies: Mapping[Buffer, bool]) -> None:
+    """Refuse a group that reads its copy of a fragment before writing it, or that only ever updates it.
+
+    `copies` says which are a home's. The block's further one also gets the updates that are meant for those.
+    """
+    stmts, begun, written = kernel.outer_statements(), set[Buffer](), set[Buffer]()
+    for stmt in stmts:
+        first = {kernel.storage(access.buffer): access for access in reversed(direct_effects(stmt).accesses)}
+        targets = kernel.storages(direct_effects(stmt).writes) & copies.keys()
+        begun |= {copy for copy in targets if first[copy].is_write or _may_skip_reads(stmt)}
+    for stmt in stmts:
+        reads, writes = kernel.storages(direct_effects(stmt).reads), kernel.storages(direct_effects(stmt).writes)
+        written |= writes & begun
+        for copy in reads & copies.keys() - written:
+            if copies[copy] or copy not in writes:
+                message = f"`{copy.name}` was written by other threads, whose registers these cannot read"
+                raise LanguageError(message, ir.location_of(stmt), _HINT)
 
 
 def _may_skip_reads(stmt: Stmt) -> bool:
@@ -101,11 +103,6 @@ def _may_skip_reads(stmt: Stmt) -> bool:
     if op is not None:
         return isinstance(op, ops.Gemm) and ir.static(op.clear) is None
     return any(map(ir.is_choice, walk.expressions(stmt))) or bool(walk.find(stmt, ir.IfThenElse))
-
-
-def _foreign(fragment: Buffer, stmt: Stmt) -> LanguageError:
-    message = f"`{fragment.name}` was written by other threads, whose registers these cannot read"
-    return LanguageError(message, ir.location_of(stmt), _HINT)
 
 
 def _fragments(effects: Effects, kernel: Kernel) -> set[Buffer]:
@@ -130,7 +127,6 @@ class _Separator:
         self.kernel, self.homes, self.apart = kernel, homes, apart
         self.copies: dict[tuple[Buffer, Group], dict[Buffer, Buffer]] = {}
         """What stands for a fragment and for its views in a group."""
-        self.written: set[tuple[Buffer, Group]] = set()
         self.views = dict(kernel.views)
         reducers = enumerate(kernel.reducers)
         self.unpooled = {number: reducer for number, reducer in reducers if reducer in homes and number not in pooled}
@@ -139,7 +135,7 @@ class _Separator:
     def renamed(self, stmt: Stmt, group: Group, around: Group) -> Stmt:
         """`group` runs the statement, and `around` the nearest tile operations."""
         if not is_collective(stmt) and walk.children(stmt):
-            names, inner = self.names(own_effects(stmt), group, stmt), Group.match(stmt)
+            names, inner = self.names(own_effects(stmt), group), Group.match(stmt)
             head = walk.map_own_expressions(stmt, lambda expr: walk.replace_buffers(expr, names))
             around = inner if inner is not None and holds_collective(stmt) else around
             return walk.map_children(head, lambda child: self.renamed(child, inner or group, around))
@@ -148,7 +144,7 @@ class _Separator:
         others = [] if group in homes else [home for home in homes if not home.contains(group)]
         groups = [group, *filter(around.contains, others)]
         stmt = renumbered(stmt, self.numbers(group)) if self.unpooled else stmt
-        return ir.seq(walk.replace_buffers(stmt, self.names(effects_of(stmt), each, stmt)) for each in groups)
+        return ir.seq(walk.replace_buffers(stmt, self.names(effects_of(stmt), each)) for each in groups)
 
     def home(self, fragment: Buffer, group: Group) -> Group:
         """Threads of no one home read any copy if all are alike, and otherwise share a further one."""
@@ -156,16 +152,9 @@ class _Separator:
         alike = [] if fragment in self.apart else [home for home in homes if group.meets(home)] + homes
         return next((home for home in homes if home.contains(group)), [*alike, self.kernel.all_threads][0])
 
-    def names(self, effects: Effects, group: Group, stmt: Stmt) -> dict[Buffer, Buffer]:
-        names: dict[Buffer, Buffer] = {}
-        for fragment in _fragments(effects, self.kernel) & self.homes.keys():
-            home = self.home(fragment, group)
-            if fragment in self.kernel.storages(effects.writes):
-                self.written.add((fragment, home))
-            if (fragment, home) not in self.written:
-                raise _foreign(fragment, stmt)
-            names |= self.copy(fragment, home)
-        return names
+    def names(self, effects: Effects, group: Group) -> dict[Buffer, Buffer]:
+        shared = _fragments(effects, self.kernel) & self.homes.keys()
+        return {old: new for item in shared for old, new in self.copy(item, self.home(item, group)).items()}
 
     def numbers(self, group: Group) -> dict[int, int]:
         own = {number: self.copy(item, self.home(item, group))[item] for number, item in self.unpooled.items()}
