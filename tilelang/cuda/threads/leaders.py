@@ -18,7 +18,7 @@ from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.explicit import BulkCopy
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nodes import Expr, Stmt
 
 
@@ -66,22 +66,17 @@ class Leaders:
 
     def rewrite(self, replace: Callable[[Stmt, Group], Stmt | None]) -> None:
         """Put what `replace` gives in the place of each statement, and fill the cells that its searches read."""
-        replacements: dict[Stmt, Stmt | None] = {}
+        stmts = statements_by_group(self.kernel.body, self.kernel.all_threads)
+        replacements = {stmt: replace(stmt, group) for stmt, group in stmts}
         saves: dict[Stmt, list[Stmt]] = defaultdict(list)
-
-        def choose(stmt: Stmt, group: Group) -> None:
-            replacements[stmt] = new = replace(stmt, group)
-            for child in walk.children(stmt) if new is None else ():
-                choose(child, Group.match(stmt) or group)
+        for symbol, cell in self._cells.items():
+            stmt, value = self.uniformity.snapshots[symbol]
+            saves[stmt].append(ir.store(cell.source, [0], value, stmt.span))
 
         def rebuilt(stmt: Stmt) -> Any:
-            new, saved = replacements[stmt] or walk.map_children(stmt, rebuilt), saves[stmt]
+            new, saved = replacements.get(stmt) or walk.map_children(stmt, rebuilt), saves[stmt]
             if saved and type(new) is ir.While:
                 return walk.rebuild(new, bodies=[saved, new.body])
             return ir.seq(saved, new) if saved else new
 
-        choose(self.kernel.body, self.kernel.all_threads)
-        for symbol, cell in self._cells.items():
-            stmt, value = self.uniformity.snapshots[symbol]
-            saves[stmt].append(ir.store(cell.source, [0], value, stmt.span))
         self.kernel.body = rebuilt(self.kernel.body)
