@@ -7,8 +7,12 @@ namespace {
 void open_if_complete(Barrier& barrier, int alive) {
   if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : alive)) return;
   for (Thread* thread : barrier.waiting) join(thread->clock, barrier.clock);
+  bool any = false;
+  for (bool* vote : barrier.votes) any |= *vote;
+  for (bool* vote : barrier.votes) *vote = any;
   wake(barrier.waiting);
   barrier.arrived = 0;
+  barrier.votes.clear();
   barrier.clock.clear();
 }
 
@@ -46,7 +50,7 @@ void finish_if_complete(Warp& warp, int lane) {
 
 }  // namespace
 
-void barrier(int id, int threads, bool waits) {
+void barrier(int id, int threads, bool waits, bool* any) {
   if (id < 0 || id > 15 || threads % 32) fail("Barrier %d for %d threads: ids go up to 15, and counts are whole warps", id, threads);
   Block& block = *self().block;
   Barrier& barrier = block.barriers[id];
@@ -55,6 +59,7 @@ void barrier(int id, int threads, bool waits) {
   if (barrier.arrived && !threads && !barrier.expected && barrier.line != now->line)
     fail("Divergent barrier: thread %d waits @%d@\nbut thread %d waits @%d@", barrier.waiting[0]->index, barrier.line, self().index, now->line);
   barrier.expected = threads, barrier.line = now->line;
+  if (any) barrier.votes.push_back(any);
   arrive(barrier, block.alive, waits, "a barrier");
 }
 

@@ -167,6 +167,7 @@ struct Warp {
 
 struct Barrier {
   std::vector<Thread*> waiting;
+  std::vector<bool*> votes;
   int arrived = 0, expected = 0, line = 0;
   Clock clock;
 };

@@ -130,6 +130,45 @@ def test_staging_and_scratch_borrow_from_a_full_shared_memory(on):
     assert "borrow" in kernel.explain()
 
 
+@pytest.mark.parametrize("first, count", [(0, 128), (64, 64), (32, 8)])
+def test_a_full_shared_memory_leaves_room_for_reducers_and_votes(on, first, count):
+    """The reducer's sums outlive uses of the table, and threads with different trip counts iterate in step."""
+    words = 232448 // 4 - 128
+
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Sums: T.Tensor((200,), "int32"), Table: T.Tensor((words,), "int32")):
+        with T.Kernel(1, threads=128):
+            table, row = T.alloc_shared((words,), "int32"), T.alloc_shared((128,), "int32")
+            sums, own = T.alloc_reducer((200,), "int32", "sum"), T.get_thread_binding() - first
+            T.pdl_sync()
+            T.copy(Table, table)
+            T.copy(X, row)
+            T.fill(sums, 0)
+            for _ in T.serial(2):
+                if own >= 0 and own < count:
+                    for _step in T.serial(own % 3):
+                        neighbour = row[(own + 1) % count]
+                        row[own] = neighbour + 1
+                for i in T.Parallel(128):
+                    sums[row[i] % 200] += i
+                for i in T.Parallel(words):
+                    table[i] += 1
+            T.finalize_reducer(sums)
+            T.copy(sums, Sums)
+            T.copy(table, Table)
+
+    x, table = on.randint(0, 999, 128), on.randint(0, 999, words)
+    row, want, raised = x.tolist(), [0] * 200, table + 2
+    for _ in range(2):
+        for step in range(2):
+            row[:count] = [row[(own + 1) % count] + 1 if step < own % 3 else row[own] for own in range(count)]
+        for i, value in enumerate(row):
+            want[value % 200] += i
+    kernel = on.compile(main, 1)
+    assert kernel(x, table).tolist() == want and torch.equal(table, raised)
+    assert "borrow" in kernel.explain()
+
+
 def test_the_programs_own_buffers_are_too_large_together():
     def build():
         @T.prim_func

@@ -66,7 +66,8 @@ def may_act_unseen(stmt: Stmt) -> bool:
     """Whether `stmt` itself could signal or await some of the other threads, or leave an access in flight."""
     effects = own_effects(stmt)
     is_plain_barrier = effects.kinds == Effect.BLOCK_BARRIER | SYNCHRONISES
-    return effects.has(OPAQUE & ~(Effect.TRAPS | Effect.WARP_BARRIER)) and not is_plain_barrier
+    harmless = Effect.TRAPS | Effect.WARP_BARRIER | Effect.AWAITS_LAUNCH | Effect.ALLOWS_LAUNCH
+    return effects.has(OPAQUE & ~harmless) and not is_plain_barrier
 
 
 def expression_effects(*roots: Expr) -> Effects:

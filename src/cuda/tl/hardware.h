@@ -197,6 +197,15 @@ TL_DEVICE void sync_threads() { __syncthreads(); }
 TL_DEVICE void sync_warp(uint32_t mask = ~0u) { __syncwarp(mask); }
 TL_DEVICE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 TL_DEVICE void named_barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// These also leave in `any` whether it held in one of the threads.
+TL_DEVICE void sync_threads(bool* any) { *any = __syncthreads_or(*any); }
+TL_DEVICE void sync_warp(uint32_t mask, bool* any) { __syncwarp(mask), *any = __any_sync(mask, *any); }
+TL_DEVICE void named_barrier_sync(int id, int threads, bool* any) {
+  uint32_t vote = *any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(vote) : "r"(id), "r"(threads) : "memory");
+  *any = vote;
+}
 TL_DEVICE void fence_device() { __threadfence(); }
 TL_DEVICE void fence_release() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 TL_DEVICE void fence_acquire() {

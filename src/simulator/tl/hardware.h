@@ -160,6 +160,9 @@ inline void sync_threads(TL_LINE) { sim::now->line = line, sim::barrier(0, 0, tr
 inline void sync_warp(uint32_t mask = ~0u, TL_LINE) { sim::now->line = line, sim::sync_warp(mask); }
 inline void named_barrier_sync(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, false); }
+inline void sync_threads(bool* any, TL_LINE) { sim::now->line = line, sim::barrier(0, 0, true, any); }
+inline void sync_warp(uint32_t mask, bool* any, TL_LINE) { sync_warp(mask, line), *any = sim::ballot(*any, mask); }
+inline void named_barrier_sync(int id, int threads, bool* any, TL_LINE) { sim::now->line = line, sim::barrier(id, threads, true, any); }
 using sim::fence_device;
 inline void fence_release() { fence_device(); }
 inline void fence_acquire() { fence_device(); }

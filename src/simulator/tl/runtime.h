@@ -72,7 +72,7 @@ void copy_async(Address to, Address from, int bytes, bool exists);
 void commit_copies();
 void await_copies(int pending);
 
-void barrier(int id, int threads, bool waits);  // With 0 threads, all that are alive.
+void barrier(int id, int threads, bool waits, bool* any = nullptr);  // With 0 threads, all that are alive.
 int cluster_rank();
 void cluster_arrive(bool publishes);
 void cluster_wait();

@@ -111,13 +111,15 @@ class _Lowerer:
         return walk.map_children(stmt, lambda child: self.block(child, group))
 
     def barrier(self, group: Group, stmt: Stmt) -> Stmt:
+        vote = walk.operands(stmt.value)
         if group == self.kernel.all_threads or not can_synchronise(group):
-            return device("sync_threads", span=stmt.span)
+            return device("sync_threads", *vote, span=stmt.span)
         if group.count <= WARP:
-            return device("sync_warp", ir.const((2**group.count - 1) << group.start % WARP, "uint32"), span=stmt.span)
+            lanes = ir.const((2**group.count - 1) << group.start % WARP, "uint32")
+            return device("sync_warp", lanes, *vote, span=stmt.span)
         if group not in self.barrier_ids:
             if not self.free_ids:
                 hint = "Use fewer thread groups or named barriers."
                 raise ResourceError("The block's 16 barriers are used up", ir.location_of(stmt), hint)
             self.barrier_ids[group] = self.free_ids.pop()
-        return device("named_barrier_sync", self.barrier_ids[group], group.count, span=stmt.span)
+        return device("named_barrier_sync", self.barrier_ids[group], group.count, *vote, span=stmt.span)

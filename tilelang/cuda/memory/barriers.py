@@ -22,7 +22,6 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.divergence import is_member
 from tilelang.cuda.analysis.hazards import SIGNALS, WAITS, Hazards, Touch, is_async_copy, widened
 from tilelang.cuda.memory.lock_step import LockStep, group_barrier, has_barrier
-from tilelang.cuda.memory.shared_memory import require_room
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
@@ -39,7 +38,6 @@ _FENCE = "fence_proxy_async"
 def insert_barriers(kernel: Kernel, context: Context) -> None:
     placer = _Placer(kernel, not context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC))
     kernel.body = placer.block(kernel.body, [], kernel.all_threads).stmt
-    require_room(kernel, context)
 
 
 def has_own_signals(kernel: Kernel) -> bool:

@@ -24,7 +24,6 @@ from tilelang.transform.context import Context
 
 _NOT_WORTH_SHARING = 4096  # Bytes in all. Each overlay costs a barrier.
 _SMALL_BUFFER = 1024
-_SPARE_BYTES = 32  # For the word in which the threads of a divergent loop vote.
 _LOST_BLOCK = 0.8  # The gain of a choice that costs a resident block.
 
 
@@ -72,7 +71,7 @@ class Budget:
         """`placed`, with small buffers on bytes of their own if that costs no resident block."""
         tight, loose = self.placed(options), self.placed(options, apart=_SMALL_BUFFER)
         blocks = self.context.machine.blocks_by_shared_memory
-        return loose if blocks(loose.shared_bytes + _SPARE_BYTES) >= max(1, blocks(tight.shared_bytes)) else tight
+        return loose if blocks(loose.shared_bytes) >= max(1, blocks(tight.shared_bytes)) else tight
 
     def alignment(self, kernel: Kernel, buffer: Buffer) -> int:
         is_free = self.is_tight and buffer in kernel.layouts and buffer not in kernel.pinned
@@ -88,22 +87,20 @@ class Budget:
 
         For each base, the extras that give the least for their bytes are lowered one step at a time.
         """
-        best, best_gain = None, 0.0
+        best, best_gain, room = None, 0.0, self.context.machine.shared_bytes
         for base in bases:
             ladders = [list(options) for options in extras(base)]
             if base.gain * math.prod(ladder[0].gain for ladder in ladders) <= best_gain:
                 continue
             least = self.placed([base]).shared_bytes
-            room = self.context.machine.shared_bytes - (_SPARE_BYTES if base.slots else 0)
             while least <= room:
                 chosen = [base, *(ladder[0] for ladder in ladders)]
                 used = self.placed(chosen).shared_bytes
                 keeps_blocks = resident_blocks(base, used) >= resident_blocks(base, least)
                 gain = math.prod(option.gain for option in chosen) * (1 if keeps_blocks else _LOST_BLOCK)
-                fits = used == least or used <= self.context.machine.shared_bytes - _SPARE_BYTES
-                if fits and gain > best_gain:
+                if used <= room and gain > best_gain:
                     best, best_gain = chosen, gain
-                if fits and keeps_blocks:
+                if used <= room and keeps_blocks:
                     break
                 lowerable = (ladder for ladder in ladders if len(ladder) > 1)
                 min(lowerable, key=lambda ladder: self.loss_per_byte(chosen, ladder[0], ladder[1], used)).pop(0)

@@ -16,17 +16,15 @@ from itertools import groupby
 from typing import Any
 
 from tilelang.cuda.analysis.uniformity import Uniformity
-from tilelang.cuda.memory.shared_memory import free_offset
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
-from tilelang.layout import SharedLayout
 
 BARRIER = "group_barrier"
-"""A barrier for the threads of the innermost group around it."""
+"""A barrier for the threads of the innermost group around it. Given a pointer to a flag, it ORs their flags."""
 _EVERYONE = "tl.everyone"
 """Scope that is run also by the threads that skip the branches around it."""
 
@@ -107,11 +105,11 @@ class LockStep:
     def loop(self, stepping: Stepping, body: Stmt) -> Stmt:
         """A loop that all threads repeat until a vote finds that none has more to do."""
         loop, span = stepping.loop, stepping.loop.span
-        running, votes = ir.load(stepping.running, [0]), self.vote_buffer()
+        running, any_running = ir.load(stepping.running, [0]), self.kernel.allocate("any", (1,), "bool", ir.LOCAL)
         vote = [
-            *(group_barrier(span), ir.store(votes, [0], 0, span)),
-            *(group_barrier(span), ir.when(running, ir.store(votes, [0], 1, span), span=span)),
-            *(group_barrier(span), ir.when(ir.equals(ir.load(votes, [0]), 0), ir.Break(span), span=span)),
+            ir.store(any_running, [0], running, span),
+            ir.invoke(BARRIER, ir.address(ir.load(any_running, [0]), "rw", 1), span=span),
+            ir.when(ir.Not(ir.load(any_running, [0])), ir.Break(span), span=span),
         ]
         pieces = self.cut(self.without_bindings(body), running, None, span)
         repeated = ir.seq(ir.scoped(_EVERYONE, 0, vote, span=span), pieces)
@@ -123,13 +121,6 @@ class LockStep:
             if most is None
             else ir.loop(loop.loop_var, most, repeated, span=span),
         )
-
-    def vote_buffer(self) -> Buffer:
-        """A word that the plan of shared memory has left free, between its buffers or after them."""
-        kernel, offset = self.kernel, free_offset(self.kernel, 16, 16, self.kernel.offsets)
-        box = kernel.allocate("votes", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
-        kernel.offsets[box], kernel.shared_bytes = offset, max(kernel.shared_bytes, offset + 16)
-        return box
 
     def cut(self, body: Stmt, guard: Expr, members: Group | None, span: Span) -> list[Stmt]:
         """`body` with its barriers left to all threads, and the rest to those of `members` in which `guard` holds."""

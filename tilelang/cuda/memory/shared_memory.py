@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from functools import cache
 
 from tilelang.cuda.analysis.uniformity import Uniformity
@@ -16,7 +16,7 @@ from tilelang.ir.limits import declared_at
 from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.layout.shared import CHUNK_BYTES
-from tilelang.transform.allocation import ALWAYS, Interval, first_fit, round_up
+from tilelang.transform.allocation import ALWAYS, Interval, round_up
 from tilelang.transform.context import Context
 from tilelang.transform.dependences import Dependences
 from tilelang.transform.liveness import Concurrency, live_ranges
@@ -45,12 +45,6 @@ def stage_bytes(kernel: Kernel, buffer: Buffer) -> int:
 
 def total_bytes(kernel: Kernel, buffer: Buffer) -> int:
     return stage_bytes(kernel, buffer) * kernel.stages.get(buffer, 1)
-
-
-def free_offset(kernel: Kernel, size: int, alignment: int, busy: Iterable[Buffer]) -> int:
-    """The lowest address at which `size` bytes overlap none of the busy buffers."""
-    starts = {buffer: kernel.offsets[buffer] for buffer in busy if buffer in kernel.offsets}
-    return first_fit(size, alignment, ((at, at + total_bytes(kernel, buffer)) for buffer, at in starts.items()))
 
 
 def dependences_of(kernel: Kernel) -> Dependences:

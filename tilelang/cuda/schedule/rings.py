@@ -26,7 +26,6 @@ from tilelang.transform.channels import Acquire, Channel, ChannelOp, Publish, Re
 from tilelang.transform.context import Context
 
 PAIR = 2  # Clusters of 4 leave multiprocessors of an H100 idle.
-_SPARE_BYTES = 32  # For the word in which the threads of a divergent loop vote.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +84,7 @@ class Ring(Channel):
 
 def has_room_for_barriers(kernel: Kernel, context: Context, slots: int) -> bool:
     """Whether those of this many more slots cost no resident block."""
-    needed = round_up(kernel.shared_bytes, 8) + 2 * 8 * slots + _SPARE_BYTES
+    needed = round_up(kernel.shared_bytes, 8) + 2 * 8 * slots
     return bool(context.machine.blocks_by_shared_memory(needed) >= (kernel.min_blocks or 1))
 
 

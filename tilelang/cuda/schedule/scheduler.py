@@ -50,7 +50,7 @@ from tilelang.transform.slicing import with_guards_for_jumps
 _MAX_DEPTH = 32
 _DRAWING_BLOCKS = 1
 _LONG_LOOP, _LONE_SLOTS = 32, 4
-_ROOM = 256  # For the barriers and votes that later passes add.
+_ROOM = 256  # For the barriers that later passes add.
 # Rough gains. They only rank the options when not all of them fit.
 _DEPTH_GAINS = (0.45, 0.6, 0.8, 0.94, 0.99)
 _PERSISTENCE_GAIN, _SECOND_SLOT_GAIN, _ALTERNATION_GAIN = 1.05, 1.01, 1.02
