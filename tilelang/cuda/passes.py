@@ -25,7 +25,6 @@ from tilelang.cuda.lower.load_forms import reform_loads
 from tilelang.cuda.lower.lower_ops import lower_ops
 from tilelang.cuda.lower.matrix_stores import use_matrix_stores
 from tilelang.cuda.lower.prologue import open_and_close
-from tilelang.cuda.lower.relays import relay_transposes
 from tilelang.cuda.lower.unswitch import unswitch_loops
 from tilelang.cuda.lower.vectorize import vectorize
 from tilelang.cuda.lower.wide_copies import widen_loads
@@ -106,7 +105,6 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     # Decide when each operation runs.
     plan_explicit_work,
     schedule,
-    relay_transposes,
     use_byte_transposes,
     take_turns,
     overlap_gemms,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
+from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Buffer, Expr
 
@@ -44,6 +46,10 @@ class Region:
         return ir.dtype_of(self.buffer)
 
     @property
+    def bytes(self) -> Expr:
+        return math.prod(self.extents) * dtypes.bits(self.dtype) // 8
+
+    @property
     def is_whole(self) -> bool:
         at_origin = all(ir.static(start) == 0 for start in self.starts)
         return at_origin and not self.steps and ir.same(self.extents, ir.shape_of(self.buffer))
@@ -64,6 +70,12 @@ class Region:
         for dim, offset in zip(self.axes if axes is None else axes, offsets, strict=True):
             indices[dim] = indices[dim] + offset * (self.steps[dim] if self.steps else 1)
         return indices
+
+    def part(self, offsets: Sequence[Expr], shape: Sequence[Expr], axes: Sequence[int] | None = None) -> Region:
+        """The region of this shape at `offsets` along `axes`. It keeps its extents along the other dims."""
+        sizes = dict(zip(self.axes if axes is None else axes, shape, strict=True))
+        extents = tuple(sizes.get(dim, extent) for dim, extent in enumerate(self.extents))
+        return Region(self.buffer, tuple(self.indices(offsets, axes)), extents, self.steps)
 
     def load(self, offsets: Sequence[Expr], axes: Sequence[int] | None = None) -> Expr:
         return ir.load(self.buffer, self.indices(offsets, axes))

@@ -37,6 +37,10 @@ class Channel:
     def __str__(self) -> str:
         return "+".join(buffer.name for buffer in self.buffers)
 
+    def signals(self, order: int = 0, span: ir.Span = None) -> list[Stmt]:
+        """`Reserve`, `Publish`, `Acquire` and `Release`."""
+        return [kind(self, order, span=span).to_stmt() for kind in (Reserve, Publish, Acquire, Release)]
+
 
 @dataclass(frozen=True, eq=False)
 class ChannelOp(ops.TileOp):
@@ -95,13 +99,14 @@ def bundled(lives: Mapping[Buffer, Sequence[Lifetime]]) -> list[list[Message]]:
 def connect(body: Stmt, channels: Mapping[Channel, Sequence[Message]]) -> Stmt:
     """`body` with the four operations around each message. A jump past a message's users releases it first."""
     order = {stmt: place for place, stmt in enumerate(walk.substatements(body))}
-    before: dict[Stmt, list[ChannelOp]] = defaultdict(list)
-    after: dict[Stmt, list[ChannelOp]] = defaultdict(list)
+    before: dict[Stmt, list[Stmt]] = defaultdict(list)
+    after: dict[Stmt, list[Stmt]] = defaultdict(list)
+    owed: dict[Stmt, list[Stmt]] = {}
     for channel, messages in channels.items():
         for message in messages:
             fills = sorted((fill for life in message for fill in life.fills), key=order.__getitem__)
-            kinds = Reserve, Publish, Acquire, Release
-            reserve, publish, acquire, release = (kind(channel, order[fills[-1]], span=fills[0].span) for kind in kinds)
+            reserve, publish, acquire, release = channel.signals(order[fills[-1]], fills[0].span)
+            owed[publish] = [acquire, release]
             before[fills[0]].append(reserve)
             after[fills[-1]].append(publish)
             users = message[0].users
@@ -110,23 +115,11 @@ def connect(body: Stmt, channels: Mapping[Channel, Sequence[Message]]) -> Stmt:
 
     def block(body: Stmt) -> Stmt:
         result: list[Stmt] = []
-        owed: dict[Channel, list[ChannelOp]] = {}
-
-        def add(found: Iterable[ChannelOp]) -> None:
-            for op in found:
-                result.append(op.to_stmt())
-                if isinstance(op, Publish):
-                    owed[op.channel] = [kind(op.channel, op.order, span=op.span) for kind in (Acquire, Release)]
-                elif not isinstance(op, Reserve):
-                    owed[op.channel].pop(0)
-
-        for stmt in ir.statements(body):
-            add(before.get(stmt, ()))
+        due: list[Stmt] = []
+        for stmt in (part for item in ir.statements(body) for part in (*before[item], item, *after[item])):
+            due = [signal for signal in due if signal is not stmt] + owed.get(stmt, [])
             inner = stmt if is_parallel(stmt) else walk.map_children(stmt, block)
-            if any(owed.values()) and walk.leaves_early(stmt):
-                inner = walk.ending_with(inner, [op.to_stmt() for due in owed.values() for op in due], True)[0]
-            result.append(inner)
-            add(after.get(stmt, ()))
+            result.append(walk.ending_with(inner, due, True)[0] if due and walk.leaves_early(stmt) else inner)
         return ir.seq(result)
 
     return block(body)

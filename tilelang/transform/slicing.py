@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
@@ -13,8 +12,6 @@ from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
-
-_LOOPS = (ir.For, ir.While)
 
 
 class Slicer:
@@ -37,19 +34,6 @@ class Slicer:
         while state != (state := (len(self._unknown), len(self._scalars), len(self._unknown_loops))):
             self._reachable.clear()
             self._visit(root, True, None)
-        self._enclosing: dict[Stmt, list[Stmt]] = defaultdict(list)
-        self._provided: dict[Stmt, set[Expr]] = {}
-        self._index(root, [])
-
-    def _index(self, stmt: Stmt, enclosing: list[Stmt]) -> set[Expr]:
-        """Note the statements around this one, and the variables and scalars that it sets."""
-        self._enclosing[stmt] += enclosing
-        provided = {stmt.var} if type(stmt) is ir.Bind else set()
-        provided |= {stmt.buffer} & self._scalars if type(stmt) is ir.BufferStore else set()
-        for child in walk.children(stmt):
-            provided |= self._index(child, [*enclosing, stmt])
-        self._provided[stmt] = provided
-        return provided
 
     def can_run(self, stmt: Stmt, given: Set[Buffer] = frozenset()) -> bool:
         """Whether a slice could run it, if the slice had the contents of the `given` buffers too."""
@@ -85,7 +69,7 @@ class Slicer:
             and not is_parallel(stmt)
             and self.can_compute_at(stmt, *walk.own_expressions(stmt))
         )
-        if kind in _LOOPS:
+        if ir.is_loop(stmt):
             known, loop = known and stmt not in self._unknown_loops and not self._ends_lookahead(stmt), stmt
         if not known:
             self._scalars -= own_effects(stmt).writes
@@ -105,26 +89,30 @@ class Slicer:
 
     def slice(self, wanted: Mapping[Stmt, Any]) -> Stmt:
         """The code that leads to the wanted statements, each replaced by its value."""
-        needed: set[Expr] = set()
-        leading = {outer for stmt in wanted for outer in self._enclosing[stmt]}
+        needed: set[Expr | Stmt] = set()
 
-        def keep(stmt: Stmt, in_loop: bool) -> Stmt | None:
-            is_jump = in_loop and walk.leaves_early(stmt, False)
-            if not (stmt in wanted or stmt in leading or is_jump or not needed.isdisjoint(self._provided[stmt])):
-                return None
+        def keep(stmt: Stmt, loop: Stmt | None) -> Stmt | None:
             if stmt in wanted:
                 kept = ir.seq(wanted[stmt])
                 needed.update(walk.variables(kept), effects_of(kept).reads)
                 return kept
-            needed.update(walk.variables(*walk.own_expressions(stmt)), own_effects(stmt).reads)
-            in_loop = in_loop or type(stmt) in _LOOPS
-            bodies = [keep(child, in_loop) for child in reversed(walk.children(stmt))][::-1]
+            loops = [stmt] if ir.is_loop(stmt) else []
+            bodies = [keep(child, stmt if loops else loop) for child in reversed(walk.children(stmt))][::-1]
+            if self._provided(stmt, loop) not in needed and all(body is None for body in bodies):
+                return None
+            needed.update(loops, walk.variables(*walk.own_expressions(stmt)), own_effects(stmt).reads)
             return walk.rebuild(stmt, bodies=bodies) if bodies else stmt
 
         while True:
-            before, result = len(needed), keep(self._root, False)
+            before, result = len(needed), keep(self._root, None)
             if len(needed) == before:
                 return ir.seq(result)
+
+    def _provided(self, stmt: Stmt, loop: Stmt | None) -> Any:
+        """The variable or the scalar that it sets, or the loop that it cuts short."""
+        if type(stmt) is ir.BufferStore and stmt.buffer in self._scalars:
+            return stmt.buffer
+        return stmt.var if type(stmt) is ir.Bind else loop if type(stmt) in (ir.Break, ir.Continue) else None
 
 
 def with_guards_for_jumps(body: Stmt, is_uniform: Callable[[Expr], bool]) -> Stmt:
@@ -140,7 +128,7 @@ def with_guards_for_jumps(body: Stmt, is_uniform: Callable[[Expr], bool]) -> Stm
         return items
 
     def in_loops(stmt: Stmt) -> Stmt | None:
-        if type(stmt) not in _LOOPS or is_parallel(stmt):
+        if not ir.is_loop(stmt) or is_parallel(stmt):
             return stmt if is_parallel(stmt) else None
         is_pipelined = type(stmt) is ir.For and bool(ir.notes_of(stmt).get("num_stages"))
         return walk.rebuild(stmt, bodies=[guarded(stmt.body, lambda last: is_pipelined and type(last) is ir.Continue)])

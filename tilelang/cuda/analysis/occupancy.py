@@ -82,11 +82,14 @@ class Occupancy(RegisterFile):
         possible = [blocks for blocks in range(2, limit + 1) if self.at_entry(blocks) >= self.widest]
         return max((blocks for blocks in possible if asked or self.most(blocks) >= self.needed), default=1)
 
-    def trade(self, blocks: int) -> tuple[int, int]:
-        """The registers of the producer and of the consumers, or zeros if all keep what they start with."""
+    def trade(self, blocks: int, slack: int = OVERHEAD_REGISTERS) -> tuple[int, int]:
+        """The registers of the producer and of the consumers, or zeros if all keep what they start with.
+
+        The producer keeps as many as leave the consumers `slack` beyond their need.
+        """
         is_short = self.at_entry(blocks) < min(self.needed, _MAX_REGISTERS)
         if not (is_short and self.can_trade) or self.kernel.keeps_registers:
             return 0, 0
-        wanted = min(self.needed + OVERHEAD_REGISTERS, self.most(blocks))
+        wanted = min(self.needed + slack, self.most(blocks))
         producer = next(count for count in self.choices if self.after_trade(blocks, count) >= wanted)
         return producer, self.after_trade(blocks, producer)

@@ -109,9 +109,7 @@ class BulkStore(ops.TileOp):
         return unrolled(panel // 4, pair_of_words if size == 4 and panel > 8 else pair, span)
 
     def send(self, at: Lowering, chunk: Expr) -> Stmt:
-        panel, extents = ir.shape_of(self.staging)[-1], [1] * len(self.dst.extents)
-        extents[self.dst.axes[0]], extents[-1] = TILE_ROWS, panel
-        corner = self.dst.indices(piece_origin(at, self.src, self.warps, panel, chunk))
+        panel = ir.shape_of(self.staging)[-1]
         strip = Region(self.staging, (at.warp, 0, 0), (1, TILE_ROWS, panel))
-        window = Region(self.dst.buffer, tuple(corner), tuple(extents))
+        window = self.dst.part(piece_origin(at, self.src, self.warps, panel, chunk), strip.shape)
         return ir.seq(EngineCopy(strip, window, is_summed=self.is_summed, span=self.span).lower(at))

@@ -65,7 +65,7 @@ class LeaderCopy(BulkCopy):
         return [ir.when(ir.equals(distance % self.leader_scope if self.leader_scope else distance, 0), work, span=span)]
 
     def by_engine(self, at: Lowering) -> list[Any]:
-        span, tile, kernel = self.span, self.tile, at.kernel
+        span, kernel = self.span, at.kernel
 
         def boxes(mask: int) -> list[Stmt]:
             copy = tma.EngineCopy(self.src, self.dst, self.barrier, mask, span=span)
@@ -74,8 +74,7 @@ class LeaderCopy(BulkCopy):
         result = [device("fence_global_proxy_async", span=span)] if self.follows_stores else []
         if not self.is_load:
             return [*result, boxes(0)]
-        size = math.prod(tile.shape) * dtypes.size(tile.dtype)
-        result.append(device("mbarrier_expect", self.barrier, size, span=span))
+        result.append(device("mbarrier_expect", self.barrier, self.tile.bytes, span=span))
         mask = self.cluster_mask
         if not mask & (mask - 1):
             return [*result, boxes(0)]

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.lower import tma
-from tilelang.cuda.lower.flatten import panel_address
-from tilelang.cuda.lowering import Lowering, device, unrolled
+from tilelang.cuda.lowering import Lowering, device
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.explicit import BulkCopy
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
@@ -32,39 +30,6 @@ def _traversal(unfolding: Unfolding) -> tma.Traversal:
 
 
 @dataclass(frozen=True, eq=False)
-class Im2colCopy(BulkCopy):
-    """Like `tma.EngineCopy`, for the tile at (`row`, `column`) of the unfolded `src`."""
-
-    names = ("im2col_copy",)
-    scalars = ("barrier", "row", "column")
-    unfolding: Unfolding = dataclasses.field(kw_only=True)
-    row: Expr = None
-    column: Expr = None
-
-    def lower(self, at: Lowering) -> list[Stmt]:
-        tile, image, unfolding, layout = self.dst, self.src.buffer, self.unfolding, tma.layout_of(at.kernel, self.dst)
-        box = tuple(tma.box_of(tile, layout)[dim] for dim in tile.axes)
-        counts = [extent // size for extent, size in zip(tile.shape, box, strict=True)]
-        channels = ir.shape_of(image)[3]
-        descriptor = tma.TensorMap(image, box, layout.swizzle, traversal=_traversal(unfolding)).reference()
-
-        def issue(number: Expr) -> Stmt:
-            corner = [index * size for index, size in zip(ir.unflatten(number, counts), box, strict=True)]
-            n, *pixel = unfolding.pixel(image, self.row + corner[0])
-            ky, kx, channel = ir.unflatten(self.column + corner[1], [*unfolding.taps, channels])
-            # Columns past the last tap are zeros, as are channels past the last.
-            is_tap = at.facts.simplify(ky < unfolding.taps[0])
-            channel = ir.choose(is_tap, channel, ir.const(channels, ir.dtype_of(channel)))
-            base = [pixel[d] * unfolding.strides[d] - unfolding.pads[d] for d in range(2)]
-            offsets = [at.facts.simplify(ky % unfolding.taps[0]) * unfolding.dilations[0], kx * unfolding.dilations[1]]
-            place = *tma.coordinates([n, *base, channel]), *tma.coordinates(offsets)
-            operands = panel_address(tile.buffer, tile.indices(corner), "w"), descriptor, self.barrier, *place
-            return device("tma_fetch_im2col", *operands, template=(self.cluster_mask,), span=self.span)
-
-        return [unrolled(math.prod(counts), issue, self.span, "box")]
-
-
-@dataclass(frozen=True, eq=False)
 class Im2colLoad(tma.TileLoad):
     """The tile at (`row`, `column`) of the unfolded image. The window is the whole image."""
 
@@ -77,11 +42,20 @@ class Im2colLoad(tma.TileLoad):
 
     def band(self, number: Expr, count: int) -> Im2colLoad:
         row = self.row + number * (self.tile.shape[0] // count)
-        return self.replace(row=row, tile=tma.band_of(self.tile, number, count))
+        return self.replace(row=row, dst=tma.band_of(self.tile, number, count))
 
-    def to_copy(self, barrier: Expr, mask: int = 0) -> Stmt:
-        copy = Im2colCopy(self.window, self.tile, barrier, mask, unfolding=self.unfolding, span=self.span)
-        return copy.replace(row=self.row, column=self.column).to_stmt()
+    def instruction(self, at: Lowering, box: tuple[int, ...], swizzle: int, corner: list[Expr], pointer: Expr) -> Stmt:
+        image, unfolding, channels = self.src.buffer, self.unfolding, self.src.extents[3]
+        descriptor = tma.TensorMap(image, box, swizzle, traversal=_traversal(unfolding)).reference()
+        n, *pixel = unfolding.pixel(image, self.row + corner[0])
+        ky, kx, channel = ir.unflatten(self.column + corner[1], [*unfolding.taps, channels])
+        # Columns past the last tap are zeros, as are channels past the last.
+        is_tap = at.facts.simplify(ky < unfolding.taps[0])
+        channel = ir.choose(is_tap, channel, ir.const(channels, ir.dtype_of(channel)))
+        base = [pixel[d] * unfolding.strides[d] - unfolding.pads[d] for d in range(2)]
+        offsets = [at.facts.simplify(ky % unfolding.taps[0]) * unfolding.dilations[0], kx * unfolding.dilations[1]]
+        operands = pointer, descriptor, self.barrier, *tma.coordinates([n, *base, channel]), *tma.coordinates(offsets)
+        return device("tma_fetch_im2col", *operands, template=(self.cluster_mask,), span=self.span)
 
 
 def _dividends(expr: Expr) -> list[Expr]:

@@ -147,28 +147,30 @@ class EngineCopy(BulkCopy):
     is_summed: bool = False
 
     def lower(self, at: Lowering) -> list[Stmt]:
-        span, tile, window, layout = self.span, self.tile, self.window, layout_of(at.kernel, self.tile)
-        box = [box_of(tile, layout)[dim] for dim in tile.axes]
+        tile, layout = self.tile, layout_of(at.kernel, self.tile)
+        box = tuple(box_of(tile, layout)[dim] for dim in tile.axes)
         counts = [extent // size for extent, size in zip(tile.shape, box, strict=True)]
-        sizes = dict(zip(window.axes, box, strict=True))
-        in_tensor = tuple(sizes.get(dim, 1) for dim in range(len(window.extents)))
-        descriptor = TensorMap(window.buffer, in_tensor, layout.swizzle, self.is_summed).reference()
 
         def issue(number: Expr) -> Stmt:
             corner = [index * size for index, size in zip(ir.unflatten(number, counts), box, strict=True)]
             pointer = panel_address(tile.buffer, tile.indices(corner), "w" if self.is_load else "r")
-            place = coordinates(window.indices(corner))
-            if not self.is_load:
-                return device("tma_store", descriptor, pointer, *place, template=(self.is_summed,), span=span)
-            if self.barrier is None:
-                return device("tma_prefetch", descriptor, *place, span=span)
-            template = self.cluster_mask, _EVICTIONS.get(self.eviction_policy, 0)
-            return device("tma_fetch", pointer, descriptor, self.barrier, *place, template=template, span=span)
+            return self.instruction(at, box, layout.swizzle, corner, pointer)
 
         if math.prod(counts) <= _MAX_UNROLLED_BOXES:
-            return [unrolled(math.prod(counts), issue, span, "box")]
+            return [unrolled(math.prod(counts), issue, self.span, "box")]
         number = ir.variable("box")
-        return [ir.loop(number, math.prod(counts), issue(number), span=span)]
+        return [ir.loop(number, math.prod(counts), issue(number), span=self.span)]
+
+    def instruction(self, at: Lowering, box: tuple[int, ...], swizzle: int, corner: list[Expr], pointer: Expr) -> Stmt:
+        """For the box at this corner of the tile."""
+        window, span, place = self.window, self.span, coordinates(self.window.indices(corner))
+        descriptor = TensorMap(window.buffer, window.part(corner, box).extents, swizzle, self.is_summed).reference()
+        if not self.is_load:
+            return device("tma_store", descriptor, pointer, *place, template=(self.is_summed,), span=span)
+        if self.barrier is None:
+            return device("tma_prefetch", descriptor, *place, span=span)
+        template = self.cluster_mask, _EVICTIONS.get(self.eviction_policy, 0)
+        return device("tma_fetch", pointer, descriptor, self.barrier, *place, template=template, span=span)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,28 +185,24 @@ class Warm(TileOp):
         return []
 
     def lower(self, at: Lowering) -> list[Stmt]:
-        window, rows = self.window, self.window.shape[0]
-        height = min(rows, _WARMED_ROWS)
-        box = tuple(height if dim == window.axes[0] else extent for dim, extent in enumerate(window.extents))
-        descriptor = TensorMap(window.buffer, box, 0).reference()
+        (rows, columns), height = self.window.shape, min(self.window.shape[0], _WARMED_ROWS)
 
         def issue(number: Expr) -> Stmt:
-            return device(
-                "tma_prefetch", descriptor, *coordinates(window.indices([number * height, 0])), span=self.span
-            )
+            box = self.window.part([number * height, 0], [height, columns])
+            descriptor = TensorMap(box.buffer, box.extents, 0).reference()
+            return device("tma_prefetch", descriptor, *coordinates(box.starts), span=self.span)
 
         return [unrolled(ir.ceildiv(rows, height), issue, self.span, "box")]
 
 
 def band_of(region: Region, number: Expr, count: int) -> Region:
     """One of `count` equal bands of rows."""
-    dim, rows = region.axes[-2], region.shape[-2] // count
-    extents = tuple(rows if axis == dim else extent for axis, extent in enumerate(region.extents))
-    return Region(region.buffer, tuple(region.indices([number * rows], [dim])), extents)
+    rows = region.shape[-2] // count
+    return region.part([number * rows], [rows], region.axes[-2:-1])
 
 
 @dataclass(frozen=True, eq=False)
-class TileLoad(TileOp):
+class TileLoad(EngineCopy):
     """Start the load of a global window into a fixed part of the slot that is reserved in `channel`.
 
     With a `rank`, and if `shares` holds, this block fetches that band of the tile for both blocks of its pair.
@@ -212,22 +210,16 @@ class TileLoad(TileOp):
     """
 
     names = ("fetch",)
-    scalars: ClassVar[tuple[str, ...]] = ("rank", "shares")
-    is_collective = starts_accesses = ends_accesses = False
+    scalars: ClassVar[tuple[str, ...]] = ("barrier", "rank", "shares")
+    effect = ir.Effect.MEMORY
+    starts_accesses = False
     mode: ClassVar[str] = ""
-    window: Region
-    tile: Region
-    eviction_policy: str = ""
     channel: Any = None
     rank: Expr = None
     shares: Expr = None
 
     def accesses(self) -> list[Access]:
         return [self.window.read(asynchronous=True)]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.tile.shape) * dtypes.size(self.window.dtype)
 
     def count_boxes(self, kernel: Kernel) -> int:
         """0 if the engine cannot write the tile."""
@@ -237,13 +229,8 @@ class TileLoad(TileOp):
         return math.prod(self.tile.extents) // math.prod(box) if box and is_aligned else 0
 
     def band(self, number: Expr, count: int) -> TileLoad:
-        return self.replace(window=band_of(self.window, number, count), tile=band_of(self.tile, number, count))
+        return self.replace(src=band_of(self.src, number, count), dst=band_of(self.dst, number, count))
 
     def has_bands(self, kernel: Kernel, count: int) -> bool:
         is_divisible = len(self.tile.shape) > 1 and self.tile.shape[-2] % count == 0
         return is_divisible and all(self.band(number, count).count_boxes(kernel) for number in range(count))
-
-    def to_copy(self, barrier: Expr, mask: int = 0) -> Stmt:
-        return EngineCopy(
-            self.window, self.tile, barrier, mask, eviction_policy=self.eviction_policy, span=self.span
-        ).to_stmt()

@@ -160,7 +160,7 @@ class BlockOrder:
 
             found, extra = _paired(tile, grid, pairing, locate) if pairing else (locate(tile, grid), [])
             binds = [ir.Bind(var, ir.cast(at, "int32")) for var, at in zip(kernel.block_vars, found, strict=True)]
-            if pairing and role and role.name != "producer" and not facts.is_multiple(math.prod(grid), PAIR):
+            if pairing and role and role.name == "consumers" and not facts.is_multiple(math.prod(grid), PAIR):
                 body = ir.when(tile * PAIR + pairing.rank < math.prod(grid), body, self.idle(body))
             return ir.seq(extra, binds, body)
 

@@ -28,7 +28,7 @@ from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel, Role
 from tilelang.ir.nest import holds_collective
 from tilelang.ir.nodes import Buffer, Stmt
-from tilelang.transform.channels import Acquire, ChannelOp, Publish, Release, Reserve, in_slot
+from tilelang.transform.channels import Acquire, ChannelOp, Release, in_slot
 from tilelang.transform.context import Context
 
 FIRST, SECOND = Group(0, WARP_GROUP), Group(WARP_GROUP, WARP_GROUP)
@@ -86,6 +86,7 @@ class Step:
             items[places[0] : places[-1] + 1],
             items[places[-1] + 1 :],
         )
+        self.binds = [stmt for stmt in self.items if type(stmt) is ir.Bind]
         grouped = {stmt: stmt.body for stmt in self.items if Group.match(stmt) == FIRST}
         self.receiving = [body for body in grouped.values() if handed & effects_of(body).reads]
         self.own = {body: None for body in grouped.values() if body not in set(self.receiving)}
@@ -96,12 +97,10 @@ class Step:
         self.middle: list[Stmt] = []
         self.tail: list[Stmt] = []
         late = handed | _effects(self.receiving).writes
-        for stmt in (grouped.get(stmt, stmt) for stmt in self.items):
+        for stmt in (grouped.get(stmt, stmt) for stmt in self.items if type(stmt) is not ir.Bind):
             op, touched = ops.tile_op(stmt), effects_of(stmt).touched
-            is_signal = (isinstance(op, Acquire) and touched & read) or (
-                isinstance(op, Release) and not touched & shared
-            )
-            if stmt in self.own or type(stmt) is ir.Bind or (is_signal and touched & read):
+            is_signal = isinstance(op, Acquire) or (isinstance(op, Release) and not touched & shared)
+            if stmt in self.own or (is_signal and touched & read):
                 (self.middle if touched & late else self.head).append(stmt)
                 late |= touched if touched & late else set()
             elif stmt not in set(self.receiving):
@@ -110,23 +109,22 @@ class Step:
     def obstacle(self) -> str:
         kernel, loop, handed = self.kernel, self.loop, set(self.kernel.handed)
         around, effects = _effects([*self.body.around, *self.before, *self.after]), effects_of(loop)
-        signals = ops.find(loop, ChannelOp)
+        signals, written = ops.find(loop, ChannelOp), effects_of(kernel.body).writes
         fetched = {buffer for op in signals for buffer in op.channel.buffers}
         work = _effects(stmt for stmt in self.items if not isinstance(ops.tile_op(stmt), ChannelOp))
         if (
             effects.has(~_HARMLESS)
             or _is_in(work.writes - handed, ir.SHARED, ir.GLOBAL, ir.LOCAL)
-            or kernel.storages(work.reads) & kernel.storages(_tensors(effects_of(kernel.body).writes))
+            or kernel.storages(work.reads) & kernel.storages(item for item in written if ir.space_of(item) == ir.GLOBAL)
             or not fetched.isdisjoint(work.writes)
         ):
             return "the threads store, synchronise or exchange values in the loop"
-        binds = [stmt for stmt in self.items if type(stmt) is ir.Bind]
         if (
-            _is_in(around.touched | _effects(binds).touched, ir.SHARED, ir.FRAGMENT)
+            _is_in(around.touched | _effects(self.binds).touched, ir.SHARED, ir.FRAGMENT)
             or any(map(walk.leaves_early, self.items))
             or not handed.isdisjoint(_effects(self.tail).writes)
             or any(holds(stmt, (ChannelOp, ops.Gemm)) and walk.children(stmt) for stmt in self.tail)
-            or walk.variables(*self.after) & {stmt.var for stmt in binds}
+            or walk.variables(*self.after) & {stmt.var for stmt in self.binds}
         ):
             return "the loop's tile operations are not in one straight block"
         tail = ir.seq(self.tail)
@@ -139,19 +137,16 @@ class Step:
         return ""
 
     def in_turns(self) -> list[Stmt]:
-        kernel, var, span = self.kernel, self.loop.loop_var, self.loop.span
-        ring = Ring.between(kernel, kernel.handed, FIRST, kernel.roles[-1].group)
-        ring.place_barriers(kernel)
-        reserve, publish, acquire, release = (
-            kind(ring, 0, span=span).to_stmt() for kind in (Reserve, Publish, Acquire, Release)
-        )
+        kernel, var, span, head = self.kernel, self.loop.loop_var, self.loop.span, self.head
+        ring = Ring.stored_by(kernel, kernel.handed, FIRST)
+        reserve, publish, acquire, release = ring.signals(span=span)
         cell = kernel.allocate("previous", (1,), ir.dtype_of(var), ir.LOCAL)
         previous, forget = ir.load(cell, [0]), ir.store(cell, [0], -1)
         is_odd, note = previous >= 0, ir.store(cell, [0], var)
         first_write = next(at for at, stmt in enumerate(self.middle) if set(ring.buffers) & effects_of(stmt).writes)
         middle = [*self.middle[:first_write], reserve, *self.middle[first_write:], publish]
         # The other group passes its slots on, and keeps its cursors in step.
-        passing = [stmt for stmt in [*self.head, *middle[:-1]] if stmt not in self.own and type(stmt) is not ir.Bind]
+        passing = [stmt for stmt in [*head, *middle[:-1]] if stmt not in self.own]
 
         # Its layouts are for both groups, though each runs its share at its own time.
         tail = ir.seq(acquire, self.receiving, kernel.roles[-1].group.run(self.tail), release)
@@ -163,17 +158,11 @@ class Step:
                 stmt = in_slot(channel.buffers, (ir.load(channel.reading, [0]) + slots - 1) % slots, stmt)
             return stmt
 
-        binds = [stmt for stmt in self.items if type(stmt) is ir.Bind]
-        head, middle = ([stmt for stmt in part if type(stmt) is not ir.Bind] for part in (self.head, middle))
         moved = [op.channel for op in ops.find(ir.seq(head), Acquire)]
         # If a lane's own signal ended a branch, ptxas would take the cursors to differ between lanes after it.
         join = ir.invoke("sync_warp", ir.const(2**WARP - 1, "uint32"))
         first = [ir.when(is_odd, [passing, forget, join], [head, middle, note, join]), tail, join]
         second = ir.when(is_odd, [head, delayed(moved), middle, tail, forget, join], [passing, note, join])
-        loops = [self.body.with_items([self.before, binds, step, self.after]) for step in (first, second)]
+        loops = [self.body.with_items([self.before, self.binds, step, self.after]) for step in (first, second)]
         last = [walk.with_fresh_variables(loops[1]), ir.when(is_odd, [delayed(()), join])]
         return [forget, FIRST.run(loops[0], span), SECOND.run(last, span)]
-
-
-def _tensors(buffers: Iterable[Buffer]) -> list[Buffer]:
-    return [buffer for buffer in buffers if ir.space_of(buffer) == ir.GLOBAL]

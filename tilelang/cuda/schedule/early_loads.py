@@ -14,7 +14,7 @@ from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.arch import REGISTERS_PER_SM, Arch
 from tilelang.cuda.memory.lock_step import BARRIER
 from tilelang.cuda.memory.shared_memory import dependences_of
-from tilelang.cuda.schedule.loads import is_plain_load
+from tilelang.cuda.schedule.loads import is_plain_load, reads_tensors
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
@@ -43,22 +43,18 @@ def start_loads_early(kernel: Kernel, context: Context) -> None:
                 if is_plain_load(other):
                     place = at + 1
                     break
-                place = at if is_parallel(other) and _reads_tensors(other) else place
+                place = at if is_parallel(other) and reads_tensors(other) else place
             result.insert(place, stmt)
         return result
 
     kernel.body = walk.rewrite_blocks(kernel.body, block)
 
 
-def _reads_tensors(stmt: Stmt) -> bool:
-    return any(ir.space_of(buffer) == ir.GLOBAL for buffer in effects_of(stmt).reads)
-
-
 def _allow_registers(kernel: Kernel, arch: Arch) -> None:
     """A gemm loop whose threads await loads may use the registers of the blocks that shared memory keeps out."""
     loops = (loop for loop in pipelined_loops(kernel) if ops.find(loop, ops.Gemm))
     nests = (nest for loop in loops for nest in map(Nest.match, walk.substatements(loop)) if nest)
-    if not kernel.min_blocks and any(_reads_tensors(nest.body) and not nest.notes.get("unawaited") for nest in nests):
+    if not kernel.min_blocks and any(reads_tensors(nest.body) and not nest.notes.get("unawaited") for nest in nests):
         blocks = arch.blocks_by_shared_memory(kernel.shared_bytes)
         has_arrays = any(
             ir.space_of(buffer) == ir.LOCAL and math.prod(ir.shape_of(buffer)) > 1 for buffer in kernel.buffers
@@ -82,7 +78,7 @@ def keep_loads_early(kernel: Kernel, context: Context) -> None:
                 early.update(access.buffer for load in waiting for access in effects_of(load).accesses)
                 waiting = []
             elif is_parallel(stmt) and all(ir.space_of(buffer) == ir.FRAGMENT for buffer in effects.writes):
-                waiting += [stmt] if _reads_tensors(stmt) else []
+                waiting += [stmt] if reads_tensors(stmt) else []
     # A tensor's other loads would lose the freedom to pass stores.
     every = Counter(access.buffer for access in effects_of(kernel.body).accesses)
     kernel.early_loads = frozenset(buffer for buffer, count in early.items() if count == every[buffer])

@@ -65,8 +65,10 @@ class Handover:
     def stages(self) -> int:
         return int(ir.notes_of(self.loop)["num_stages"])
 
-    def rewritten(self, slots: int) -> Stmt:
-        var = self.loop.loop_var
+    def apply(self, kernel: Kernel, context: Context) -> None:
+        """Needs the slots that the budget gave."""
+        var, slots = self.loop.loop_var, kernel.stages[self.buffers[0]]
+        context.decide(self.loop.span, f"tiles and barriers: {slots} stages")
 
         def visit(stmt: Stmt) -> Stmt | None:
             if stmt not in self.lags:
@@ -79,7 +81,8 @@ class Handover:
                 stmt, bodies=[in_slot(self.buffers, var % slots, walk.rewrite_statements(stmt.body, visit))]
             )
 
-        return walk.rebuild(self.loop, bodies=[[side(stmt) for stmt in ir.statements(self.loop.body)]])
+        staged = walk.rebuild(self.loop, bodies=[[side(stmt) for stmt in ir.statements(self.loop.body)]])
+        kernel.body = walk.rewrite_statements(kernel.body, {self.loop: staged}.get)
 
 
 def handovers(kernel: Kernel, context: Context) -> Iterator[Handover]:

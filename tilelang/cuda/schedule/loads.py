@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
@@ -36,8 +37,8 @@ _EXPOSED = "the threads convert an operand as they load it, which only more resi
 _COMPUTED = "it depends on values that the block computes or on tensors that may change"
 
 
-def _reads_tensors(life: Lifetime) -> bool:
-    return any(ir.space_of(buffer) == ir.GLOBAL for fill in life.fills for buffer in effects_of(fill).reads)
+def reads_tensors(stmts: Any) -> bool:
+    return any(ir.space_of(buffer) == ir.GLOBAL for buffer in effects_of(ir.seq(stmts)).reads)
 
 
 def _is_converted_operand(life: Lifetime, facts: Facts) -> bool:
@@ -78,7 +79,7 @@ class EngineLoads:
             if not obstacle:
                 self.lives[buffer] = own
                 self.loads |= {fill: load for item in found if isinstance(item, dict) for fill, load in item.items()}
-            elif _reads_tensors(own[0]):
+            elif reads_tensors([*own[0].fills]):
                 context.decline(own[0].span, "copy: no TMA", obstacle)
                 if not self.is_exposed and all(map(self.is_worth_gathering, own)):
                     self.lives[buffer] = own
@@ -140,7 +141,8 @@ class EngineLoads:
         if window is None or tile.axes[-1:] != (len(tile.extents) - 1,):
             return "it does not read a rectangular window"
         obstacle = tma.tensor_obstacle(window, self.kernel, self.context, self.facts)
-        return obstacle or tma.TileLoad(window, tile, nest.notes.get("eviction_policy", ""), span=nest.span)
+        policy = nest.notes.get("eviction_policy", "")
+        return obstacle or tma.TileLoad(window, tile, eviction_policy=policy, span=nest.span)
 
     def coalesced(self, parts: list[tma.TileLoad]) -> tma.TileLoad | None:
         """One load for all the parts of a tile, if they lie in the tensor as they do in the tile."""
@@ -157,21 +159,21 @@ class EngineLoads:
             or any(ir.static(self.facts.simplify(gap)) != 0 for gap in gaps)
         ):
             return None
-        sizes = dict(zip(last.window.axes, tile.shape, strict=True))
-        extents = tuple(sizes.get(dim, 1) for dim in range(len(origins[-1])))
-        window = Region(last.window.buffer, tuple(map(self.facts.simplify, origins[-1])), extents)
-        return last.replace(window=window, tile=tile)
+        extents = last.window.part([0] * len(tile.shape), tile.shape).extents
+        return last.replace(
+            src=Region(last.src.buffer, tuple(map(self.facts.simplify, origins[-1])), extents), dst=tile
+        )
 
     def tiles_to_warm(self) -> dict[Stmt, list[Region]]:
         """The large windows that the consumers load themselves between loops, with nothing to hide the wait."""
         found: dict[Stmt, list[Region]] = defaultdict(list)
         for stmt in outside_inner_loops(self.kernel.body):
             for window in () if stmt in self.loads or stmt in self.gathers else _windows_read(stmt, self.facts):
-                if window is None or len(window.axes) != 2 or not self.slicer.can_compute_at(stmt, *window.starts):
+                if window is None or len(window.axes) != 2 or window.bytes < _WORTH_WARMING:
                     continue
-                rows, row_bytes = window.shape[0], window.shape[1] * dtypes.size(window.dtype)
-                is_box = window.shape[1] <= tma.MAX_BOX and row_bytes % 16 == 0 and rows * row_bytes >= _WORTH_WARMING
-                if is_box and not tma.tensor_obstacle(window, self.kernel, self.context, self.facts):
+                is_box = window.shape[1] <= tma.MAX_BOX and window.bytes // window.shape[0] % 16 == 0
+                is_known = is_box and self.slicer.can_compute_at(stmt, *window.starts)
+                if is_known and not tma.tensor_obstacle(window, self.kernel, self.context, self.facts):
                     found[stmt].append(window)
         return found
 
@@ -188,7 +190,7 @@ class EngineLoads:
             return any(form and form[1][0] >= (ir.static(extent) or math.inf) for form, extent in forms)
 
         is_private = all(ir.static(count) == 1 or steps_past(var) for var, count in grid)
-        size = ir.static(math.prod(ir.shape_of(window.buffer)) * dtypes.size(window.dtype)) or 0
+        size = ir.static(Region.whole(window.buffer).bytes) or 0
         if load.eviction_policy or not is_private or size < _STREAMED_BYTES:
             return load
         return load.replace(eviction_policy="evict_first")
@@ -260,7 +262,7 @@ def thread_loads(kernel: Kernel, context: Context, lives: Lives) -> list[Lifetim
     if not context.on(PassConfigKey.TL_ENABLE_ASYNC_COPY, True):
         return []
     starts = {next(iter(life.fills)): life for own in lives.values() for life in own}
-    by_fill = {fill: life for fill, life in starts.items() if _reads_tensors(life)}
+    by_fill = {fill: life for fill, life in starts.items() if reads_tensors([*life.fills])}
     found = []
     for loop in (loop for loop in pipelined_loops(kernel) if by_fill and ir.notes_of(loop)["num_stages"] > 1):
         inside = [by_fill[stmt] for stmt in outside_inner_loops(loop.body) if stmt in by_fill]
@@ -271,7 +273,7 @@ def thread_loads(kernel: Kernel, context: Context, lives: Lives) -> list[Lifetim
             first, *later = (other for other in started if other.buffer.same_as(life.buffer))
             if not all(map(is_plain_load, life.fills)):
                 obstacle = "it converts its elements, or the program awaits it itself"
-            elif first is not life or any(map(_reads_tensors, later)):
+            elif first is not life or reads_tensors(fill for other in later for fill in other.fills):
                 obstacle = "its buffer is filled twice in an iteration"
             else:
                 obstacle = common or ("" if slicer and all(map(slicer.can_run, life.fills)) else _COMPUTED)

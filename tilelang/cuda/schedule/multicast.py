@@ -41,7 +41,7 @@ def pair_blocks(engine: EngineLoads, order_obstacle: str) -> Pairing | None:
     obstacle = order_obstacle
     if blocks is not None and blocks <= context.machine.multiprocessors:
         obstacle = "starting clusters costs more than it saves in a grid of one wave"
-    elif work > _MAX_WORK_PER_BYTE * sum(load.bytes for fill, load in loads.items() if fill in looped):
+    elif work > _MAX_WORK_PER_BYTE * sum(load.tile.bytes for fill, load in loads.items() if fill in looped):
         obstacle = "the loop loads too little to pay for tying two blocks to the slower one's pace"
     elif any(ops.find(loop, ops.Reduce) for loop in loops) and {dtypes.bits(gemm.a.dtype) for gemm in gemms} == {8}:
         obstacle = "with 8-bit gemms the arithmetic sets the pace, which tying two blocks together would slow"
@@ -54,7 +54,7 @@ def pair_blocks(engine: EngineLoads, order_obstacle: str) -> Pairing | None:
     for axis, (var, extent) in enumerate(zip(kernel.block_vars, kernel.grid, strict=True)):
         is_even = facts.is_multiple(extent, PAIR)
         fills = [fill for fill, load in loads.items() if var not in used[fill] and load.has_bands(kernel, PAIR)]
-        saved = sum(loads[fill].bytes for fill in fills if fill in looped)
+        saved = sum(loads[fill].tile.bytes for fill in fills if fill in looped)
         is_in_step = control.isdisjoint([var] if is_even else kernel.block_vars)
         if is_in_step and saved >= _MIN_SHARED_TILE_BYTES and ir.static(extent) != 1:
             candidates.append((is_even, saved, -axis, fills))

@@ -11,11 +11,11 @@ at the cost of a barrier.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from tilelang.cuda.lowering import device
-from tilelang.cuda.schedule.loads import is_plain_load, outside_inner_loops, slicer_of_loop
+from tilelang.cuda.schedule.loads import is_plain_load, outside_inner_loops, reads_tensors, slicer_of_loop
 from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -31,30 +31,31 @@ from tilelang.transform.liveness import Lifetime
 _FEW_SLOTS = 2
 
 
-def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int]) -> None:
+def prefetch(kernel: Kernel, context: Context, lives: Sequence[Lifetime]) -> None:
     """A loop's loads go to slot `iteration % slots`."""
-    filled = {fill: life for life in slots_of for fill in life.fills}
-    for life, slots in slots_of.items():
-        context.decide(life.span, f"copy: started ahead, in {slots} stages")
+    filled = {fill: life for life in lives for fill in life.fills}
 
     def visit(loop: Stmt) -> Stmt | None:
         loads = [stmt for stmt in outside_inner_loops(loop.body) if stmt in filled] if type(loop) is ir.For else []
         if not loads:
             return None
         loop = walk.rebuild(loop, bodies=[walk.rewrite_statements(loop.body, visit)])
-        slots, buffers = slots_of[filled[loads[0]]], dict.fromkeys(filled[load].buffer for load in loads)
-        slicer = slicer_of_loop(kernel, loop)
+        buffers = dict.fromkeys(filled[load].buffer for load in loads)
+        slots, slicer = min(map(kernel.stages.__getitem__, buffers)), slicer_of_loop(kernel, loop)
+        has_jumps = walk.leaves_early(loop.body)
+        for load in loads:
+            context.decide(filled[load].span, f"copy: started ahead, in {slots} stages")
 
         def warm(iteration: Expr) -> Stmt | None:
             hints = {load: hint for load in loads if (hint := _index_hints(load))}
-            if not hints or walk.leaves_early(loop.body):
+            if not hints or has_jumps:
                 return None
             return ir.when(iteration < loop.extent, walk.substitute(slicer.extract(hints), {loop.loop_var: iteration}))
 
         def issue(iteration: Expr) -> list[Stmt]:
             copies = slicer.extract({load: started(load) for load in loads})
             copies = walk.substitute(copies, {loop.loop_var: iteration})
-            if walk.leaves_early(loop.body) and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
+            if has_jumps and any(ir.space_of(b) != ir.GLOBAL for b in effects_of(copies).reads):
                 copies = ir.seq(device("look_ahead", True), copies, device("look_ahead", False))
             copies = in_slot(buffers, iteration % slots, copies)
             return [warm(iteration + 1), ir.when(iteration < loop.extent, copies, span=loop.span), commit_copies(loads)]
@@ -62,20 +63,18 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         first = ir.variable("stage", ir.dtype_of(loop.loop_var))
         rest = walk.rewrite_statements(loop.body, lambda stmt: [] if stmt in filled else None)
         has_gemm = bool(ops.find(rest, ops.Gemm))
-        is_eager = (slots <= _FEW_SLOTS or not has_gemm) and not walk.leaves_early(loop.body)
+        is_eager = (slots <= _FEW_SLOTS or not has_gemm) and not has_jumps
         lead = slots if is_eager else slots - 1
         ahead, items = issue(loop.loop_var + lead), ir.statements(rest)
-        place = next((at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)), 0)
+        uses = [at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)]
         # The threads' own loads before the first use need not wait for the tiles, and one barrier then serves both.
-        if walk.leaves_early(loop.body) or ir.GLOBAL not in map(ir.space_of, effects_of(ir.seq(items[:place])).reads):
-            place = 0
+        place = uses[0] if uses and not has_jumps and reads_tensors(items[: uses[0]]) else 0
+        # Within the body, a later load would await the refill with its own, and a gemm be awaited too soon.
+        if is_eager and uses and not has_gemm and not any(map(is_plain_load, walk.substatements(rest))):
+            items.insert(uses[-1] + 1, ir.seq(ahead))
+            ahead = []
         before, use = items[:place], in_slot(buffers, loop.loop_var % slots, items[place:])
         if is_eager:
-            uses = [at for at, stmt in enumerate(items) if not effects_of(stmt).touched.isdisjoint(buffers)]
-            # Within the body, a later load would await the refill with its own, and a gemm be awaited too soon.
-            if uses and not has_gemm and not any(map(is_plain_load, walk.substatements(rest))):
-                items.insert(uses[-1] + 1, ir.seq(ahead))
-                use, ahead = in_slot(buffers, loop.loop_var % slots, items[place:]), []
             steady = [before, await_copies(lead - 1, loads), use, ahead]
         elif before:
             steady = [ahead, before, await_copies(lead, loads), use]
@@ -84,7 +83,7 @@ def prefetch(kernel: Kernel, context: Context, slots_of: Mapping[Lifetime, int])
         return ir.seq(
             ir.loop(first, lead, issue(first), ir.ForKind.UNROLLED, loop.span),
             walk.rebuild(loop, bodies=[steady]),
-            await_copies(0, loads) if walk.leaves_early(loop.body) else None,
+            await_copies(0, loads) if has_jumps else None,
         )
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)

@@ -35,44 +35,38 @@ class Ring(Channel):
     filling: Buffer
     reading: Buffer
     releasing: Buffer
-    bytes: int
-    """That TMA brings to each slot."""
-    blocks: int
-    """How many blocks of the cluster write to and release each slot."""
     is_touched: bool
     """Whether lanes load from or store to the slots themselves."""
-    is_gathered: bool
+    bytes: int = 0
+    """That TMA brings to each slot."""
+    blocks: int = 1
+    """How many blocks of the cluster write to and release each slot."""
+    is_gathered: bool = False
     """Whether the producer's threads fill some of the buffers themselves, by `cp.async`."""
     is_stored: bool = False
     """Whether a role fills it by plain stores."""
 
     @staticmethod
-    def create(
-        kernel: Kernel, buffers: tuple[Buffer, ...], size: int, blocks: int, is_touched: bool, is_gathered: bool
-    ) -> Ring:
+    def create(kernel: Kernel, buffers: tuple[Buffer, ...], arrivals: int, is_touched: bool, **fields: Any) -> Ring:
+        """A slot is full after this many arrivals. Those that empty it are counted when the roles are lowered."""
         name = buffers[0].name
         full, empty = (kernel.allocate(f"{name}_{use}", (1,), "uint64", ir.BARRIER) for use in ("full", "empty"))
         filling, reading, releasing = (
             kernel.allocate(f"{name}_{use}", (2,), "int32", ir.LOCAL) for use in ("filling", "reading", "releasing")
         )
-        gatherers = (WARP_GROUP + WARP_GROUP // WARP) * is_gathered
-        kernel.arrive_counts |= {full: (1 + gatherers,), empty: (kernel.threads // WARP * blocks,)}
-        return Ring(buffers, full, empty, filling, reading, releasing, size, blocks, is_touched, is_gathered)
+        kernel.arrive_counts |= {full: (arrivals,), empty: (0,)}
+        return Ring(buffers, full, empty, filling, reading, releasing, is_touched, **fields)
 
     @staticmethod
-    def between(kernel: Kernel, buffers: tuple[Buffer, ...], sender: Group, receiver: Group) -> Ring:
-        """For buffers that the sender's threads store to."""
+    def stored_by(kernel: Kernel, buffers: tuple[Buffer, ...], sender: Group) -> Ring:
+        """For buffers that have their slots and addresses. Its barriers go at the end of shared memory."""
         reads = (item for item in effects_of(kernel.body).accesses if item.buffer in set(buffers) and not item.is_write)
-        ring = Ring.create(kernel, buffers, 0, 1, any(not item.asynchronous for item in reads), False)
-        kernel.arrive_counts |= {ring.full: (sender.count // WARP,), ring.empty: (receiver.count // WARP,)}
-        return dataclasses.replace(ring, is_stored=True)
-
-    def place_barriers(self, kernel: Kernel) -> None:
-        """After the budget, they go at the end of shared memory."""
-        slots = kernel.stages[self.buffers[0]]
-        for barrier in (self.full, self.empty):
+        is_touched, slots = any(not item.asynchronous for item in reads), kernel.stages[buffers[0]]
+        ring = Ring.create(kernel, buffers, sender.count // WARP, is_touched, is_stored=True)
+        for barrier in (ring.full, ring.empty):
             kernel.stages[barrier], kernel.offsets[barrier] = slots, round_up(kernel.shared_bytes, 8)
             kernel.shared_bytes = kernel.offsets[barrier] + 8 * slots
+        return ring
 
     @property
     def slotted(self) -> tuple[Buffer, ...]:
@@ -98,11 +92,11 @@ def _rewind(cursor: Buffer, slots: int, phase: int) -> list[Stmt]:
 
 
 def _copies(load: tma.TileLoad) -> Any:
-    barrier = load.channel and _pointer(load.channel.full)
+    load = load.replace(barrier=load.channel and _pointer(load.channel.full))
     if load.rank is None:
-        return load.to_copy(barrier)
-    apart = [load.band(rank, PAIR).to_copy(barrier) for rank in range(PAIR)]
-    return ir.when(load.shares, load.band(load.rank, PAIR).to_copy(barrier, 2**PAIR - 1), apart)
+        return load.to_stmt()
+    apart = [load.band(rank, PAIR).to_stmt() for rank in range(PAIR)]
+    return ir.when(load.shares, load.band(load.rank, PAIR).replace(cluster_mask=2**PAIR - 1).to_stmt(), apart)
 
 
 def _pointer(barrier: Buffer) -> Expr:
@@ -188,6 +182,8 @@ class _Lowerer:
             last = ir.loop(ir.variable("stage"), slots, wait) if ring.blocks > 1 else None
             body = ir.seq(_rewind(ring.filling, slots, 0), ring.at(ring.filling, [body, last]))
         for ring in received:
+            arrivals = self.kernel.arrive_counts[ring.empty][0] + role.group.count // WARP * ring.blocks
+            self.kernel.arrive_counts[ring.empty] = (arrivals,)
             starts = [_rewind(cursor, self.kernel.stages[ring.full], 1) for cursor in (ring.reading, ring.releasing)]
             body = ir.seq(starts, ring.at(ring.reading, body))
         landing = [ir.invoke("commit_copies"), ops.Await("copy", 0).to_stmt()] if self.gathers else []

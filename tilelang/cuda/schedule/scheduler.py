@@ -4,6 +4,7 @@
 |-------------------------------|-----------|--------------------|-------------------|
 | A load that TMA can make      | producer  | the loop's stages  | a ring's mbarrier |
 | A gathered operand of wgmma   | producer  | the loop's stages  | a ring's mbarrier |
+| An 8-bit operand's transpose  | relay     | two                | a ring's mbarrier |
 | Another load in such a loop   | consumers | the loop's stages  | a group of copies |
 | A gemm's computed operand     | consumers | two                | the block barrier |
 | The store of an accumulator   | consumers | up to four a warp  | a group of stores |
@@ -16,10 +17,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from tilelang.config import PassConfigKey
-from tilelang.cuda.analysis.occupancy import Occupancy
+from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, Occupancy
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.arch import WARP, WARP_GROUP
@@ -32,6 +32,7 @@ from tilelang.cuda.schedule.handovers import handovers
 from tilelang.cuda.schedule.loads import EngineLoads, stages_to_hide_loads, thread_loads
 from tilelang.cuda.schedule.multicast import pair_blocks
 from tilelang.cuda.schedule.prefetch import prefetch
+from tilelang.cuda.schedule.relays import Relay
 from tilelang.cuda.schedule.rings import PAIR, Ring
 from tilelang.cuda.schedule.stores import EngineStores
 from tilelang.cuda.schedule.waits import started
@@ -51,6 +52,7 @@ _MAX_DEPTH = 32
 _DRAWING_BLOCKS = 1
 _LONG_LOOP, _LONE_SLOTS = 32, 4
 _ROOM = 256  # For the barriers that later passes add.
+_SHORT = "shared memory is short"
 # Rough gains. They only rank the options when not all of them fit.
 _DEPTH_GAINS = (0.45, 0.6, 0.8, 0.94, 0.99)
 _PERSISTENCE_GAIN, _SECOND_SLOT_GAIN, _ALTERNATION_GAIN = 1.05, 1.01, 1.02
@@ -81,18 +83,22 @@ class _Scheduler:
         self.registers = Occupancy(kernel, context.machine, bool(self.engine.gathers))
         self.may_persist = bool(self.rings) and self.order.may_persist(self.can_draw())
         self.stores = EngineStores(kernel, context)
-        self.persistent: set[Option] = set()
-        self.depths: dict[Option, int] = {}
+        self.asked = {life.buffer: life.stages for life in sorted(self.prefetched, key=lambda life: life.stages)}
+        """The most stages that a loop asks for, for each buffer whose loads can start early."""
+        self.asked |= {buffer: item.stages for item in self.handovers for buffer in item.buffers}
+        for ring, messages in self.rings.items():
+            self.asked |= dict.fromkeys(ring.slotted, max(1, *(life.stages for item in messages for life in item)))
 
     def ring_for(self, messages: Sequence[Message]) -> Ring:
         buffers, lives = tuple(life.buffer for life in messages[0]), [life for item in messages for life in item]
         fetched = [life.buffer for life in messages[0] if self.engine.gathers.isdisjoint(life.fills)]
-        size = sum(math.prod(ir.shape_of(buffer)) * dtypes.size(ir.dtype_of(buffer)) for buffer in fetched)
         is_shared = self.pairing and any(fill in self.pairing.fills for life in lives for fill in life.fills)
         accesses = effects_of(ir.seq(user for life in lives for user in life.users)).accesses
         is_touched = any(not access.asynchronous for access in accesses if access.buffer in set(buffers))
+        size, blocks = sum(Region.whole(buffer).bytes for buffer in fetched), PAIR if is_shared else 1
+        gatherers = (WARP_GROUP + WARP_GROUP // WARP) * (len(fetched) < len(buffers))
         return Ring.create(
-            self.kernel, buffers, size, PAIR if is_shared else 1, is_touched, len(fetched) < len(buffers)
+            self.kernel, buffers, 1 + gatherers, is_touched, bytes=size, blocks=blocks, is_gathered=gatherers > 0
         )
 
     def can_draw(self) -> bool:
@@ -120,19 +126,10 @@ class _Scheduler:
 
     def pipelines(self, depth: int) -> Option:
         """Loads in as many slots as their loops ask for, up to `depth`. With 0 there is no producer."""
-        slots: dict[Buffer, int] = {}
-        for ring, messages in self.rings.items() if depth else ():
-            asked = max(life.stages for message in messages for life in message)
-            slots |= dict.fromkeys(ring.slotted, max(1, min(depth, asked)))
         # The producer may write a slot from the very start.
-        held = dict.fromkeys(slots, (0, 0))
-        for life in self.prefetched if depth > 1 else ():
-            slots[life.buffer] = max(min(depth, life.stages), slots.get(life.buffer, 0))
-        for handover in self.handovers if depth > 1 else ():
-            slots |= dict.fromkeys(handover.buffers, min(depth, handover.stages))
-        option = Option(_DEPTH_GAINS[depth] if depth < len(_DEPTH_GAINS) else 1 - 0.04 / depth, slots, held)
-        self.depths[option] = depth
-        return option
+        held = {buffer: (0, 0) for ring in self.rings for buffer in ring.slotted if depth}
+        slots = {buffer: min(depth, stages) for buffer, stages in self.asked.items() if depth > 1 or buffer in held}
+        return Option(_DEPTH_GAINS[depth] if depth < len(_DEPTH_GAINS) else 1 - 0.04 / depth, slots, held)
 
     def extras(self, base: Option) -> list[list[Option]]:
         ladders = self.stores.options()
@@ -150,7 +147,6 @@ class _Scheduler:
             )
             for count in reversed(range(len(single) + 1))
         ]
-        self.persistent.update(persistent)
         return [*ladders, [*persistent, Option()]] if self.may_persist else ladders
 
     def resident_blocks(self, base: Option, shared_bytes: int) -> int:
@@ -185,9 +181,7 @@ class _Scheduler:
         return Option()
 
     def run(self) -> None:
-        kernel, context = self.kernel, self.context
-        lives = [*self.prefetched, *(life for own in self.engine.lives.values() for life in own)]
-        asked = max([*(max(life.stages, 1) for life in lives), *(item.stages for item in self.handovers)], default=0)
+        kernel, context, asked = self.kernel, self.context, max(self.asked.values(), default=0)
         budget = Budget(kernel, context, self.lives.keys())
         bases = [self.pipelines(depth) for depth in reversed(range(min(asked, _MAX_DEPTH) + 1))]
         chosen = budget.choose(bases, self.extras, self.resident_blocks)
@@ -195,38 +189,27 @@ class _Scheduler:
             context.decide(kernel.span, "to fit shared memory: no padding")
             budget.tighten()
             chosen = bases[-1:]
-        depth = self.depths[chosen[0]]
-        spare = self.spare_slots(budget, chosen)
-        placed = budget.final([*chosen, spare])
+        placed = budget.final([*chosen, self.spare_slots(budget, chosen)])
         kernel.stages, kernel.offsets, kernel.shared_bytes = placed.stages, placed.offsets, placed.shared_bytes
-        has_producer, is_persistent = bool(chosen[0].held), not self.persistent.isdisjoint(chosen)
-        self.record(depth, asked, is_persistent)
+        depth = max(chosen[0].slots.values(), default=0)
+        has_producer, is_persistent = bool(chosen[0].held), any(option.held for option in chosen[1:])
+        if depth < asked:
+            fewer = f"at most {depth} stages of {asked}" if depth else "no loads ahead"
+            context.decide(kernel.span, f"to fit shared memory: {fewer}")
+        if self.may_persist and not is_persistent:
+            context.decline(kernel.span, "no persistent blocks", _SHORT)
+        for buffer in (buffer for buffer in self.alternating if buffer not in kernel.stages):
+            context.decline(self.lives[buffer][0].span, f"`{buffer.name}`: one stage", _SHORT)
         if has_producer:
             self.split_roles()
-        staged = {item.loop: item.rewritten(min(depth, item.stages)) for item in self.handovers if depth > 1}
-        kernel.body = ir.seq(staged.get(stmt, stmt) for stmt in ir.statements(kernel.body))
-        slots = {life: spare.slots.get(life.buffer, min(depth, life.stages)) for life in self.prefetched if depth > 1}
-        prefetch(kernel, context, slots)
+        if depth > 1:
+            for handover in self.handovers:
+                handover.apply(kernel, context)
+            prefetch(kernel, context, self.prefetched)
         self.stores.apply()
         if kernel.shared_bytes > context.machine.shared_bytes:
             borrow_shared_memory(budget)
         self.order.apply(self.pairing if has_producer else None, is_persistent)
-
-    def record(self, depth: int, asked: int, is_persistent: bool) -> None:
-        kernel, context, room = self.kernel, self.context, "shared memory is short"
-        if depth < asked:
-            fewer = f"at most {depth} stages of {asked}" if depth > 1 or (depth and self.rings) else "no loads ahead"
-            context.decide(kernel.span, f"to fit shared memory: {fewer}")
-        if self.may_persist and not is_persistent:
-            context.decline(kernel.span, "no persistent blocks", room)
-        for handover in self.handovers if depth > 1 else ():
-            context.decide(handover.loop.span, f"tiles and barriers: {min(depth, handover.stages)} stages")
-        for buffer in self.alternating:
-            span, text = self.lives[buffer][0].span, "two stages in turn"
-            if buffer in kernel.stages:
-                context.decide(span, f"`{buffer.name}`: {text}, which saves a barrier")
-            else:
-                context.decline(span, f"`{buffer.name}`: one stage", room)
 
     def fetch(self, fill: Stmt, ring: Ring) -> Stmt | None:
         if fill in self.engine.gathers:
@@ -250,34 +233,41 @@ class _Scheduler:
         return Warm(window, span=stmt.span).to_stmt()
 
     def split_roles(self) -> None:
-        """The producer gets the fetches and the control flow that leads to them. The consumers get the rest."""
-        kernel, sends = self.kernel, (Reserve, Publish)
+        """The producer and a relay get their work and the control flow that leads to it. The consumers get the rest."""
+        kernel = self.kernel
+        kernel.min_blocks = self.registers.resident_blocks(kernel.shared_bytes)
+        relay = Relay(self.engine, self.rings, self.lives)
         hints = {stmt: list(map(partial(self.warm, stmt), own)) for stmt, own in self.engine.tiles_to_warm().items()}
-        kernel.body = connect(kernel.body, {ring: messages for ring, messages in self.rings.items()})
+        kernel.body = connect(kernel.body, dict([*self.rings.items(), *relay.channels.items()]))
         lives = ((ring, life) for ring, messages in self.rings.items() for message in messages for life in message)
         produced = {fill: self.fetch(fill, ring) for ring, life in lives for fill in life.fills}
-        produced |= {stmt: stmt for stmt in walk.substatements(kernel.body) if isinstance(ops.tile_op(stmt), sends)}
-        producer = self.engine.slicer_of_body().extract(produced | hints)
-        consumers = walk.rewrite_statements(kernel.body, lambda stmt: [] if stmt in produced else None)
+        found = ((stmt, ops.tile_op(stmt)) for stmt in walk.substatements(kernel.body))
+        sends = {stmt: op.channel for stmt, op in found if isinstance(op, Reserve | Publish)}
+        produced |= {stmt: stmt if channel in self.rings else None for stmt, channel in sends.items()}
+        consumers = walk.rewrite_statements(
+            kernel.body, lambda stmt: [] if stmt in produced or relay.takes_over(stmt) else None
+        )
         starts = []
-        for buffer in (buffer for buffer in self.alternating if buffer in kernel.stages):
-            cursor = kernel.allocate(f"{buffer.name}_stage", (1,), "int32", ir.LOCAL)
-            # It is set outside the roles, so that the turns go on from one tile of a persistent block to the next.
-            starts.append(ir.store(cursor, [0], 0))
-            consumers = self.alternated(consumers, buffer, cursor)
-        kernel.min_blocks = self.registers.resident_blocks(kernel.shared_bytes)
-        fewer, more = self.registers.trade(kernel.min_blocks)
+        for buffer in self.alternating:
+            if buffer in kernel.stages and not any(buffer.same_as(ring.buffers[0]) for ring in relay.channels):
+                cursor = kernel.allocate(f"{buffer.name}_stage", (1,), "int32", ir.LOCAL)
+                # It is set outside the roles, so that the turns go on from one tile of a persistent block to the next.
+                starts.append(ir.store(cursor, [0], 0))
+                consumers = self.alternated(consumers, buffer, cursor)
+        fewer, more = self.registers.trade(kernel.min_blocks, 0 if relay.channels else OVERHEAD_REGISTERS)
         # Only a whole warp group can give up its registers.
-        added = Group(kernel.threads, WARP_GROUP if fewer or self.engine.gathers else WARP)
-        kernel.roles = Role("producer", added, fewer), Role("consumers", kernel.all_threads, more)
-        kernel.body = ir.seq(starts, added.run(producer), kernel.all_threads.run(consumers))
-        kernel.threads += added.count
+        added = Group(kernel.threads, WARP_GROUP if (fewer or self.engine.gathers) and not relay.channels else WARP)
+        slicer = self.engine.slicer_of_body()
+        bodies = {Role("producer", added, fewer): slicer.extract(produced | hints)}
+        if relay.channels:
+            bodies[Role("relay", relay.group, fewer)] = slicer.extract(relay.work(fewer))
+        bodies[Role("consumers", kernel.all_threads, more)] = consumers
+        kernel.roles, kernel.threads = tuple(bodies), sum(role.group.count for role in bodies)
+        kernel.body = ir.seq(starts, (role.group.run(body) for role, body in bodies.items()))
 
     def alternated(self, body: Stmt, buffer: Buffer, cursor: Buffer) -> Stmt:
-        firsts = {next(iter(life.fills)) for life in self.lives[buffer]}
-
-        def visit(stmt: Stmt) -> Any:
-            return [ir.store(cursor, [0], 1 - ir.load(cursor, [0]), stmt.span), stmt] if stmt in firsts else None
-
+        firsts, slot = [next(iter(life.fills)) for life in self.lives[buffer]], ir.load(cursor, [0])
+        self.context.decide(firsts[0].span, f"`{buffer.name}`: two stages in turn, which saves a barrier")
         self.kernel.alternating += (buffer,)
-        return in_slot([buffer], ir.load(cursor, [0]), walk.rewrite_statements(body, visit))
+        turned = {stmt: [ir.store(cursor, [0], 1 - slot, stmt.span), stmt] for stmt in firsts}
+        return in_slot([buffer], slot, walk.rewrite_statements(body, turned.get))

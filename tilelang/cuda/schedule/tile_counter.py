@@ -13,7 +13,6 @@ depends on which block has which tile.
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,6 @@ from tilelang.ir import ops, walk
 from tilelang.ir.kernel import Kernel, Role
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import SharedLayout
-from tilelang.transform.channels import Acquire, Publish, Release, Reserve
 from tilelang.transform.context import Context
 
 
@@ -42,7 +40,7 @@ class Drawing:
     @staticmethod
     def create(kernel: Kernel) -> Drawing:
         ticket = kernel.allocate("next_tile", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
-        ring = dataclasses.replace(Ring.create(kernel, (ticket,), 0, 1, True, False), is_stored=True)
+        ring = Ring.create(kernel, (ticket,), 1, is_touched=True, is_stored=True)
         return Drawing(ring, ir.variable("launched_blocks"), kernel.allocate("drawn", (1,), "int32", ir.LOCAL))
 
     def over_tiles(self, tile: Expr, total: Expr, body: Stmt) -> Stmt:
@@ -82,8 +80,7 @@ def _clearing(user: Kernel, counter: Buffer, context: Context) -> Kernel:
 def _lower(kernel: Kernel, drawing: Drawing, counter: Buffer, is_counted: Expr) -> None:
     ring, (ticket,), cell = drawing.ring, drawing.ring.buffers, drawing.cell
     own, is_first = ir.load(cell, [0]), ir.equals(kernel.thread_var % WARP, 0)
-    kernel.arrive_counts[ring.empty] = (sum(role.group.count for role in kernel.roles[1:]) // WARP,)
-    reserve, publish, acquire, release = (kind(ring, 0).to_stmt() for kind in (Reserve, Publish, Acquire, Release))
+    reserve, publish, acquire, release = ring.signals()
     taken = ir.store(cell, [0], ops.atomic("add", ir.load(counter, [0]), 1))
     drawn = [ir.when(is_counted, taken), ir.store(cell, [0], own + drawing.blocks), ir.store(ticket, [0], own)]
     sending = [reserve, ir.when(is_first, drawn), publish]
