@@ -16,6 +16,7 @@ from tilelang.cuda.layouts.hoist_reductions import hoist_reductions
 from tilelang.cuda.layouts.infer_layouts import infer_layouts
 from tilelang.cuda.layouts.stage_fragments import stage_fragments
 from tilelang.cuda.lower.byte_transposes import use_byte_transposes
+from tilelang.cuda.lower.cache_hints import keep_common_tiles_in_l1
 from tilelang.cuda.lower.collectives import allocate_scratch
 from tilelang.cuda.lower.flatten import flatten_buffers
 from tilelang.cuda.lower.guards import guard_bounds
@@ -134,6 +135,7 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     reform_loads,
     check_memory_indices,
     flatten_buffers,
+    keep_common_tiles_in_l1,
     record_async_copies,
     free_registers,
     Contract("flat", (addressed, per_thread, flat)),

@@ -79,8 +79,8 @@ template <int Bytes> TL_DEVICE void store_words(void* to, const void* from) {
   if constexpr (Bytes == 16) asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), TL_OPERANDS_4("r", words, 0) : "memory");
   else asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(words[0]), "r"(words[1]) : "memory");
 }
-template <int Bytes> TL_DEVICE void move_async(void* to, const void* from, bool exists = true) {
-  if constexpr (Bytes == 16)
+template <int Bytes, bool InL1 = false> TL_DEVICE void move_async(void* to, const void* from, bool exists = true) {
+  if constexpr (Bytes == 16 && !InL1)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(exists ? Bytes : 0) : "memory");

@@ -98,7 +98,9 @@ template <int Bytes, int Choices, class To, class T> void move_chosen(To to, con
   move<Bytes>(to, (const T*)((const char*)first + choice * Bytes));
 }
 template <int Bytes, class To, class From> void store_words(To to, From from) { move<Bytes>(to, from); }
-template <int Bytes> void move_async(sim::Address to, sim::Address from, bool exists = true) { sim::copy_async(to, from, Bytes, exists); }
+template <int Bytes, bool InL1 = false> void move_async(sim::Address to, sim::Address from, bool exists = true) {
+  sim::copy_async(to, from, Bytes, exists);
+}
 template <class Pointer> void warm_element(Pointer) {}
 using sim::commit_copies;
 template <int Pending> void await_copies() { sim::await_copies(Pending); }

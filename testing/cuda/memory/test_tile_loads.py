@@ -234,3 +234,23 @@ def test_a_gather_warms_its_indices_and_refills_a_slot_after_its_last_use(on):
     rows[22:] = 0
     assert torch.equal(kernel(table, rows[:22]), table[rows].flip(1))
     assert "warm_element" in kernel.get_kernel_source() and "await_copies<2>" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_tile_that_all_blocks_read_stays_in_l1_and_drains_no_stage(on, is_written):
+    @T.prim_func
+    def main(W: T.Tensor((2, 512), "float32"), X: T.Tensor((140, 3, 512), "float32"), Y: T.Tensor((140, 3, 512))):
+        with T.Kernel(140, threads=128) as b:
+            weights, row = T.alloc_shared((512,), "float32"), T.alloc_shared((512,), "float32")
+            T.copy(W[0, :], weights, disable_tma=True)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(X[b, k, :], row, disable_tma=True)
+                for i in T.Parallel(512):
+                    Y[b, k, i] = row[511 - i] * weights[(i + 4) % 512]
+            if is_written and b == 0 and T.get_thread_binding() == 0:
+                W[1, 0] = 1
+
+    w, x, kernel = on.randn(2, 512), on.randn(140, 3, 512), on.compile(main, -1)
+    assert torch.equal(kernel(w, x), x.flip(2) * w[0].roll(-4))
+    source = kernel.get_kernel_source()
+    assert source.count("move_async<16, true>") == (not is_written) and "await_copies<0>" not in source

@@ -305,7 +305,7 @@ class _KernelPrinter:
             elif attrs.get("in_ptx"):
                 name = "store_words"
             elif attrs.get("unawaited"):
-                name = "move_async"
+                name, template = "move_async", [*template, True] if attrs.get("in_l1") else template
         elif name == "reinterpret":
             template = [dtype]
         name = _OTHER_SPELLINGS.get(name, name)

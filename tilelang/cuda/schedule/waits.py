@@ -54,6 +54,13 @@ def await_copies(pending: int, loads: list[Stmt]) -> Stmt:
     return ops.Await("copy", pending, _written(loads), span=loads[0].span).to_stmt()
 
 
+def _commits_in(stmt: Stmt) -> int:
+    """How many groups of copies it is sure to close."""
+    if type(stmt) is ir.For and not walk.leaves_early(stmt.body):
+        return max(ir.static(stmt.extent) or 0, 0) * sum(map(_commits_in, ir.statements(stmt.body)))
+    return int(isinstance(ops.tile_op(stmt), Commit))
+
+
 def started(stmt: Stmt) -> Stmt:
     """A load or a gemm that something else waits for."""
     nest, gemm = Nest.match(stmt), async_gemm(stmt)
@@ -138,6 +145,7 @@ def place_waits(kernel: Kernel, context: Context) -> None:
         result: list[Stmt] = []
         flights: list[_Flight] = []
         loads: list[Stmt] = []
+        commits = 0
         # There the other groups' arithmetic hides a gemm, and ptxas does better with all of this one's in one block.
         takes_turns = any(isinstance(ops.tile_op(stmt), Turn) for stmt in items)
 
@@ -154,7 +162,9 @@ def place_waits(kernel: Kernel, context: Context) -> None:
                 result.extend(release for flight in landed for release in flight.releases)
 
         def land_loads() -> None:
-            result.extend([commit_copies(loads), await_copies(0, loads)] if loads else [])
+            # They are in the first group that was closed after them, and a pipeline's later stages need not land.
+            result.extend([commit_copies(loads)] if loads and not commits else [])
+            result.extend([await_copies(max(commits - 1, 0), loads)] if loads else [])
             loads.clear()
 
         for stmt in items:
@@ -173,9 +183,12 @@ def place_waits(kernel: Kernel, context: Context) -> None:
                 stmt = started(stmt)
             elif has_copies and is_plain_load(stmt):
                 loads.append(stmt)
-                stmt = started(stmt)
+                stmt, commits = started(stmt), 0
             elif stmt in started_batches:
                 loads.append(stmt)
+                commits = 0
+            elif loads:
+                commits += _commits_in(stmt)
             result.append(stmt)
         land(len(flights))
         land_loads()
