@@ -19,7 +19,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilelang.config import PassConfigKey
-from tilelang.cuda.analysis.divergence import is_member
 from tilelang.cuda.analysis.hazards import SIGNALS, WAITS, Hazards, Touch, is_async_copy, widened
 from tilelang.cuda.memory.lock_step import LockStep, group_barrier, has_barrier
 from tilelang.ir import nodes as ir
@@ -227,8 +226,7 @@ class _Placer:
             return stmt
         head = list(self.hazards.touches(stmt, group, nested=False))
         sides = [self.block(side, head, members or group).stmt for side in walk.children(stmt)]
-        condition = stmt.condition if members is None else is_member(self.kernel.thread_var, members)
-        return self.lock_step.branch(condition, sides, members, stmt.span) if any(map(has_barrier, sides)) else stmt
+        return self.lock_step.branch(walk.rebuild(stmt, bodies=sides)) if any(map(has_barrier, sides)) else stmt
 
     def uneven_loop(self, loop: Stmt, group: Group) -> Stmt:
         """If threads with different trip counts pass data through memory, they iterate in step."""
@@ -238,12 +236,15 @@ class _Placer:
         tensors = self.lock_step.tensors_passed(loop) & self.hazards.written
         if not tensors and not any(ir.space_of(buffer) == ir.SHARED for buffer in effects_of(loop).writes):
             return loop
-        stepping, written = self.lock_step.stepping(loop), self.hazards.written
-        self.hazards.written = tensors
-        body = self.block(stepping.body, [], group)
-        is_passed = has_barrier(body.stmt) or self.conflict(self.hazards.after(body.pending, loop, True), body.exposed)
-        self.hazards.written = written
-        return self.lock_step.loop(stepping, body.stmt) if is_passed else loop
+
+        def with_barriers(iteration: Stmt) -> Stmt | None:
+            written, self.hazards.written = self.hazards.written, tensors
+            body = self.block(iteration, [], group)
+            self.hazards.written = written
+            carried = self.hazards.after(body.pending, loop, True)
+            return body.stmt if has_barrier(body.stmt) or self.conflict(carried, body.exposed) else None
+
+        return self.lock_step.loop(loop, with_barriers)
 
 
 def is_in_one_warp(group: Group) -> bool:

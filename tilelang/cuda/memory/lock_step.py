@@ -11,10 +11,11 @@ All threads repeat a loop until a vote finds that none of them has more to do.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from tilelang.cuda.analysis.divergence import is_member
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
@@ -37,16 +38,6 @@ def has_barrier(stmt: Stmt) -> bool:
     return effects_of(stmt).has(ir.Effect.BLOCK_BARRIER)
 
 
-@dataclass(frozen=True, eq=False)
-class Stepping:
-    """A loop whose body has no jumps, and ends by setting `running` to whether this thread goes on."""
-
-    loop: Stmt
-    running: Buffer
-    start: list[Stmt]
-    body: Stmt
-
-
 class LockStep:
     def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
         self.kernel, self.uniformity = kernel, uniformity
@@ -56,11 +47,6 @@ class LockStep:
         self.uniformity.add_varying(cell)
         return cell
 
-    def flag(self) -> Expr:
-        flag = ir.variable("taken", "bool")
-        self.uniformity.add_varying(flag)
-        return flag
-
     def tensors_passed(self, loop: Stmt) -> set[Any]:
         """The storages in global memory through which threads in this loop may pass data to each other."""
         accesses = [access for access in effects_of(loop).accesses if ir.space_of(access.buffer) == ir.GLOBAL]
@@ -69,58 +55,62 @@ class LockStep:
         counts = Counter(self.kernel.storage(access.buffer) for access in accesses)
         return {storage for storage in self.kernel.storages(effects_of(loop).writes) if counts[storage] > 1}
 
-    def branch(self, condition: Expr, sides: list[Stmt], members: Group | None, span: Span) -> Stmt:
-        """The branch cut at each barrier, with each piece under the condition."""
-        taken = self.flag()
-        guarded = zip(sides, (taken, ir.negate(taken)), strict=False)
-        pieces = [self.cut(self.without_bindings(side), guard, members, span) for side, guard in guarded]
-        return ir.seq(ir.Bind(taken, condition, span), pieces)
+    def branch(self, stmt: Stmt) -> Stmt:
+        """A branch or a group, cut at each barrier, with each piece under its condition."""
+        members = Group.match(stmt)
+        body, guard = (stmt, True) if members is None else (stmt.body, is_member(self.kernel.thread_var, members))
+        return ir.seq(self.cut(self.without_bindings(body), guard, members, stmt.span))
 
-    def stepping(self, loop: Stmt) -> Stepping:
-        span, running, busy = loop.span, self.cell("running", "bool"), self.cell("busy", "bool")
+    def loop(self, loop: Stmt, with_barriers: Callable[[Stmt], Stmt | None] = lambda body: body) -> Stmt:
+        """A loop that all threads repeat until a vote finds that none has more to do.
 
-        def without_jumps(body: Any) -> Stmt:
-            items = ir.statements(body)
-            for place, stmt in enumerate(items):
-                if walk.leaves_early(stmt):
-                    cleared = {ir.Break: (busy, running), ir.Continue: (busy,)}.get(type(stmt), ())
-                    head = [ir.store(cell, [0], False, span) for cell in cleared] or walk.map_children(
-                        stmt, without_jumps
-                    )
-                    return ir.seq(items[:place], head, ir.when(ir.load(busy, [0]), without_jumps(items[place + 1 :])))
-            return ir.seq(items)
-
+        `with_barriers` gets one thread's iteration, free of jumps. If it gives None, the loop stays as it is.
+        """
+        span, running = loop.span, ir.load(self.cell("running", "bool"), [0])
+        body = self.without_jumps(loop.body, running.source, span)
         if type(loop) is ir.While:
             start, first, again = [], loop.condition, loop.condition
         else:
             limit = ir.load(self.cell("trips", ir.dtype_of(loop.extent)), [0])
             start, first, again = [ir.store(limit.source, [0], loop.extent, span)], limit > 0, loop.loop_var + 1 < limit
-        body = ir.seq(
-            ir.store(busy, [0], True, span) if walk.leaves_early(loop.body) else None,
-            without_jumps(loop.body),
-            ir.store(running, [0], ir.And(ir.load(running, [0]), ir.as_expr(again)), span),
-        )
-        return Stepping(loop, running, [*start, ir.store(running, [0], first, span)], body)
-
-    def loop(self, stepping: Stepping, body: Stmt) -> Stmt:
-        """A loop that all threads repeat until a vote finds that none has more to do."""
-        loop, span = stepping.loop, stepping.loop.span
-        running, any_running = ir.load(stepping.running, [0]), self.kernel.allocate("any", (1,), "bool", ir.LOCAL)
-        vote = [
-            ir.store(any_running, [0], running, span),
-            ir.invoke(BARRIER, ir.address(ir.load(any_running, [0]), "rw", 1), span=span),
-            ir.when(ir.Not(ir.load(any_running, [0])), ir.Break(span), span=span),
-        ]
-        pieces = self.cut(self.without_bindings(body), running, None, span)
-        repeated = ir.seq(ir.scoped(_EVERYONE, 0, vote, span=span), pieces)
+        body = with_barriers(ir.seq(body, ir.store(running.source, [0], ir.And(running, ir.as_expr(again)), span)))
+        if body is None:
+            return loop
+        repeated = ir.seq(self.vote(running, span), self.cut(self.without_bindings(body), running, None, span))
         most = min(self.uniformity.facts.bounds(loop.extent)[1], 2**31 - 1) if type(loop) is ir.For else None
         return ir.seq(
-            ir.scoped(_EVERYONE, 0, ir.store(stepping.running, [0], False, span), span=span),
-            stepping.start,
+            ir.scoped(_EVERYONE, 0, ir.store(running.source, [0], False, span), span=span),
+            start,
+            ir.store(running.source, [0], first, span),
             ir.While(ir.as_expr(True), repeated, span)
             if most is None
             else ir.loop(loop.loop_var, most, repeated, span=span),
         )
+
+    def without_jumps(self, body: Stmt, running: Buffer, span: Span) -> Stmt:
+        """A loop body in which a jump clears a flag that guards the rest, and a `break` clears `running` too."""
+        busy = self.cell("busy", "bool")
+
+        def guarded(block: Any) -> Stmt:
+            items = ir.statements(block)
+            for place, stmt in enumerate(items):
+                if walk.leaves_early(stmt):
+                    cleared = {ir.Break: (busy, running), ir.Continue: (busy,)}.get(type(stmt), ())
+                    head = [ir.store(cell, [0], False, span) for cell in cleared] or walk.map_children(stmt, guarded)
+                    return ir.seq(items[:place], head, ir.when(ir.load(busy, [0]), guarded(items[place + 1 :])))
+            return ir.seq(items)
+
+        return ir.seq(ir.store(busy, [0], True, span), guarded(body)) if walk.leaves_early(body) else body
+
+    def vote(self, running: Expr, span: Span) -> Stmt:
+        """All threads leave the loop if none is running."""
+        any_running = self.kernel.allocate("any", (1,), "bool", ir.LOCAL)
+        steps = [
+            ir.store(any_running, [0], running, span),
+            ir.invoke(BARRIER, ir.address(ir.load(any_running, [0]), "rw", 1), span=span),
+            ir.when(ir.Not(ir.load(any_running, [0])), ir.Break(span), span=span),
+        ]
+        return ir.scoped(_EVERYONE, 0, steps, span=span)
 
     def cut(self, body: Stmt, guard: Expr, members: Group | None, span: Span) -> list[Stmt]:
         """`body` with its barriers left to all threads, and the rest to those of `members` in which `guard` holds."""
@@ -137,13 +127,12 @@ class LockStep:
         if ir.is_scope(stmt, _EVERYONE):
             return stmt
         if type(stmt) is ir.IfThenElse:
-            flag = self.flag()
-            sides = (stmt.then_case, flag), (stmt.else_case, ir.And(guard, ir.Not(flag)))
+            self.uniformity.add_varying(flag := ir.variable("taken", "bool"))
+            sides = (stmt.then_case, flag), (stmt.else_case, ir.all_of([guard, ir.Not(flag)]))
             pieces = [self.cut(side, test, members, span) for side, test in sides]
-            return [ir.Bind(flag, ir.And(guard, stmt.condition), stmt.span), pieces]
+            return [ir.Bind(flag, ir.all_of([guard, stmt.condition]), stmt.span), pieces]
         if ir.is_loop(stmt) and not _is_known_to_all(stmt):
-            stepping = self.stepping(stmt)
-            return self.cut(self.without_bindings(self.loop(stepping, stepping.body)), guard, members, span)
+            return self.cut(self.without_bindings(self.loop(stmt)), guard, members, span)
         inner = None if Group.match(stmt) else members
         return walk.map_children(stmt, lambda child: self.cut(child, guard, inner, span))
 
