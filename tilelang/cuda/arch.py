@@ -24,7 +24,6 @@ class Arch:
     resident_blocks: int = 32
     resident_barriers: int = 0
     """The barrier ids that resident blocks share, or 0 where they limit nothing."""
-    has_cp_async: bool = True
     has_fp8_mma: bool = False
     promotes_fp8_mma: bool = False
     """Whether `mma.sync` is known to sum fp8 products at float32's precision by itself."""

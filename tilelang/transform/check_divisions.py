@@ -8,19 +8,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilelang.errors import LanguageError
-from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import walk
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.witnesses import Scope, holds_at, sample, statements_in
 
-_DIVISIONS = (ir.FloorDiv, ir.FloorMod, ir.Div, ir.Mod)
 _MAX_NAMES = 64  # Following longer chains of named values would take quadratic time.
 
 
 def check_divisions(kernel: Kernel) -> None:
-    if not any(map(_may_divide_by_zero, walk.expressions(kernel.body))):
+    if not any(map(walk.may_divide_by_zero, walk.expressions(kernel.body))):
         return
     for stmt, scope in statements_in(kernel.body, Scope()):
         for expr in walk.own_expressions(stmt):
@@ -30,12 +29,8 @@ def check_divisions(kernel: Kernel) -> None:
                     raise LanguageError("Integer division by zero: the divisor reaches 0", ir.location_of(stmt), hint)
 
 
-def _may_divide_by_zero(expr: Expr) -> bool:
-    return type(expr) in _DIVISIONS and ir.static(expr.b) is None and dtypes.is_integer(ir.dtype_of(expr))
-
-
 def _divisors(expr: Expr, tests: tuple[Expr, ...]) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
-    if _may_divide_by_zero(expr):
+    if walk.may_divide_by_zero(expr):
         yield expr.b, tests
     for operand, conditions in walk.guarded_operands(expr):
         yield from _divisors(operand, (*tests, *conditions))

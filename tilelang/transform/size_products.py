@@ -18,7 +18,7 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context
 from tilelang.transform.size_bounds import SizeBounds, with_array_loops_unrolled
-from tilelang.transform.wide_indices import in_int64, terms_of, wants_wide_indices, with_wide_indices
+from tilelang.transform.wide_indices import in_int64, terms_of, with_wide_indices
 
 _LIMIT = 2**31
 _RING = (ir.Add, ir.Sub, ir.Mul)
@@ -40,9 +40,7 @@ def widen_products(kernel: Kernel, context: Context) -> None:
 
     kernel.body = products.follow(kernel.body, lambda stmt, _: walk.map_own_expressions(stmt, products.widened))
     # The indices along a long dim are widened later, and need no check.
-    products.follow(
-        with_array_loops_unrolled(with_wide_indices(kernel.body, wants_wide_indices(context.config))), check
-    )
+    products.follow(with_array_loops_unrolled(with_wide_indices(kernel.body, context.config)), check)
     # A view that nothing uses may be of a tensor that the call leaves out.
     views = [view for view in kernel.views if view in effects_of(kernel.body).touched]
     for size in (size for view in views for size in (*view.ty.shape, *view.ty.strides)):

@@ -48,11 +48,8 @@ def in_int64(expr: Expr, widen: Callable[[Expr], Expr]) -> Expr:
     return ir.pure(ir.call_name(expr), operands, "int64") if type(expr) is ir.Call else type(expr)(*operands)
 
 
-def wants_wide_indices(config: Config) -> bool:
-    return bool(config.get(PassConfigKey.TL_CONFIG_INDEX_BITWIDTH) == 64)
-
-
-def with_wide_indices(body: Stmt, in_every_dim: bool = False) -> Stmt:
+def with_wide_indices(body: Stmt, config: Config) -> Stmt:
+    in_every_dim = config.get(PassConfigKey.TL_CONFIG_INDEX_BITWIDTH) == 64
     long = {
         buffer: dims
         for buffer in effects_of(body).touched

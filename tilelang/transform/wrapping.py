@@ -7,7 +7,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr
 from tilelang.transform.context import Context
-from tilelang.transform.wide_indices import LARGE_FACTORS, has_large_factor, wants_wide_indices, with_wide_indices
+from tilelang.transform.wide_indices import LARGE_FACTORS, has_large_factor, with_wide_indices
 
 
 def wrap_hashes(kernel: Kernel, context: Context) -> None:
@@ -15,7 +15,7 @@ def wrap_hashes(kernel: Kernel, context: Context) -> None:
     if not any(map(has_large_factor, walk.expressions(kernel.body))):
         return
     # A far place in a tensor is no hash.
-    kernel.body = with_wide_indices(kernel.body, wants_wide_indices(context.config))
+    kernel.body = with_wide_indices(kernel.body, context.config)
     facts = kernel.facts()
     wrapped: set[Expr] = set()
 

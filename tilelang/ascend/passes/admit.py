@@ -17,7 +17,7 @@ from tilelang.ir.intrinsics import SYNCHRONISES, Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.limits import declared_at
 from tilelang.ir.nodes import Buffer, Expr, Stmt
-from tilelang.transform.wide_indices import wants_wide_indices, with_wide_indices
+from tilelang.transform.wide_indices import with_wide_indices
 
 _NO_THREADS = "an Ascend block has no threads or warps"
 _TILE_HINT = "Write it with tile operations and T.Parallel."
@@ -64,7 +64,7 @@ def admit(kernel: Kernel, context: Context) -> None:
 
     if kernel.tensor_layouts:
         raise refusal("On Ascend a tensor cannot have a layout of its own", kernel.body)
-    kernel.body = with_wide_indices(walk.rewrite_statements(kernel.body, visit), wants_wide_indices(context.config))
+    kernel.body = with_wide_indices(walk.rewrite_statements(kernel.body, visit), context.config)
 
 
 def _without_powers(expr: Expr) -> Expr:

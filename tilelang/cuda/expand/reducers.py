@@ -183,9 +183,8 @@ class _Placer:
     def layout_for(self, update: Stmt, nest: Nest | None, group: Group) -> FragmentLayout | None:
         """A layout in which each thread has a register for every element that it updates."""
         reducer, indices = self.reducers[_number(update)][0], tuple(update.value.args)[1:]
-        if self.finalizers[_number(update)] != {group} or not (
-            group == self.kernel.all_threads or can_synchronise(group)
-        ):
+        has_barrier = group == self.kernel.all_threads or can_synchronise(group)
+        if self.finalizers[_number(update)] != {group} or not has_barrier:
             return None
         layout = FragmentLayout.replicated(ir.shape_of(reducer), group.count)
         if nest is not None and "layout" in nest.notes:

@@ -20,13 +20,13 @@ from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
-from tilelang.transform.wide_indices import wants_wide_indices, with_wide_indices
+from tilelang.transform.wide_indices import with_wide_indices
 
 _ATOMICS = ("atomic", "ordered_atomic")
 
 
 def guard_bounds(kernel: Kernel, context: Context) -> None:
-    kernel.body = with_wide_indices(kernel.body, wants_wide_indices(context.config))
+    kernel.body = with_wide_indices(kernel.body, context.config)
     is_clipped = not context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS)
     kernel.body = _Guard(kernel, is_clipped).rewrite(kernel.body)
 
