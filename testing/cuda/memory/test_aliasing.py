@@ -43,6 +43,20 @@ def test_a_row_keeps_the_value_that_it_read_before_its_inner_loop(on):
     assert torch.equal(x, want)
 
 
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_copy_pads_with_its_target_s_safe_value_also_in_place(on, is_in_place):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=32):
+            T.annotate_safe_value({Y: -1})
+            T.copy(X[4], Y)
+
+    x = on.tensor(range(64), torch.int32)
+    y = x if is_in_place else torch.zeros_like(x)
+    on.compile(main)(x, y)
+    assert y.tolist() == [*range(4, 64), -1, -1, -1, -1]
+
+
 def test_a_vector_loop_tests_what_it_stores_through_a_view(on):
     @T.prim_func
     def main(Y: T.Tensor((4,), "int32")):

@@ -44,12 +44,7 @@ def safe_value(src: Region, dst: Region, kernel: Kernel) -> Expr | None:
 
 def move_element(op: ops.Copy, at: Sequence[Expr], kernel: Kernel, facts: Facts) -> Stmt:
     """Copy one element of the tile. Past a shorter side, a load gives zero and a store does nothing."""
-    exists = within(at, op.shape, op.src, facts)
-    if (outside := safe_value(op.src, op.dst, kernel)) is not None:
-        exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(at), facts)])
-        value = ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
-    else:
-        value = ir.choose(exists, op.src.load(at), ir.const(0, op.src.dtype))
+    value = _get(op, at, within(at, op.shape, op.src, facts), kernel, facts)
     return ir.when(within(at, op.shape, op.dst, facts), _put(op, at, value), span=op.span)
 
 
@@ -78,7 +73,7 @@ def _overlapping_copy(expander: Expander, op: ops.Copy, group: Group) -> list[St
         raise UnsupportedError(message, ir.location_of(span), "Copy through another buffer.")
     tile = chunk_shape(shape, threads) if is_chunked else tile
     steps, counts = expander.chunks(shape if is_chunked else tile, tile)
-    held = expander.temporary(op.src, "moved", tile, op.src.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
+    held = expander.temporary(op.src, "moved", tile, op.dst.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
     origin = []
     for dim, step, count, size in zip(op.src.axes, steps, counts, tile, strict=True):
         if not isinstance(step, int):
@@ -89,7 +84,7 @@ def _overlapping_copy(expander: Expander, op: ops.Copy, group: Group) -> list[St
 
     def read(*at: Expr) -> Stmt:
         place = list(map(add, origin, at))
-        value = ir.choose(ir.all_of(map(lt, place, op.src.shape)), op.src.load(place), ir.const(0, op.src.dtype))
+        value = _get(op, place, ir.all_of(map(lt, place, op.src.shape)), expander.kernel, expander.facts)
         return ir.store(held.buffer, at, value, span)
 
     def write(*at: Expr) -> Stmt:
@@ -108,6 +103,13 @@ def _bounding_tile(expander: Expander, region: Region) -> list[int]:
     if region.space != ir.GLOBAL:
         bounds = [min(bound, sizes[dim]) for bound, dim in zip(bounds, region.axes, strict=True)]
     return [max(bound, 1) for bound in bounds]
+
+
+def _get(op: ops.Copy, at: Sequence[Expr], exists: Expr, kernel: Kernel, facts: Facts) -> Expr:
+    if (outside := safe_value(op.src, op.dst, kernel)) is None:
+        return ir.choose(exists, op.src.load(at), ir.const(0, op.src.dtype))
+    exists = ir.all_of([exists, in_bounds(op.src.buffer, op.src.indices(at), facts)])
+    return ir.choose(exists, ir.cast(op.src.load(at), op.dst.dtype), ir.cast(outside, op.dst.dtype))
 
 
 def _put(op: ops.Copy, at: Sequence[Expr], value: Expr) -> Stmt:

@@ -1,4 +1,7 @@
-"""Give each fragment a home: the smallest group that does tile operations on it, or a copy in each such group."""
+"""Give each fragment a home: the smallest group that does tile operations on it, or a copy in each such group.
+
+Needs thread groups. Afterwards a tile operation on a fragment runs in that fragment's home, and in no wider group.
+"""
 
 from __future__ import annotations
 
