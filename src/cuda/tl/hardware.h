@@ -183,6 +183,12 @@ TL_DEVICE float fast_rcp(float x) {
 }
 TL_DEVICE int dp4a(int a, int b, int sum) { return __dp4a(a, b, sum); }
 TL_DEVICE int leading_zeros(uint64_t bits) { return __clzll(bits); }
+// Of a product in C++, ptxas keeps an addition for the factors' upper halves.
+TL_DEVICE uint64_t wide_product(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
 TL_DEVICE int count_ones(uint64_t bits) { return __popcll(bits); }
 TL_DEVICE float max_keeping_nan(float a, float b) {
   float result;

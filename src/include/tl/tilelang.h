@@ -145,7 +145,7 @@ template <class To, Rounding R> TL_DEVICE To cast_toward(double value) {
 TL_DEVICE Vector<uint32_t, 4> philox_block(uint64_t seed, uint64_t stream, uint64_t position) {
   uint32_t a = position >> 2, b = position >> 34, c = stream, d = stream >> 32, key0 = seed, key1 = seed >> 32;
   for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
-    const uint64_t first = uint64_t(a) * 0xD2511F53, second = uint64_t(c) * 0xCD9E8D57;
+    const uint64_t first = wide_product(a, 0xD2511F53), second = wide_product(c, 0xCD9E8D57);
     a = uint32_t(second >> 32) ^ b ^ key0, b = second, c = uint32_t(first >> 32) ^ d ^ key1, d = first;
   }
   return {{a, b, c, d}};

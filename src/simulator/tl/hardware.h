@@ -152,6 +152,7 @@ inline int dp4a(int a, int b, int sum) {
   return sum;
 }
 inline int leading_zeros(uint64_t bits) { return __builtin_clzl(bits); }
+inline uint64_t wide_product(uint32_t a, uint32_t b) { return uint64_t(a) * b; }
 inline int count_ones(uint64_t bits) { return __builtin_popcountl(bits); }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 
