@@ -15,6 +15,7 @@ from tilelang.cuda.layouts.distribute import distribute_loops
 from tilelang.cuda.layouts.hoist_reductions import hoist_reductions
 from tilelang.cuda.layouts.infer_layouts import infer_layouts
 from tilelang.cuda.layouts.stage_fragments import stage_fragments
+from tilelang.cuda.lower.batching import batch_loads
 from tilelang.cuda.lower.byte_transposes import use_byte_transposes
 from tilelang.cuda.lower.cache_hints import keep_common_tiles_in_l1
 from tilelang.cuda.lower.collectives import allocate_scratch
@@ -26,6 +27,7 @@ from tilelang.cuda.lower.load_forms import reform_loads
 from tilelang.cuda.lower.lower_ops import lower_ops
 from tilelang.cuda.lower.matrix_stores import use_matrix_stores
 from tilelang.cuda.lower.prologue import open_and_close
+from tilelang.cuda.lower.unrolling import unroll_loops
 from tilelang.cuda.lower.unswitch import unswitch_loops
 from tilelang.cuda.lower.vectorize import vectorize
 from tilelang.cuda.lower.wide_copies import widen_loads
@@ -127,10 +129,12 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     trade_registers,
     check_fragment_indices,
     lower_ops,
+    unroll_loops,
     Contract("per thread", (addressed, per_thread)),
     open_and_close,
     vectorize,
     guard_bounds,
+    batch_loads,
     unswitch_loops,
     reform_loads,
     check_memory_indices,

@@ -322,3 +322,94 @@ def test_the_loads_of_a_padded_sum_share_one_wait(on):
     y = on.compile(main, -1)(x)
     assert torch.equal(y, windows.sum((2, 3)).flatten()) and y[0].signbit()
     assert count_waits(main) == 1
+
+
+@pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
+def test_a_column_that_may_lie_past_its_tensor_costs_no_branch(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Bias: T.Tensor((6,), "float32"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, total, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                total[i, j] += Bias[j % 8]
+            T.copy(total, Y)
+
+    a, bias = on.randint(-3, 3, 64, 64).half(), on.randint(-9, 9, 6).float()
+    kernel = on.compile(main, -1)
+    assert torch.equal(kernel(a, bias), a.float() @ a.float() + torch.nn.functional.pad(bias, (0, 2)).repeat(8))
+    assert "else" not in kernel.get_kernel_source().partition("total[i, j] +=")[2]
+
+
+def test_ragged_batches_of_loads_are_unrolled(on):
+    @T.prim_func
+    def main(X: T.Tensor((14, 32), "float32"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            lane, held, total = T.get_thread_binding(), T.alloc_local(4, "float32"), T.alloc_var("float32")
+            for batch in T.serial(4):
+                for k in T.unroll(4):
+                    if batch * 4 + k < 14:
+                        held[k] = X[batch * 4 + k, lane]
+                for k in T.unroll(4):
+                    if batch * 4 + k < 14:
+                        total += T.shfl_xor(held[k], 1)
+            Y[lane] = total
+
+    x, kernel = on.randint(-9, 9, 14, 32).float(), on.compile(main, -1)
+    assert torch.equal(kernel(x), x.sum(0).view(16, 2).flip(1).flatten())
+    assert re.search(r"#pragma unroll\s*for \(int batch", kernel.get_kernel_source())
+
+
+@pytest.mark.skipif(find_disassembler() is None, reason="needs nvdisasm")
+@pytest.mark.parametrize("width", [1, 4])
+def test_iterations_that_branch_load_in_batches(on, width):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 32 * width)), Ids: T.Tensor((16,), "int32"), Y: T.Tensor((16, 32 * width))):
+        with T.Kernel(1, threads=32):
+            ids = T.alloc_local(16, "int32")
+            T.copy(Ids, ids)
+            for k in T.unroll(16):
+                row = ids[k]
+                if row >= 0:
+                    for j in T.Parallel(32 * width):
+                        value = X[row, j]
+                        Y[k, j] = T.exp(value) * value
+
+    x, ids, y = on.randn(5, 32 * width), on.tensor([0, 4, -1, 9] * 4, torch.int32), on.zeros(16, 32 * width) + 1
+    on.compile(main)(x, ids, y)
+    want = torch.stack([x[0] * x[0].exp(), x[4] * x[4].exp(), x[0] * 0 + 1, x[0] * 0]).repeat(4, 1)
+    torch.testing.assert_close(y, want)
+    assert count_waits(main) <= 6
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_batch_loads_nothing_that_an_earlier_iteration_stores(on, is_in_place):
+    @T.prim_func
+    def main(X: T.Tensor((9, 32)), Y: T.Tensor((9, 32))):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            for k in T.unroll(8):
+                Y[k + 1, lane] = 64 / X[k, lane]
+
+    x, kernel = on.zeros(9, 32) + 2, on.compile(main)
+    y = x if is_in_place else x.clone()
+    kernel(x, y)
+    assert y[:, 0].tolist() == ([2, 32] * 4 + [2] if is_in_place else [2] + [32] * 8)
+    assert "X_held" in kernel.get_kernel_source()
+
+
+def test_a_strided_loop_of_one_length_in_all_threads_has_a_constant_end(on):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            lane, total = T.get_thread_binding(), T.alloc_var("int32")
+            for i in T.serial(lane, 256, 32):
+                total += X[i]
+            Y[lane] = total
+
+    x, kernel = on.randint(-9, 9, 256), on.compile(main, -1)
+    assert kernel(x).tolist() == x.view(8, 32).sum(0).tolist()
+    assert re.search(r"for \(int \w+ = 0; \w+ < 8;", kernel.get_kernel_source())

@@ -7,7 +7,7 @@ from typing import Any
 from tilelang.cuda.arch import WARP
 from tilelang.cuda.lower.collectives import lower_reduce, lower_scan
 from tilelang.cuda.lower.mma import lower_mma
-from tilelang.cuda.lower.partition import Registers, lower_loose_fragments, partition
+from tilelang.cuda.lower.partition import Registers, partition
 from tilelang.cuda.lower.sorting import lower_sort
 from tilelang.cuda.lower.wgmma import await_gemms, lower_wgmma
 from tilelang.cuda.lowering import Lowering, device
@@ -60,7 +60,7 @@ class _Lowerer:
         warp: Expr = kernel.thread_var // WARP
         warp = ir.call("warp_uniform", [warp], "int32") if kernel.threads % WARP == 0 else warp
         kernel.body = ir.seq(ir.Bind(self.warp, warp) if self.warp in walk.variables(body) else None, body)
-        lower_loose_fragments(kernel, self.registers)
+        kernel.body = walk.redirect_elements(kernel.body, self.registers.element)
 
     def block(self, body: Stmt, group: Group) -> Stmt:
         result: list[Stmt] = []

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from tilelang.cuda.analysis.runs import VectorLoop
-from tilelang.cuda.lower.partition import unrolled_loops
+from tilelang.cuda.lower.unrolling import unrolled_loops
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of

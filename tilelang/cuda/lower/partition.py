@@ -9,22 +9,15 @@ from typing import Any
 
 from tilelang.cuda.analysis.contiguity import VECTOR_BYTES
 from tilelang.cuda.analysis.ownership import replicas_run
+from tilelang.cuda.lower.unrolling import MAX_REGISTER_COPIES, unrolled_loops
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts, is_index
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.limits import MAX_UNROLLED_COPIES
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.layout import FragmentLayout, Mode
-
-_MAX_REGISTER_COPIES = 512
-_MAX_INDEXING_LOOP = 128
-_MAX_LOADING_COPIES = 64
-_PREDICATES = 7  # A guarded load in flight holds one, so more copies of it only take registers.
-_LOADS_IN_FLIGHT = 16
-_MAX_LOADING_STATEMENTS = 16
 
 
 class Registers:
@@ -40,12 +33,10 @@ class Registers:
             self._arrays[fragment] = self.kernel.allocate(fragment.name, (count,), ir.dtype_of(fragment), ir.LOCAL)
         return self._arrays[fragment]
 
-
-def unrolled_loops(extents: dict[Expr, int], body: Any, span: Span) -> Stmt:
-    stmt = ir.seq(body)
-    for var, extent in reversed(extents.items()):
-        stmt = ir.loop(var, extent, stmt, ir.ForKind.UNROLLED, span)
-    return stmt
+    def element(self, buffer: Buffer, indices: list[Expr]) -> tuple[Buffer, list[Expr]] | None:
+        """Where a thread finds an element of a fragment outside parallel loops."""
+        is_fragment = ir.space_of(buffer) == ir.FRAGMENT
+        return (self[buffer], [self.kernel.layouts[buffer].register_of(indices)]) if is_fragment else None
 
 
 def over_modes(modes: Sequence[Mode], body: Callable[[Expr], Any], span: Span) -> Stmt:
@@ -98,7 +89,7 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
         stmt = ir.when(inside, body, span=nest.span)
     if not loops and walk.leaves_early(body):
         loops = [(ir.variable("once"), 1, False)]
-    is_rolled = layout.registers > _MAX_REGISTER_COPIES
+    is_rolled = layout.registers > MAX_REGISTER_COPIES
     for var, extent, is_vector in reversed(loops):
         kind = ir.ForKind.VECTORIZED if is_vector else ir.ForKind.SERIAL if is_rolled else ir.ForKind.UNROLLED
         unawaited = nest.notes.get("unawaited") if is_vector else None
@@ -178,56 +169,3 @@ def _effects_once(body: Stmt, is_first_replica: Expr) -> Stmt:
         return ir.when(is_first_replica, stmt, span=stmt.span) if is_effect else None
 
     return walk.rewrite_statements(body, visit)
-
-
-def lower_loose_fragments(kernel: Kernel, registers: Registers) -> None:
-    """Index the registers of the fragments that per-thread code uses.
-
-    Unroll the loops that index registers, and short ones that load, so that their loads overlap.
-    """
-
-    def to_register(buffer: Buffer, indices: list[Expr]) -> Any:
-        is_fragment = ir.space_of(buffer) == ir.FRAGMENT
-        return (registers[buffer], [kernel.layouts[buffer].register_of(indices)]) if is_fragment else None
-
-    def unroll(stmt: Stmt) -> tuple[Stmt, int]:
-        """The statement, and how many copies of its innermost part unrolling makes."""
-        results = [unroll(child) for child in walk.children(stmt)]
-        copies = max((count for _, count in results), default=1)
-        if type(stmt) is not ir.For or ir.static(stmt.extent) is None:
-            return walk.rebuild(stmt, bodies=[child for child, _ in results]) if results else stmt, copies
-        extent, kind, body, notes = int(stmt.extent.value), stmt.kind, results[0][0], ir.notes_of(stmt)
-        if kind == ir.ForKind.UNROLLED and extent * copies > MAX_UNROLLED_COPIES and not notes.get("unroll_factor"):
-            kind = ir.ForKind.SERIAL
-        if kind == ir.ForKind.SERIAL and extent <= _MAX_INDEXING_LOOP and extent * copies <= _MAX_REGISTER_COPIES:
-            indexed = [at for at in effects_of(body).accesses if stmt.loop_var in walk.variables(*at.indices or ())]
-            loads = any(ir.space_of(access.buffer) == ir.GLOBAL and not access.is_write for access in indexed)
-            overlaps = loads and not notes and _is_straight(body)
-            if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed):
-                kind = ir.ForKind.UNROLLED
-            elif overlaps and _count_guarded_loads(stmt.body) >= _PREDICATES:
-                notes = {"keep_rolled": True}
-            elif overlaps and extent * copies <= _MAX_LOADING_COPIES:
-                kind = ir.ForKind.UNROLLED
-            elif overlaps and copies == 1 and walk.find(body, ir.IfThenElse):  # Without one, NVRTC unrolls enough.
-                kind, notes = ir.ForKind.UNROLLED, {"unroll_factor": _LOADS_IN_FLIGHT}
-        copies *= 1 if kind == ir.ForKind.SERIAL else extent
-        return ir.loop(stmt.loop_var, extent, body, kind, stmt.span, **notes), copies
-
-    kernel.body = unroll(walk.redirect_elements(kernel.body, to_register))[0]
-
-
-def _count_guarded_loads(stmt: Stmt, loops: tuple[Stmt, ...] = ()) -> int:
-    """How many different conditions its serial loops put around loads, as a padded window's do."""
-    if type(stmt) is ir.IfThenElse and ir.GLOBAL in map(ir.space_of, effects_of(stmt.then_case).reads):
-        tested = walk.variables(stmt.condition)
-        return math.prod(ir.static(loop.extent) or 1 for loop in loops if loop.loop_var in tested)
-    inner = (*loops, stmt) if type(stmt) is ir.For and stmt.kind == ir.ForKind.SERIAL else loops
-    return max((_count_guarded_loads(child, inner) for child in walk.children(stmt)), default=0)
-
-
-def _is_straight(body: Stmt) -> bool:
-    """Whether it is a little arithmetic with nothing that stops a load from starting early."""
-    stmts = list(walk.substatements(body))
-    repeats = any(type(stmt) is ir.While or (type(stmt) is ir.For and stmt.kind == ir.ForKind.SERIAL) for stmt in stmts)
-    return len(stmts) <= _MAX_LOADING_STATEMENTS and not (repeats or effects_of(body).opaque or walk.leaves_early(body))

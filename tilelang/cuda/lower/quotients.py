@@ -14,7 +14,7 @@ import math
 
 import numpy as np
 
-from tilelang.cuda.lower.partition import unrolled_loops
+from tilelang.cuda.lower.unrolling import unrolled_loops
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of

@@ -16,6 +16,7 @@ from functools import partial
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.lower.quotients import share_divisors
+from tilelang.cuda.lower.unrolling import is_unrolled
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects
@@ -45,7 +46,7 @@ def unswitch_loops(kernel: Kernel, context: Context) -> None:
 def _with_guards_outside(stmt: Stmt) -> Stmt:
     """An unrolled loop that loads, wholly under one unchanging condition, needs no second version."""
     stmt = walk.map_children(stmt, _with_guards_outside)
-    if not _is_unrolled(stmt) or type(guard := stmt.body) is not ir.IfThenElse or guard.else_case is not None:
+    if not is_unrolled(stmt) or type(guard := stmt.body) is not ir.IfThenElse or guard.else_case is not None:
         return stmt
     effects = effects_of(stmt)
     if effects.has(~Effect.MEMORY) or walk.leaves_early(guard) or ir.GLOBAL not in map(ir.space_of, effects.reads):
@@ -62,7 +63,7 @@ class _Unswitcher:
 
     def visit(self, loop: Stmt) -> Stmt | None:
         # Threads may take different versions, so they must not need one another.
-        if not _is_unrolled(loop) or effects_of(loop).has(~Effect.MEMORY):
+        if not is_unrolled(loop) or effects_of(loop).has(~Effect.MEMORY):
             return None
         tests: list[Expr] = []
         defined, written = walk.defined_variables(loop), self.kernel.storages(effects_of(loop).writes)
@@ -91,9 +92,10 @@ class _Unswitcher:
                 return fast(stmt.body.then_case, ranges, is_reached) if is_taken else stmt
             if is_reached and _is_masked_load(stmt):
                 to, source, mask, aligned = stmt.value.args
-                if to.args[0].source in temporaries and assume(mask, {}, is_reached):
+                is_repeated = not walk.variables(source).isdisjoint(ranges)
+                if to.args[0].source in temporaries and is_repeated and assume(mask, {}, is_reached):
                     return walk.rebuild(stmt, [walk.with_operands(stmt.value, [to, source, ir.as_expr(True), aligned])])
-            if _is_unrolled(stmt):
+            if is_unrolled(stmt):
                 ranges = ranges | {stmt.loop_var: int(stmt.extent.value)}
             elif type(stmt) is not ir.SeqStmt:
                 is_reached = False
@@ -101,10 +103,6 @@ class _Unswitcher:
 
         straight = fast(loop, {}, not walk.leaves_early(loop.body))
         return ir.when(ir.all_of(ir.distinct(tests)), _copy_of(straight), loop, loop.span) if tests else None
-
-
-def _is_unrolled(stmt: Stmt) -> bool:
-    return type(stmt) is ir.For and stmt.kind == ir.ForKind.UNROLLED and bool(ir.static(stmt.extent))
 
 
 def _is_masked_load(stmt: Stmt) -> bool:

@@ -22,7 +22,7 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.runs import ADD, READ, WRITE, Run, VectorLoop, is_first_test
 from tilelang.cuda.lower.pairs import in_pairs
-from tilelang.cuda.lower.partition import unrolled_loops
+from tilelang.cuda.lower.unrolling import unrolled_loops
 from tilelang.cuda.lower.unswitch import fast_path
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir

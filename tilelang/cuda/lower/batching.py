@@ -1,0 +1,121 @@
+"""Start the loads of several unrolled iterations before the first of them branches.
+
+The CUDA compiler moves no load up across a branch, so each iteration would wait for memory alone. An exact division
+has a branch too.
+
+    for r in unrolled(16):              for batch in unrolled(4):
+        if rows[r] >= 0:                    for r in the batch: if rows[r] >= 0: held[r % 4] = X[rows[r]]
+            use(X[rows[r]])     ->          for r in the batch: if rows[r] >= 0: use(held[r % 4])
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from tilelang.config import PassConfigKey
+from tilelang.cuda.expand.shape_loops import without_dead_bindings
+from tilelang.cuda.lower.unrolling import is_unrolled
+from tilelang.cuda.lower.vectorize import MOVE, move
+from tilelang.ir import dtypes, walk
+from tilelang.ir import nodes as ir
+from tilelang.ir.effects import effects_of
+from tilelang.ir.kernel import Kernel
+from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.transform.context import Context
+
+_REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
+
+
+def batch_loads(kernel: Kernel, context: Context) -> None:
+    if kernel.entry_registers or context.on(PassConfigKey.TL_DISABLE_EARLY_LOADS):
+        return
+    counters = {loop.loop_var for loop in walk.find(kernel.body, ir.For) if is_unrolled(loop)}
+    divides_exactly = not context.on(PassConfigKey.TL_ENABLE_FAST_MATH)
+
+    def branches(loop: Stmt) -> bool:
+        """Whether each iteration has a branch of its own between two uses of loads."""
+        own = walk.defined_variables(loop)
+        for guard in walk.find(loop, ir.IfThenElse):
+            tested = walk.variables(guard.condition)
+            if tested & own and tested - counters and type(guard.then_case) is ir.SeqStmt and _loads(guard.then_case):
+                return True
+        divisions = (expr for expr in walk.expressions(loop) if type(expr) is ir.Div)
+        return divides_exactly and any(ir.dtype_of(expr) == "float32" for expr in divisions)
+
+    def visit(loop: Stmt) -> Stmt | None:
+        if not is_unrolled(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
+            return None
+        effects = effects_of(loop)
+        tensors = [buffer for buffer in effects.touched if ir.space_of(buffer) == ir.GLOBAL]
+        is_plain = not effects.has(~ir.Effect.MEMORY) and not walk.leaves_early(loop.body)
+        return _batched(loop, kernel) if is_plain and all(map(partial(context.is_argument, kernel), tensors)) else None
+
+    kernel.body = walk.rewrite_statements(kernel.body, visit)
+
+
+def _loads(stmt: Stmt) -> bool:
+    return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
+
+
+def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
+    trial = _Split()
+    loads, uses = trial.split(loop.body, {})
+    loads = without_dead_bindings(loads)
+    moves_alone = kernel.storages(effects_of(loads).reads).isdisjoint(kernel.storages(effects_of(loop).writes))
+    if _loads(uses) or not moves_alone or effects_of(loads).has(~ir.Effect.MEMORY):
+        return None
+    extent, most = int(loop.extent.value), _REGISTERS // trial.registers()
+    size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
+    if size == 1:
+        return None
+    batch, member = ir.variable("batch"), ir.variable(loop.loop_var.name)
+    split = _Split()
+    loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
+    over = partial(ir.loop, kind=ir.ForKind.UNROLLED, span=loop.span, **ir.notes_of(loop))
+    loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
+    return over(batch, extent // size, ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses)))
+
+
+class _Split:
+    """Cuts an iteration in two: the loads into new arrays, under the conditions that they had, and the rest."""
+
+    def __init__(self) -> None:
+        self.held: list[Buffer] = []
+
+    def registers(self) -> int:
+        return sum(-(-ir.shape_of(array)[0] * dtypes.bits(ir.dtype_of(array)) // 32) for array in self.held)
+
+    def cell(self, load: Expr, ranges: dict[Expr, int], count: int) -> Expr:
+        size = math.prod(ranges.values()) * count
+        self.held.append(ir.new_buffer(f"{load.source.name}_held", [size], ir.dtype_of(load), ir.LOCAL))
+        return ir.load(self.held[-1], [ir.flatten(list(ranges), list(ranges.values())) * count])
+
+    def split(self, stmt: Stmt, ranges: dict[Expr, int]) -> tuple[Stmt, Stmt]:
+        """`ranges` has the unrolled loops around it."""
+        loads, span = list[Stmt](), stmt.span
+
+        def held(expr: Expr, path: tuple[Expr, ...] = ()) -> Expr:
+            if ir.call_name(expr) == "address" or not walk.operands(expr):
+                return expr
+            expr = walk.with_operands(expr, [held(part, path + test) for part, test in walk.guarded_operands(expr)])
+            is_global = type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL
+            if not is_global or dtypes.bits(ir.dtype_of(expr)) < 8:
+                return expr
+            cell = self.cell(expr, ranges, 1)
+            loads.append(ir.when(ir.all_of(path), ir.store(cell.source, cell.indices, expr, span), span=span))
+            return cell
+
+        if ir.call_name(stmt) == MOVE and _loads(stmt) and ir.call_attrs(stmt.value).keys() == {"count"}:
+            to, source = (pointer.args[0] for pointer in stmt.value.args[:2])
+            count = ir.call_attrs(stmt.value)["count"]
+            cell = self.cell(source, ranges, count)
+            return move(cell, source, count, stmt.value.args[2], span), move(to, cell, count, True, span)
+        if walk.children(stmt) and type(stmt) not in (ir.SeqStmt, ir.IfThenElse) and not is_unrolled(stmt):
+            return ir.seq(), stmt
+        stmt = walk.map_own_expressions(stmt, held)
+        inner = ranges | {stmt.loop_var: int(stmt.extent.value)} if is_unrolled(stmt) else ranges
+        parts = [self.split(child, inner) for child in walk.children(stmt)]
+        if type(stmt) in (ir.Bind, ir.SeqStmt) or any(_loads(first) for first, _ in parts):
+            loads.append(walk.rebuild(stmt, bodies=[first for first, _ in parts]))
+        return ir.seq(loads), walk.rebuild(stmt, bodies=[rest for _, rest in parts])
