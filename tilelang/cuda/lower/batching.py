@@ -40,7 +40,9 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
             tested = walk.variables(guard.condition)
             if tested & own and tested - counters and type(guard.then_case) is ir.SeqStmt and _loads(guard.then_case):
                 return True
-        divisions = (expr for expr in walk.expressions(loop) if type(expr) is ir.Div)
+        divisions = (
+            expr for expr in walk.expressions(loop) if type(expr) is ir.Div and type(expr.b) is not ir.FloatImm
+        )
         return divides_exactly and any(ir.dtype_of(expr) == "float32" for expr in divisions)
 
     def visit(loop: Stmt) -> Stmt | None:
@@ -67,14 +69,15 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
         return None
     extent, most = int(loop.extent.value), _REGISTERS // trial.registers()
     size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
-    if size == 1:
+    if size == 1 or loop.loop_var not in walk.variables(loads):
         return None
-    batch, member = ir.variable("batch"), ir.variable(loop.loop_var.name)
+    batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
     split = _Split()
     loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
     over = partial(ir.loop, kind=ir.ForKind.UNROLLED, span=loop.span, **ir.notes_of(loop))
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
-    return over(batch, extent // size, ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses)))
+    body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))
+    return over(batch, extent // size, body) if size < extent else body
 
 
 class _Split:
