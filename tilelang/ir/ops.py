@@ -291,9 +291,13 @@ def combiner_operand(side: int, dtype: str) -> Expr:
 
 
 @dataclass(frozen=True, eq=False)
-class Wait(TileOp):
-    """Wait until at most `pending` groups of asynchronous "copy", "gemm" or "store" work are unfinished."""
+class Await(TileOp):
+    """Wait until at most `pending` groups of asynchronous "copy" or "gemm" work are unfinished.
 
+    Statements that touch none of its accesses may pass it. For "store" work it follows the call that does the waiting.
+    """
+
+    names = ("await",)
     is_collective = False
     starts_accesses = False
     work: str
@@ -303,13 +307,6 @@ class Wait(TileOp):
 
     def accesses(self) -> list[Access]:
         return list(self.finished)
-
-
-@dataclass(frozen=True, eq=False)
-class Await(Wait):
-    """A wait for copies or gemms, which statements that touch none of its accesses may pass."""
-
-    names = ("await",)
 
 
 def scratch_accesses(scratch: Region | None) -> list[Access]:

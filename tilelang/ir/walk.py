@@ -222,6 +222,13 @@ def substatements(root: Stmt) -> Sequence[Stmt]:
     return tuple(found)
 
 
+def outermost(root: Stmt, is_whole: Callable[[Stmt], Any]) -> list[Stmt]:
+    """The statements that `is_whole` accepts or that hold no others, in program order, without those inside them."""
+    if type(root) is not ir.SeqStmt and (not children(root) or is_whole(root)):
+        return [root]
+    return [stmt for child in children(root) for stmt in outermost(child, is_whole)]
+
+
 def find(root: Stmt, *kinds: type) -> list[Stmt]:
     """The statements of these kinds, in program order."""
     return [stmt for stmt in substatements(root) if type(stmt) in kinds]

@@ -100,7 +100,7 @@ class _Lowerer:
         if isinstance(op, ops.Await) and op.work == "gemm":
             return await_gemms(op.pending, op.finished, at, op.span)
         if isinstance(op, ops.Await):
-            return device("await_copies", template=(op.pending,), span=op.span)
+            return device("await_copies", template=(op.pending,), span=op.span) if op.work == "copy" else []
         if op is not None:
             lowered = _COLLECTIVES.get(type(op), type(op).lower)(op, at)
             return [self.barrier(group, item) if ir.call_name(item) == BARRIER else item for item in lowered]

@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -107,11 +107,8 @@ def _main_loop(stmt: Stmt) -> Stmt | None:
     return loops[0] if len(loops) == 1 and keeps_gemms_in_flight(loops[0]) else None
 
 
-def _outside_loops(stmt: Stmt) -> Iterator[Stmt]:
-    yield stmt
-    if type(stmt) not in (ir.For, ir.While, ir.AttrStmt):
-        for child in walk.children(stmt):
-            yield from _outside_loops(child)
+def _outside_loops(stmts: list[Stmt]) -> list[Stmt]:
+    return walk.outermost(ir.seq(stmts), lambda stmt: type(stmt) is not ir.IfThenElse)
 
 
 class _Overlapper:
@@ -145,7 +142,7 @@ class _Overlapper:
         site, load = self.store_in(epilogue, free), self.load_in(scope, epilogue)
         store: Any = site and ops.tile_op(site)
         copy: Any = load and ops.tile_op(load)
-        order = list(_outside_loops(ir.seq(epilogue)))
+        order = _outside_loops(epilogue)
         alias: dict[Buffer, Buffer] = {}
         if site and load and order.index(load) < order.index(site) and _are_alike(store.src, copy.dst, kernel):
             alias = {copy.dst.buffer: store.src.buffer}
@@ -191,7 +188,7 @@ class _Overlapper:
 
     def store_in(self, epilogue: list[Stmt], free: int) -> Stmt | None:
         """The last, if nothing waits for it."""
-        found = {stmt: ops.tile_op(stmt) for stmt in _outside_loops(ir.seq(epilogue))}
+        found = {stmt: ops.tile_op(stmt) for stmt in _outside_loops(epilogue)}
         site = next((stmt for stmt, op in reversed(found.items()) if isinstance(op, BulkStore)), None)
         if site is None or not self.kernel.is_persistent or getattr(found[site], "is_awaited", True):
             return None

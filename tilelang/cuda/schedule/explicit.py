@@ -121,14 +121,12 @@ def _barrier_of(stmt: Stmt) -> ir.Buffer:
 
 
 def _pin(buffer: ir.Buffer, kernel: Kernel, span: ir.Span) -> list[Stmt]:
-    if ir.space_of(buffer) == ir.FRAGMENT and buffer in effects_of(kernel.body).touched:
-        count = kernel.layouts[buffer].registers
-    elif ir.space_of(buffer) == ir.LOCAL and buffer in effects_of(kernel.body).touched:
-        count = math.prod(ir.shape_of(buffer))
-    else:
+    space, bits = ir.space_of(buffer), dtypes.bits(ir.dtype_of(buffer))
+    if space not in (ir.FRAGMENT, ir.LOCAL) or bits < 8 or buffer not in effects_of(kernel.body).touched:
         return []
+    count = kernel.layouts[buffer].registers if space == ir.FRAGMENT else math.prod(ir.shape_of(buffer))
     pointer = ir.address(ir.load(buffer, [0] * len(ir.shape_of(buffer))), "r")
-    return [device("pin_registers", pointer, template=(count,), span=span)] * (dtypes.bits(ir.dtype_of(buffer)) >= 8)
+    return [device("pin_registers", pointer, template=(count,), span=span)]
 
 
 def _check_cluster(kernel: Kernel, context: Context) -> None:

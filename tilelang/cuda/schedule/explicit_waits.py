@@ -6,13 +6,12 @@ Barriers, the reuse of shared memory and the pinning of accumulators all follow 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from tilelang.cuda.analysis.hazards import is_async_copy
 from tilelang.cuda.arch import WARP_GROUP
-from tilelang.cuda.lowering import Lowering, device
+from tilelang.cuda.lowering import device
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
@@ -26,18 +25,6 @@ _WAITS = {"wait_gemms": "gemm", "wait_copies": "copy", "wait_stores": "store"}
 _COMMITS = {"commit_gemms": "gemm", "commit_copy_group": "copy", "commit_stores": "store"}
 Flying = frozenset[tuple[str, Stmt, int]]
 """(kind of work, the statement that started it, groups closed since) for all that may be unfinished."""
-
-
-@dataclass(frozen=True, eq=False)
-class AwaitStores(ops.Wait):
-    names = ("await_stores",)
-    effect = ir.Effect.CONTROLS
-    only_reads: bool = False
-    has_engine: bool = True
-
-    def lower(self, at: Lowering) -> list[Stmt]:
-        name = "tma_store_wait_read" if self.only_reads else "tma_store_wait"
-        return [device(name, template=(self.pending,), span=self.span)] if self.has_engine else []
 
 
 def gemm_operands(op: ops.Gemm) -> tuple[Buffer, ...]:
@@ -67,20 +54,6 @@ def _started(stmt: Stmt) -> tuple[str, bool] | None:
         return "store", True
     loops = walk.substatements(stmt) if is_parallel(stmt) else [stmt]
     return ("copy", False) if any(map(is_async_copy, loops)) else None
-
-
-def _accesses(work: str, started: Iterable[Stmt]) -> tuple[Access, ...]:
-    """The statements' accesses, widened to whole buffers as their indices may have changed since."""
-    found = {}
-    for stmt in started:
-        op = ops.tile_op(stmt)
-        for access in effects_of(stmt).accesses if op is None else op.accesses():
-            if work != "copy" or (access.is_write and ir.space_of(access.buffer) == ir.SHARED):
-                whole = Access(
-                    access.buffer, access.is_write, Region.whole(access.buffer), asynchronous=access.asynchronous
-                )
-                found[access.buffer, access.is_write] = whole
-    return tuple(found.values())
 
 
 class WaitResolver:
@@ -141,7 +114,14 @@ class WaitResolver:
             flying |= after
 
     def ended_by(self, stmt: Stmt, work: str) -> tuple[Access, ...]:
-        return _accesses(work, sorted(self.finished[stmt], key=self.order.__getitem__))
+        """Widened to whole buffers, as the indices may have changed since the work started."""
+        found = {}
+        for start in sorted(self.finished[stmt], key=self.order.__getitem__):
+            for access in op.accesses() if (op := ops.tile_op(start)) else effects_of(start).accesses:
+                if work != "copy" or (access.is_write and ir.space_of(access.buffer) == ir.SHARED):
+                    whole = replace(access, region=Region.whole(access.buffer), indices=None, by_pointer=False)
+                    found[access.buffer, access.is_write] = whole
+        return tuple(found.values())
 
     def rewrite(self, root: Stmt, group: Group) -> Stmt:
         has_gemms = self.has_engines and group.start % WARP_GROUP == 0 and group.count % WARP_GROUP == 0
@@ -154,21 +134,21 @@ class WaitResolver:
                 drain = ops.Await("gemm", 0, self.ended_by(stmt, "gemm"), span=span).to_stmt()
                 return walk.rebuild(stmt, bodies=[walk.ending_with(self.rewrite(stmt.body, group), [drain], True)])
             if name in ("commit_gemms", "open_gemms"):
-                return (
-                    device("wgmma_commit" if name == "commit_gemms" else "wgmma_fence", span=span) if has_gemms else []
-                )
+                instruction = "wgmma_commit" if name == "commit_gemms" else "wgmma_fence"
+                return device(instruction, span=span) if has_gemms else []
             if name == "commit_stores":
                 return device("tma_store_commit", span=span) if self.has_engines else []
             if name not in _WAITS:
                 return None
             work, attrs = _WAITS[name], ir.call_attrs(stmt.value)
-            finished = self.ended_by(stmt, work)
-            if work != "store":
-                is_needed = work == "copy" or has_gemms or self.finished[stmt]
-                return ops.Await(work, attrs["pending"], finished, span=span).to_stmt() if is_needed else []
-            finished = tuple(access for access in finished if not (access.is_write and attrs["only_reads"]))
-            return AwaitStores(
-                work, attrs["pending"], finished, bool(attrs["only_reads"]), self.has_engines, span=span
-            ).to_stmt()
+            pending, only_reads = attrs["pending"], attrs.get("only_reads")
+            finished = tuple(access for access in self.ended_by(stmt, work) if not (access.is_write and only_reads))
+            wait = ops.Await(work, pending, finished, span=span).to_stmt()
+            if work == "store" and self.has_engines:
+                return [
+                    device("tma_store_wait_read" if only_reads else "tma_store_wait", template=(pending,), span=span),
+                    wait,
+                ]
+            return wait if work != "gemm" or has_gemms or finished else []
 
         return walk.rewrite_statements(root, visit)

@@ -16,9 +16,7 @@ shared buffers of `Kernel.handed`. That is right as it stands, and `chain_turns.
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
@@ -28,8 +26,8 @@ from tilelang.cuda.layouts.gemm_plan import is_split
 from tilelang.cuda.schedule.chain_turns import DECLINED, FIRST, Step
 from tilelang.cuda.schedule.loads import EngineLoads, Lives, awaits_loads
 from tilelang.cuda.schedule.overlap import LoopBody
-from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
@@ -66,7 +64,7 @@ def divide_chain(kernel: Kernel, context: Context) -> None:
 
 
 def _bytes(buffer: Buffer) -> int:
-    return math.prod(ir.shape_of(buffer)) * dtypes.bits(ir.dtype_of(buffer)) // 8
+    return ir.bits_of(buffer) // 8
 
 
 def _tiles(buffers: Iterable[Buffer]) -> set[Buffer]:
@@ -78,7 +76,8 @@ class _Chain:
         self.kernel, self.context, self.lives, self.loop = kernel, context, lives, loop
         self.engine = EngineLoads(kernel, dataclasses.replace(context, decisions=[]), lives)
         self.last, self.step = ops.find(loop, ops.Gemm)[-1], LoopBody(loop).items
-        self.work = list(self.work_in(kernel.body))
+        parts = walk.outermost(kernel.body, lambda stmt: not self.is_common(stmt))
+        self.work = [stmt for stmt in parts if not (self.is_common(stmt) or self.is_fetched(stmt))]
         consumed = self.spread({self.last.c.buffer}, [stmt for stmt in self.work if not self.is_movable(stmt)])
         self.fed = self.connected([stmt for stmt in self.work if stmt not in consumed])
         """The statements of the first half."""
@@ -102,12 +101,6 @@ class _Chain:
 
     def is_fetched(self, stmt: Stmt) -> bool:
         return stmt in self.engine.loads or stmt in self.engine.gathers
-
-    def work_in(self, stmt: Stmt) -> Iterator[Stmt]:
-        if type(stmt) is ir.SeqStmt or self.is_common(stmt):
-            yield from itertools.chain.from_iterable(map(self.work_in, walk.children(stmt)))
-        elif not self.is_fetched(stmt):
-            yield stmt
 
     def is_movable(self, stmt: Stmt) -> bool:
         """Whether any threads could run it."""

@@ -41,16 +41,12 @@ def reads_tensors(stmts: Any) -> bool:
     return any(ir.space_of(buffer) == ir.GLOBAL for buffer in effects_of(ir.seq(stmts)).reads)
 
 
-def _is_converted_operand(life: Lifetime, facts: Facts) -> bool:
-    """Whether the threads compute a gemm's operand in a pipelined loop, from a window of a tensor."""
-    if life.stages < 2 or not any(isinstance(ops.tile_op(user), ops.Gemm) for user in life.users):
-        return False
-    fills = (fill for fill in life.fills if Nest.match(fill) and not is_plain_load(fill))
-    return any(window is not None for fill in fills for window in _windows_read(fill, facts))
-
-
 def awaits_loads(lives: Lives, facts: Facts) -> bool:
-    return any(_is_converted_operand(life, facts) for own in lives.values() for life in own)
+    """Whether the threads compute a gemm's operand in a pipelined loop, from a window of a tensor."""
+    staged = (life for own in lives.values() for life in own if life.stages > 1)
+    operands = (life for life in staged if any(isinstance(ops.tile_op(user), ops.Gemm) for user in life.users))
+    fills = (fill for life in operands for fill in life.fills if Nest.match(fill) and not is_plain_load(fill))
+    return any(window is not None for fill in fills for window in _windows_read(fill, facts))
 
 
 class EngineLoads:
@@ -88,8 +84,7 @@ class EngineLoads:
     def is_worth_gathering(self, life: Lifetime) -> bool:
         """Whether it is an operand of `wgmma`, which then stays in flight while the producer moves whole vectors."""
         kernel, context = self.kernel, self.context
-        gemms = (op for user in life.users for op in map(ops.tile_op, walk.substatements(user)))
-        plans = [op.plan for op in gemms if isinstance(op, ops.Gemm)]
+        plans = [op.plan for op in ops.find(ir.seq(life.users), ops.Gemm)]
         if life.stages < 2 or not any(plan is None or plan.asynchronous for plan in plans):
             return False
         if context.on(PassConfigKey.TL_DISABLE_GATHERING_PRODUCER):
@@ -167,7 +162,7 @@ class EngineLoads:
     def tiles_to_warm(self) -> dict[Stmt, list[Region]]:
         """The large windows that the consumers load themselves between loops, with nothing to hide the wait."""
         found: dict[Stmt, list[Region]] = defaultdict(list)
-        for stmt in outside_inner_loops(self.kernel.body):
+        for stmt in walk.outermost(self.kernel.body, ir.is_loop):
             for window in () if stmt in self.loads or stmt in self.gathers else _windows_read(stmt, self.facts):
                 if window is None or len(window.axes) != 2 or window.bytes < _WORTH_WARMING:
                     continue
@@ -235,14 +230,6 @@ def slicer_of_loop(kernel: Kernel, loop: Stmt) -> Slicer:
     return Slicer(kernel, loop.body, lambda buffer: kernel.storage(buffer) not in written, False)
 
 
-def outside_inner_loops(stmt: Stmt) -> Iterator[Stmt]:
-    if type(stmt) in (ir.For, ir.While) or ops.tile_op(stmt):
-        yield stmt
-    else:
-        for child in walk.children(stmt):
-            yield from outside_inner_loops(child)
-
-
 def _loop_obstacle(loop: Stmt, context: Context) -> str:
     for stmt, _ in statements_by_group(loop, Group(0, 1)) if effects_of(loop).opaque else ():
         # After these, even a tensor that this kernel never writes may have changed.
@@ -265,7 +252,7 @@ def thread_loads(kernel: Kernel, context: Context, lives: Lives) -> list[Lifetim
     by_fill = {fill: life for fill, life in starts.items() if reads_tensors([*life.fills])}
     found = []
     for loop in (loop for loop in pipelined_loops(kernel) if by_fill and ir.notes_of(loop)["num_stages"] > 1):
-        inside = [by_fill[stmt] for stmt in outside_inner_loops(loop.body) if stmt in by_fill]
+        inside = [by_fill[stmt] for stmt in walk.outermost(loop.body, ir.is_loop) if stmt in by_fill]
         started = [starts[stmt] for stmt in walk.substatements(loop.body) if stmt in starts]
         slicer, common = (slicer_of_loop(kernel, loop), _loop_obstacle(loop, context)) if inside else (None, "")
         for life in inside:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilelang.cuda.lowering import device
-from tilelang.cuda.schedule.loads import is_plain_load, outside_inner_loops, reads_tensors, slicer_of_loop
+from tilelang.cuda.schedule.loads import is_plain_load, reads_tensors, slicer_of_loop
 from tilelang.cuda.schedule.waits import await_copies, commit_copies, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -36,8 +36,8 @@ def prefetch(kernel: Kernel, context: Context, lives: Sequence[Lifetime]) -> Non
     filled = {fill: life for life in lives for fill in life.fills}
 
     def visit(loop: Stmt) -> Stmt | None:
-        loads = [stmt for stmt in outside_inner_loops(loop.body) if stmt in filled] if type(loop) is ir.For else []
-        if not loads:
+        inside = walk.outermost(loop.body, ir.is_loop) if type(loop) is ir.For else ()
+        if not (loads := [stmt for stmt in inside if stmt in filled]):
             return None
         loop = walk.rebuild(loop, bodies=[walk.rewrite_statements(loop.body, visit)])
         buffers = dict.fromkeys(filled[load].buffer for load in loads)

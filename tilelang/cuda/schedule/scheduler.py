@@ -113,7 +113,7 @@ class _Scheduler:
         The remaining barrier, before the gemm, keeps a fast warp from getting two slots ahead.
         """
         switches = PassConfigKey.TL_DISABLE_ALTERNATE_STAGES, PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC
-        has_jumps = any(type(stmt) in (ir.Break, ir.Continue) for stmt in walk.substatements(self.kernel.body))
+        has_jumps = walk.find(self.kernel.body, ir.Break, ir.Continue)
 
         def meets_at_a_gemm(life: Lifetime) -> bool:
             is_operand = any(isinstance(ops.tile_op(user), ops.Gemm) for user in life.users)

@@ -57,8 +57,7 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
     """Drop the program's own trips through shared memory where the compiler has a better way."""
     if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING):
         return
-    has_gemm = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(kernel.body))
-    loops, facts = pipelined_loops(kernel), kernel.facts()
+    has_gemm, loops, facts = bool(ops.find(kernel.body, ops.Gemm)), pipelined_loops(kernel), kernel.facts()
     in_stages = {buffer for loop in loops if ir.notes_of(loop)["num_stages"] > 1 for buffer in effects_of(loop).writes}
 
     def replacement(copy: ops.Copy, tile: Buffer) -> Stmt | None:
@@ -101,16 +100,13 @@ class EngineStores:
         self.facts, self.uniformity = kernel.facts(), Uniformity(kernel)
         self.groups = dict(statements_by_group(kernel.body, kernel.all_threads))
         self.places = {stmt: place for place, stmt in enumerate(self.groups)}
-        self.loops: dict[Stmt, Stmt] = {}
+        loops = (stmt for stmt in walk.outermost(kernel.body, ir.is_loop) if ir.is_loop(stmt) and not is_parallel(stmt))
+        self.loops = {stmt: loop for loop in loops for stmt in walk.substatements(loop)}
         """The outermost loop around each statement that is in one."""
-        for loop in reversed([stmt for stmt in self.groups if type(stmt) in (ir.For, ir.While)]):
-            self.loops |= {} if is_parallel(loop) else dict.fromkeys(walk.substatements(loop), loop)
         self.users: dict[Any, list[Stmt]] = defaultdict(list)
-        self.releases: list[Stmt] = []
+        self.releases = [stmt for stmt in self.groups if direct_effects(stmt).has(Effect.RELEASES)]
         for stmt in self.groups:
-            effects = direct_effects(stmt)
-            self.releases += [stmt] if effects.has(Effect.RELEASES) else []
-            for storage in kernel.storages(effects.touched):
+            for storage in kernel.storages(direct_effects(stmt).touched):
                 self.users[storage].append(stmt)
         self.matches = {stmt: found for stmt in self.groups if (found := self.match(stmt))}
         for stmt, (tile, test) in self.matches.items() if has_engine_stores(context) else ():
@@ -125,19 +121,13 @@ class EngineStores:
         nest = Nest.match(stmt)
         if nest is None or nest.notes.get("disable_tma") or "layout" not in nest.notes:
             return None
-        if all(ir.space_of(item) != ir.GLOBAL for item in effects_of(stmt).writes) or not warp_grid(
-            nest.notes["layout"]
-        ):
+        if ir.GLOBAL not in map(ir.space_of, effects_of(stmt).writes) or not warp_grid(nest.notes["layout"]):
             return None
         whole, is_whole = unguarded(nest, self.kernel, self.facts)
         tile = TileStore.match(whole, ir.GLOBAL, self.facts, self.uniformity)
-        if tile is None:
-            if has_engine_stores(self.context):
-                self.context.decline(
-                    stmt.span, "store: no TMA", "it does not fill one window in whole strips of 16 rows"
-                )
-            return None
-        return (tile, ir.all_of([is_whole, tma.can_store_at(tile.window, self.facts)]))
+        if tile is None and has_engine_stores(self.context):
+            self.context.decline(stmt.span, "store: no TMA", "it does not fill one window in whole strips of 16 rows")
+        return tile and (tile, ir.all_of([is_whole, tma.can_store_at(tile.window, self.facts)]))
 
     def plan(self, stmt: Stmt, tile: TileStore, test: Expr) -> _Store | str:
         window, group = tile.window, self.groups[stmt]
@@ -151,16 +141,10 @@ class EngineStores:
         others = [other for other in self.users[self.kernel.storage(window.buffer)] if self.may_meet(stmt, other)]
         if any(not group.contains(self.groups[other]) or effects_of(other).has(Effect.CONTROLS) for other in others):
             return "other threads or the program's own copies use the tensor"
-
-        def can_follow(first: Stmt, second: Stmt) -> bool:
-            return self.places[first] < self.places[second] or (
-                first in self.loops and self.loops[first] in {self.loops.get(second)}
-            )
-
         # The engine orders its stores neither with each other nor with the threads' accesses.
         fence, wait = device("fence_global_proxy_async"), device("tma_store_wait", template=(0,))
-        earlier = [other for other in others if other.same_as(stmt) or can_follow(other, stmt)]
-        later = [other for other in self.releases + others if can_follow(stmt, other)]
+        earlier = [other for other in others if other.same_as(stmt) or self.can_follow(other, stmt)]
+        later = [other for other in self.releases + others if self.can_follow(stmt, other)]
         # If only the engine's next store from here can follow, that one does the waiting.
         is_alone = ir.static(test) == 1 and self.count_accesses(stmt, window) == 1 and set(later) <= {stmt}
         before = [wait if is_alone else None, fence, group_barrier()] if earlier else []
@@ -172,6 +156,10 @@ class EngineStores:
             layout = SharedLayout(shape, dtypes.bits(window.dtype), swizzle)
             self.stagings[key] = self.kernel.allocate("staging", shape, window.dtype, ir.SHARED, layout)
         return _Store(tile, test, self.stagings[key], before, after)
+
+    def can_follow(self, first: Stmt, second: Stmt) -> bool:
+        share_loop = first in self.loops and self.loops[first].same_as(self.loops.get(second))
+        return share_loop or self.places[first] < self.places[second]
 
     def count_accesses(self, stmt: Stmt, window: Region) -> int:
         effects, storage = direct_effects(stmt), self.kernel.storage
