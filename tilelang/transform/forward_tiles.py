@@ -11,7 +11,7 @@ from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, own_effects
-from tilelang.ir.kernel import THREAD_GROUP, Kernel
+from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.context import Context
 
@@ -23,7 +23,7 @@ def keep_scans_in_registers(kernel: Kernel, context: Context) -> None:
     if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING):
         return
     scanned: set[Buffer] = set()
-    others = _touched_by_groups(kernel)
+    others = set(effects_of(ir.seq(filter(Group.match, walk.substatements(kernel.body)))).touched)
     for stmt in walk.substatements(kernel.body):
         op = ops.tile_op(stmt)
         for access in own_effects(stmt).accesses:
@@ -44,11 +44,6 @@ def _plain_copy(stmt: Stmt) -> ops.Copy | None:
 def _is_special(kernel: Kernel, buffer: Buffer) -> bool:
     """Whether the buffer has a second name, or a value of its own for what lies outside a tensor."""
     return kernel.has_views(buffer) or buffer in kernel.safe_values
-
-
-def _touched_by_groups(kernel: Kernel) -> set[Buffer]:
-    groups = (stmt for stmt in walk.substatements(kernel.body) if ir.is_scope(stmt, THREAD_GROUP))
-    return {buffer for group in groups for buffer in effects_of(group).touched}
 
 
 def forward_copies(kernel: Kernel, replacement: Callable[[ops.Copy, Buffer], Stmt | None]) -> None:

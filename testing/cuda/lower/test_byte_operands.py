@@ -160,3 +160,29 @@ def test_a_slice_of_a_tile_that_changes(on):
     kernel, a, b = on.compile(main, -1), small(on, "int8", 64, 64), small(on, "int8", 2, 96, 128)
     assert torch.equal(kernel(a, b).double(), a.double() @ (b.double().sum(0) + 1)[8:72, 48:112])
     assert IN_PLACE in kernel.explain()
+
+
+def test_a_jump_between_a_fetch_and_its_gemm_passes_the_relayed_tile_on(on):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 512), "int8"), B: T.Tensor((512, 64), "int8"), C: T.Tensor((64, 64), "int32"), n: T.int32
+    ):
+        with T.Kernel(1, threads=128):
+            a, b, c = (
+                T.alloc_shared((64, 64), "int8"),
+                T.alloc_shared((64, 64), "int8"),
+                T.alloc_fragment((64, 64), "int32"),
+            )
+            T.clear(c)
+            for _ in T.serial(3):
+                for k in T.Pipelined(8, num_stages=2):
+                    T.copy(A[0, k * 64], a)
+                    T.copy(B[k * 64, 0], b)
+                    if k == n:
+                        break
+                    T.gemm(a, b, c)
+            T.copy(c, C)
+
+    kernel, a, b = on.compile(main, 2), small(on, "int8", 64, 512), small(on, "int8", 512, 64)
+    assert torch.equal(kernel(a, b, 5).double(), 3 * a[:, :320].double() @ b[:320].double())
+    assert RELAYED in kernel.explain()

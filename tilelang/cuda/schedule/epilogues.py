@@ -82,19 +82,19 @@ def overlap_epilogues(kernel: Kernel, context: Context) -> None:
     """Needs barriers, which it leaves right: a store only moves later, and a load past nothing that could change it."""
     if not kernel.roles or context.on(PassConfigKey.TL_DISABLE_EPILOGUE_OVERLAP):
         return
-    loaded: set[Buffer] = set()
+    overlapper = _Overlapper(kernel, context)
 
     def visit(body: Stmt, role: Role | None) -> Any:
-        if role is None or role.name != "consumers":
+        if role != kernel.roles[-1]:
             return body
-        overlapper = _Overlapper(kernel, context, loaded)
         if not kernel.is_persistent:
             return overlapper.tile(body)
         waves = walk.find(body, ir.For)[0]
-        return walk.rewrite_statements(body, lambda stmt: overlapper.waves(stmt) if stmt.same_as(waves) else None)
+        loop = walk.rebuild(waves, bodies=[overlapper.tile(waves.body)])
+        return walk.rewrite_statements(body, {waves: [overlapper.before, loop, overlapper.after]}.get)
 
     def without_hint(stmt: Stmt) -> Any:
-        return [] if isinstance(op := ops.tile_op(stmt), Warm) and op.window.buffer in loaded else None
+        return [] if isinstance(op := ops.tile_op(stmt), Warm) and op.window.buffer in overlapper.loaded else None
 
     kernel.rewrite_roles(visit)
     kernel.body = walk.rewrite_statements(kernel.body, without_hint)
@@ -107,20 +107,12 @@ def _main_loop(stmt: Stmt) -> Stmt | None:
     return loops[0] if len(loops) == 1 and keeps_gemms_in_flight(loops[0]) else None
 
 
-def _outside_loops(stmts: list[Stmt]) -> list[Stmt]:
-    return walk.outermost(ir.seq(stmts), lambda stmt: type(stmt) is not ir.IfThenElse)
-
-
 class _Overlapper:
-    def __init__(self, kernel: Kernel, context: Context, loaded: set[Buffer]) -> None:
-        self.kernel, self.context, self.loaded = kernel, context, loaded
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.kernel, self.context, self.loaded = kernel, context, set[Buffer]()
         self.before: list[Stmt] = []
         self.after: list[Stmt] = []
         """Around all of a block's tiles."""
-
-    def waves(self, loop: Stmt) -> list[Any]:
-        loop = walk.rebuild(loop, bodies=[self.tile(loop.body)])
-        return [self.before, loop, self.after]
 
     def tile(self, body: Stmt) -> Stmt:
         """It takes the block that holds the last main loop. Whatever follows the loop there is its epilogue."""
@@ -139,10 +131,10 @@ class _Overlapper:
         kernel, loop = self.kernel, _main_loop(scope)
         assert loop is not None
         free = spare_registers(kernel, self.context.machine, loop)
-        site, load = self.store_in(epilogue, free), self.load_in(scope, epilogue)
+        order = walk.outermost(ir.seq(epilogue), lambda stmt: type(stmt) is not ir.IfThenElse)
+        site, load = self.store_in(order, free), self.load_in(scope, epilogue)
         store: Any = site and ops.tile_op(site)
         copy: Any = load and ops.tile_op(load)
-        order = _outside_loops(epilogue)
         alias: dict[Buffer, Buffer] = {}
         if site and load and order.index(load) < order.index(site) and _are_alike(store.src, copy.dst, kernel):
             alias = {copy.dst.buffer: store.src.buffer}
@@ -188,9 +180,8 @@ class _Overlapper:
 
     def store_in(self, epilogue: list[Stmt], free: int) -> Stmt | None:
         """The last, if nothing waits for it."""
-        found = {stmt: ops.tile_op(stmt) for stmt in _outside_loops(epilogue)}
-        site = next((stmt for stmt, op in reversed(found.items()) if isinstance(op, BulkStore)), None)
-        if site is None or not self.kernel.is_persistent or getattr(found[site], "is_awaited", True):
+        site = next((stmt for stmt in reversed(epilogue) if isinstance(ops.tile_op(stmt), BulkStore)), None)
+        if site is None or not self.kernel.is_persistent or getattr(ops.tile_op(site), "is_awaited", True):
             return None
         if fragment_registers(self.kernel, site) > free:
             self.context.decline(site.span, "store: not made during the next tile's loop", "registers are short")

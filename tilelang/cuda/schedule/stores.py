@@ -127,7 +127,7 @@ class EngineStores:
         tile = TileStore.match(whole, ir.GLOBAL, self.facts, self.uniformity)
         if tile is None and has_engine_stores(self.context):
             self.context.decline(stmt.span, "store: no TMA", "it does not fill one window in whole strips of 16 rows")
-        return tile and (tile, ir.all_of([is_whole, tma.can_store_at(tile.window, self.facts)]))
+        return (tile, ir.all_of([is_whole, tma.can_store_at(tile.window, self.facts)])) if tile else None
 
     def plan(self, stmt: Stmt, tile: TileStore, test: Expr) -> _Store | str:
         window, group = tile.window, self.groups[stmt]
