@@ -413,3 +413,17 @@ def test_a_strided_loop_of_one_length_in_all_threads_has_a_constant_end(on):
     x, kernel = on.randint(-9, 9, 256), on.compile(main, -1)
     assert kernel(x).tolist() == x.view(8, 32).sum(0).tolist()
     assert re.search(r"for \(int \w+ = 0; \w+ < 8;", kernel.get_kernel_source())
+
+
+def test_a_function_of_a_masked_load_holds_up_no_other_load(on):
+    @T.prim_func
+    def main(X: T.Tensor((58,)), Y: T.Tensor((32,))):
+        with T.Kernel(1, threads=32):
+            lane, total = T.get_thread_binding(), T.alloc_var("float32")
+            for r in T.serial(2):
+                total += T.if_then_else(r * 32 + lane < 58, T.exp(X[r * 32 + lane]), 0.0)
+            Y[lane] = total
+
+    x, kernel = on.randn(58), on.compile(main, -1)
+    torch.testing.assert_close(kernel(x), torch.nn.functional.pad(x.exp(), (0, 6)).view(2, 32).sum(0))
+    assert "tl::exp(X_held[r])" in kernel.get_kernel_source()

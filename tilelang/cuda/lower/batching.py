@@ -25,6 +25,7 @@ from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 
 _REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
+_ENOUGH = 8  # An iteration that loads more gains too little from a second.
 
 
 def batch_loads(kernel: Kernel, context: Context) -> None:
@@ -40,10 +41,7 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
             tested = walk.variables(guard.condition)
             if tested & own and tested - counters and type(guard.then_case) is ir.SeqStmt and _loads(guard.then_case):
                 return True
-        divisions = (
-            expr for expr in walk.expressions(loop) if type(expr) is ir.Div and type(expr.b) is not ir.FloatImm
-        )
-        return divides_exactly and any(ir.dtype_of(expr) == "float32" for expr in divisions)
+        return any(_is_long_choice(expr) or (divides_exactly and _is_division(expr)) for expr in walk.expressions(loop))
 
     def visit(loop: Stmt) -> Stmt | None:
         if not is_unrolled(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
@@ -60,6 +58,17 @@ def _loads(stmt: Stmt) -> bool:
     return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
 
 
+def _is_division(expr: Expr) -> bool:
+    return type(expr) is ir.Div and ir.dtype_of(expr) == "float32" and type(expr.b) is not ir.FloatImm
+
+
+def _is_long_choice(expr: Expr) -> bool:
+    """Whether it loads and calls a function on one side only, which is too much to predicate."""
+    side = list(walk.subexpressions(expr.args[1])) if ir.call_name(expr) == "if_then_else" else []
+    loads = any(type(node) is ir.TensorLoad and ir.space_of(node.source) == ir.GLOBAL for node in side)
+    return loads and any(type(node) is ir.Call and not ir.is_choice(node) for node in side)
+
+
 def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     trial = _Split()
     loads, uses = trial.split(loop.body, {})
@@ -69,7 +78,7 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
         return None
     extent, most = int(loop.extent.value), _REGISTERS // trial.registers()
     size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
-    if size == 1 or loop.loop_var not in walk.variables(loads):
+    if size == 1 or trial.registers() > _ENOUGH or loop.loop_var not in walk.variables(loads):
         return None
     batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
     split = _Split()

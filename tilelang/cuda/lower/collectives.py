@@ -98,7 +98,7 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
     def gather(register: Expr) -> Stmt:
         value = op.term(ir.load(values, [register]))
         exists = is_inside(source, source.element(thread, register))
-        return ir.when(exists, add(_result_register(op, at, register), value), span=span)
+        return add(_result_register(op, at, register), ir.choose(exists, value, neutral))
 
     stmts = [fill(sums, lambda _: neutral, span), over_modes(register_modes(source), gather, span)]
     if op.is_per_thread:
