@@ -165,6 +165,7 @@ template <class To, class From> TL_DEVICE To truncate(From value) {
   else return is_same<To, int64_t>() ? To(__double2ll_rz(value)) : To(__double2ull_rz(value));
 }
 TL_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
+#ifndef TL_NO_RARE_MATH
 #define TL_ROUNDED(name, single, twice)                                       \
   template <Rounding R, class T, class... More> TL_DEVICE T rounded_##name(T x, More... more) {   \
     if constexpr (is_same<T, float>()) TL_BY_ROUNDING(single)                   \
@@ -175,6 +176,7 @@ TL_DEVICE float reciprocal_root(float x) { return rsqrtf(x); }
        : R == Rounding::ru ? function##_ru(x, more...) : function##_rd(x, more...);
 TL_ROUNDED(add, __fadd, __dadd) TL_ROUNDED(mul, __fmul, __dmul) TL_ROUNDED(div, __fdiv, __ddiv)
 TL_ROUNDED(fma, __fmaf, __fma) TL_ROUNDED(sqrt, __fsqrt, __dsqrt)
+#endif
 #define TL_FAST(name) TL_DEVICE float fast_##name(float x) { return __##name##f(x); }
 TL_FAST(exp) TL_FAST(exp10) TL_FAST(log) TL_FAST(log2) TL_FAST(log10) TL_FAST(sin) TL_FAST(cos) TL_FAST(tan)
 TL_DEVICE float fast_rcp(float x) {
@@ -242,6 +244,7 @@ template <Shuffle Kind> TL_DEVICE uint32_t shuffle_word(uint32_t word, int lane,
   else return __shfl_down_sync(mask, word, lane, width);
 }
 
+#ifndef TL_NO_ATOMICS
 template <class T, class Combine> TL_DEVICE T atomic_by_swapping(T* to, T value, Combine combine) {
   using W = typename Unsigned<sizeof(T) == 8 ? 8 : 4>::type;
   using Bits = typename Unsigned<sizeof(T)>::type;
@@ -274,6 +277,7 @@ template <Atomic Kind, class T, class Combine> TL_DEVICE T atomic(T* to, T value
 #endif
   } else return atomic_by_swapping(to, value, combine);
 }
+#endif
 
 }  // namespace tl
 

@@ -17,6 +17,7 @@ template <int Count, bool Transposed> TL_DEVICE void load_matrices(void* to, con
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(r[0]), "=r"(r[1]) : "r"(at) : "memory");
 }
 
+#ifndef TL_NO_MMA
 // Unlike a mask, this keeps every NaN a NaN.
 TL_DEVICE uint32_t truncate_to_bfloat16_pair(float low, float high) {
   uint32_t pair;
@@ -42,5 +43,6 @@ TL_MMA(int, "+r", int8_t, int8_t, "m16n8k32.row.col.s32.s8.s8.s32")
 TL_MMA(int, "+r", int8_t, uint8_t, "m16n8k32.row.col.s32.s8.u8.s32")
 TL_MMA(int, "+r", uint8_t, int8_t, "m16n8k32.row.col.s32.u8.s8.s32")
 TL_MMA(int, "+r", uint8_t, uint8_t, "m16n8k32.row.col.s32.u8.u8.s32")
+#endif
 
 }  // namespace tl

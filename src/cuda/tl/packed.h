@@ -43,6 +43,7 @@ TL_DEVICE void widen_pair(half* to, const float8_e4m3* from) {
 #if __CUDA_ARCH__ >= 900
 TL_ARITHMETIC_16(bfloat16, ".bf16")
 
+#ifndef TL_NO_ATOMICS
 // To global memory, which must be aligned to the whole vector.
 #define TL_ADD_VECTOR(T, Word, kind, options, type)                                                              \
   template <int Count> TL_DEVICE void add_vector(T* to, const T* terms) {                                        \
@@ -56,6 +57,7 @@ TL_ARITHMETIC_16(bfloat16, ".bf16")
 TL_ADD_VECTOR(float, float, "f", "", ".f32")
 TL_ADD_VECTOR(half, uint32_t, "r", ".noftz", ".f16x2")
 TL_ADD_VECTOR(bfloat16, uint32_t, "r", ".noftz", ".bf16x2")
+#endif
 #endif
 
 }  // namespace tl

@@ -1,10 +1,13 @@
 // What generated kernels call. Every hardware instruction is in <tl/hardware.h>, of which the
 // simulator has a twin; this file is plain C++ on top of either.
+// A TL_NO_ macro leaves out a part that the source does not use. `_OPTIONAL` in nvrtc.py must match all that it offers.
 #pragma once
 
 #include <tl/hardware.h>
 #include <tl/bits.h>
+#ifndef TL_NO_SMALL_TYPES
 #include <tl/small_types.h>
+#endif
 
 namespace tl {
 
@@ -111,6 +114,7 @@ template <class T> TL_DEVICE int clz(T x) { return x ? leading_zeros(uint64_t(x)
 template <class T> TL_DEVICE int ffs(T x) { return x ? 64 - leading_zeros(uint64_t(x) & -uint64_t(x)) : 0; }
 template <class T> TL_DEVICE T popcount(T x) { return T(count_ones(uint64_t(x) << (64 - 8 * sizeof(T)))); }
 
+#ifndef TL_NO_RARE_MATH
 // One operation, rounded once in the given direction and never fused with its neighbours.
 #define TL_IEEE(name)                                                                                \
   template <Rounding R, class T, class... More> TL_DEVICE T ieee_##name(T x, More... more) {         \
@@ -156,11 +160,13 @@ TL_DEVICE uint32_t philox(Vector<uint32_t, 4> block, uint64_t position) {
 }
 // As exported kernels of version 1 call it.
 TL_DEVICE uint32_t philox(uint64_t seed, uint64_t stream, uint64_t position) { return philox(philox_block(seed, stream, position), position); }
+#endif
 
 template <class T> TL_DEVICE T floor_mod(T a, T b) {
   const T rest = a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
+#ifndef TL_NO_RARE_MATH
 // For a divisor of 32 bits, as in a hash table. The GPU's own 64-bit division is a call, so several cannot overlap.
 TL_DEVICE int64_t floor_mod_narrow(int64_t a, int b) {
 #if __CUDA_ARCH__ % 100 || __CUDA_ARCH__ > 1000  // These have slow doubles.
@@ -174,6 +180,7 @@ TL_DEVICE int64_t floor_mod_narrow(int64_t a, int b) {
   const int64_t rough = less(a, a * inverse * (1.0 - 0x1p-50)), rest = less(rough, nearbyint(rough * inverse));
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
+#endif
 template <class T> TL_DEVICE T floor_div(T a, T b) {
   const T rest = a % b;
   return a / b - (rest != 0 && (rest < 0) != (b < 0));
@@ -205,6 +212,7 @@ TL_SHUFFLE(shuffle, index) TL_SHUFFLE(shuffle_xor, butterfly) TL_SHUFFLE(shuffle
 // The CUDA compiler keeps this result in a uniform register, where descriptors must be.
 TL_DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
 
+#ifndef TL_NO_ATOMICS
 // Bit 0 of `Order` asks for acquire, bit 1 for release, and bit 2 for one order of all such atomics.
 template <int Order> TL_DEVICE void fence_before() {
   if constexpr ((Order & 4) != 0) fence_device();
@@ -254,6 +262,7 @@ template <class Bytes, class T> TL_DEVICE void store_nibble(Bytes bytes, int64_t
   atomic<Atomic::other>(hand_over(bytes) + (index >> 1), uint8_t(value.bits & 15),
                            [shift](uint8_t old, uint8_t nibble) { return uint8_t((old & ~(15 << shift)) | nibble << shift); });
 }
+#endif
 
 template <class T, class... More> TL_DEVICE Vector<T, 1 + sizeof...(More)> pack(T first, More... more) { return {{first, more...}}; }
 template <class T, int Lanes> TL_DEVICE T lane(Vector<T, Lanes> vector, int index) { return vector.lanes[index]; }
@@ -293,4 +302,6 @@ template <int Swizzle, int PanelBytes, class Pointer> TL_DEVICE uint64_t matrix_
 
 }  // namespace tl
 
+#ifndef TL_NO_MMA
 #include <tl/accurate_mma.h>
+#endif

@@ -21,6 +21,13 @@ from tilelang.runtime.paths import NATIVE_SOURCES
 _MAX_INCLUDES = 8
 _FOREIGN = re.compile(r"#\s*include\s*(?!<tl/tilelang\.h>)\S|\bcuda[A-Z]")
 """Another header, or a name of CUDA's runtime: the printer writes neither by itself."""
+_OPTIONAL = {
+    "ATOMICS": "atomic_|add_vector|nibble",
+    "MMA": r"::mma|split_floats",
+    "RARE_MATH": "ieee_|extremeness|plain_quotient|cast_toward|philox|floor_mod_narrow",
+    "SMALL_TYPES": "float4_|e8m0|signed4|nibble",
+}
+"""Parts of the headers that take NVRTC time to read, and what a source that needs them holds."""
 # nvcc's flags whose value follows a space or "=", and what comes before that value here.
 _WITH_VALUE = {
     **dict.fromkeys(("-include", "--pre-include"), ""),
@@ -144,6 +151,7 @@ def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequen
         *(["--no-cache"] if version() >= (12, 9) else []),
         # This leaves out its declarations of textures and of the runtime, which take time to read.
         *(["--minimal"] if version() >= (12, 9) and not is_foreign else []),
+        *(f"-DTL_NO_{part}" for part, sign in _OPTIONAL.items() if not (is_foreign or re.search(sign, source))),
         *includes,
         *flags,
     ]
