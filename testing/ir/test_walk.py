@@ -44,3 +44,15 @@ def test_facts_are_those_of_the_kernel_when_they_were_asked_for():
     kernel.body = walk.rebuild(loop, [ir.as_expr(8)])
     assert facts.bounds(loop.loop_var) == (0, 63)
     assert kernel.facts().bounds(loop.loop_var) == (0, 7)
+
+
+def test_a_node_that_is_read_twice_is_one_object():
+    i = ir.variable("i")
+    assert walk.operands(i + 1)[0] is walk.operands(i * 2)[0] is i
+
+
+def test_what_a_caller_does_to_attributes_stays_its_own():
+    call, loop = ir.call("move", count=4), ir.loop(ir.variable("i"), 4, ir.invoke("sync_warp"), num_stages=2)
+    ir.call_attrs(call).clear()
+    ir.notes_of(loop).clear()
+    assert (ir.call_attrs(call), ir.notes_of(loop)) == ({"count": 4}, {"num_stages": 2})

@@ -19,6 +19,7 @@ def lanes(dtype: str) -> int:
     return int(match[1]) if match else 1
 
 
+@cache
 def scalar(dtype: str) -> str:
     return re.sub(r"x\d+$", "", dtype)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, reduce
-from itertools import chain
+from functools import cached_property, lru_cache
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -47,9 +45,12 @@ class Effects:
 def effects_of(stmt: Stmt) -> Effects:
     if not (children := walk.children(stmt)):
         return own_effects(stmt)
-    parts = [own_effects(stmt), *map(effects_of, children)]
-    kinds = reduce(operator.or_, {part.kinds for part in parts})
-    return Effects(tuple(chain.from_iterable(part.accesses for part in parts)), kinds)
+    own = own_effects(stmt)
+    accesses, kinds = list(own.accesses), own.kinds
+    for part in map(effects_of, children):
+        accesses += part.accesses
+        kinds |= part.kinds
+    return Effects(tuple(accesses), kinds)
 
 
 @lru_cache(maxsize=16384)
@@ -57,7 +58,8 @@ def own_effects(stmt: Stmt) -> Effects:
     """The effects of `stmt` without those of the statements nested in it."""
     found = expression_effects(*walk.own_expressions(stmt))
     if type(stmt) is ir.BufferStore:
-        return Effects((*found.accesses, Access(stmt.buffer, True, indices=ir.items(stmt.indices))), found.kinds)
+        store = Access(ir.interned(stmt.buffer), True, indices=tuple(walk.own_expressions(stmt)[1:]))
+        return Effects((*found.accesses, store), found.kinds)
     op = ops.tile_op(stmt)
     return found if op is None else Effects((*found.accesses, *op.accesses()), found.kinds)
 
@@ -76,8 +78,10 @@ def expression_effects(*roots: Expr) -> Effects:
     stack = list(roots)
     while stack:
         expr = stack.pop()
+        if type(expr) is ir.Var or type(expr) is ir.IntImm:
+            continue
         if type(expr) is ir.TensorLoad:
-            accesses.append(Access(expr.source, False, indices=tuple(walk.operands(expr))))
+            accesses.append(Access(ir.interned(expr.source), False, indices=tuple(walk.operands(expr))))
         elif type(expr) is ir.Call and ir.call_name(expr) == "address":
             accesses.extend(_pointer_accesses(expr))
             expr = walk.operands(expr)[0]
@@ -89,9 +93,9 @@ def expression_effects(*roots: Expr) -> Effects:
 
 def _pointer_accesses(pointer: Expr) -> Iterator[Access]:
     element, attrs = walk.operands(pointer)[0], ir.call_attrs(pointer)
-    mode = attrs["mode"]
-    indices = ir.items(element.indices) if attrs.get("count") == 1 else None
+    buffer, mode = ir.interned(element.source), attrs["mode"]
+    indices = tuple(walk.operands(element)) if attrs.get("count") == 1 else None
     if "r" in mode:
-        yield Access(element.source, False, indices=indices, by_pointer=True)
+        yield Access(buffer, False, indices=indices, by_pointer=True)
     if mode != "r":
-        yield Access(element.source, True, indices=indices, atomic=mode == "atomic", by_pointer=True)
+        yield Access(buffer, True, indices=indices, atomic=mode == "atomic", by_pointer=True)

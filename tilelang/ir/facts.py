@@ -24,17 +24,28 @@ _UNANALYSED = (ir.TensorLoad, ir.Call)
 _COMPARISONS = (ir.LT, ir.LE, ir.GT, ir.GE, ir.EQ, ir.NE)
 _FLIPPED = {ir.GT: ir.LT, ir.GE: ir.LE}
 _SHIFTS = (ir.LShift, ir.RShift)
+_SAFE, _RISKY, _OPAQUE = range(3)
+"""The analyser is right about an expression always, depending on its operands' values, or never."""
 _LONG_SHIFT = 16  # A shorter one to the left scales an index, which is trusted to fit.
 
 
 def is_index(expr: Expr) -> bool:
     """Whether TVM's analyser, which assumes that nothing wraps or rounds, may reason about it."""
-    for node in walk.subexpressions(expr):
-        if type(node) in _UNANALYSED:
-            return False
-        if type(node) is not int and ir.dtype_of(node) not in ("int32", "int64", "bool"):
-            return False
-    return True
+    return type(expr) is int or _scrutiny(ir.as_expr(expr)) != _OPAQUE
+
+
+def _scrutiny(expr: Expr) -> int:
+    """The greatest that any of its nodes needs. Its object keeps the answer, as several steps of a proof ask."""
+    if (found := expr.__dict__.get("_tl_scrutiny")) is None:
+        found = _SAFE
+        for node in walk.subexpressions(expr):
+            if type(node) in _UNANALYSED or ir.dtype_of(node) not in ("int32", "int64", "bool"):
+                found = _OPAQUE
+                break
+            if type(node) in _SHIFTS or type(node) is ir.Cast or walk.may_divide_by_zero(node):
+                found = _RISKY
+        expr.__dict__["_tl_scrutiny"] = found
+    return found
 
 
 def _plain(expr: Expr) -> Expr:
@@ -239,6 +250,8 @@ class Facts:
         return self.simplify(walk.substitute(terms[-1], unknowns)), coefficients
 
     def _is_understood(self, expr: Expr) -> bool:
+        if _scrutiny(ir.as_expr(expr)) == _SAFE:
+            return True
         risks = (node for node in walk.subexpressions(expr) if type(node) in _SHIFTS or walk.may_divide_by_zero(node))
         return is_index(expr) and not any(self._hide_unknowns(node)[1] for node in risks)
 
@@ -279,6 +292,8 @@ class Facts:
     def _hide_unknowns(self, expr: Expr) -> tuple[Expr, dict[Expr, Expr]]:
         """Put a variable in the place of each part that the analyser must not look into."""
         unknowns: dict[Expr, Expr] = {}
+        if _scrutiny(expr := ir.as_expr(expr)) == _SAFE:
+            return expr, unknowns
 
         def transparent(node: Expr) -> bool:
             if type(node) in _UNANALYSED:
@@ -305,7 +320,7 @@ class Facts:
                 self.bind_multiple(var, self.multiples[node.source])
             return var
 
-        return hide(ir.as_expr(expr)), unknowns
+        return hide(expr), unknowns
 
 
 class FactsRewriter:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import re
+from functools import cache
 
 
 class Effect(enum.Flag):
@@ -44,6 +45,10 @@ class Effect(enum.Flag):
     ALLOWS_LAUNCH = enum.auto()
     FOREIGN = enum.auto()
     """Code that the compiler cannot see."""
+
+    # Flag computes these in Python, each time.
+    __hash__ = object.__hash__
+    __or__, __and__, __invert__ = cache(enum.Flag.__or__), cache(enum.Flag.__and__), cache(enum.Flag.__invert__)
 
 
 SYNCHRONISES = Effect.WAITS | Effect.SIGNALS

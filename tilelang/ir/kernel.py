@@ -316,4 +316,4 @@ def map_kernels(func: ir.PrimFunc, edit: Callable[[Kernel], None]) -> ir.PrimFun
         return stmt if len(new) == len(old) and all(map(operator.is_, new, old)) else kernel.to_stmt()
 
     body = walk.rewrite_statements(func.body, visit)
-    return func if body.same_as(func.body) else func.with_body(body)
+    return func if body.same_as(func.body) else ir.with_body(func, body)

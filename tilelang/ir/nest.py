@@ -43,7 +43,7 @@ class Nest:
             loops.append(stmt)
             stmt = stmt.body
         extents = tuple(ir.folded(loop.extent) for loop in loops)
-        return Nest(tuple(loop.loop_var for loop in loops), extents, stmt, span, notes)
+        return Nest(tuple(ir.interned(loop.loop_var) for loop in loops), extents, stmt, span, notes)
 
     @property
     def is_static(self) -> bool:

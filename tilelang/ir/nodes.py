@@ -8,12 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache, reduce
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Range, StringImm, TensorLoad, TensorRegion, Var
+from tvm.ir import Call, DictAttrs, Range, StringImm, TensorLoad, TensorRegion, Var
+from tvm.ir import Expr as _Expression
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import (
     EQ,
@@ -74,6 +76,19 @@ GLOBAL, SHARED, FRAGMENT, LOCAL, BARRIER = "global", "shared", "fragment", "loca
 PARTIAL = "local.partial"
 """Scope of a reducer's partial results: a fragment of which each thread touches only its own registers."""
 _SPACES = {"local.fragment": FRAGMENT, PARTIAL: FRAGMENT, "shared.barrier": BARRIER, "": GLOBAL}
+_MAX_INTERNED = 32768
+_interned: dict[int, Any] = {}
+"""By a node's address, which holding the node keeps valid."""
+
+
+def interned(node: Any) -> Any:
+    """The Python object that stands for this node. Each read of a field makes a new one.
+
+    Sets and dicts then find it without TVM's slow `==`, and it keeps what has been found out about the node.
+    """
+    if len(_interned) > _MAX_INTERNED:
+        _interned.clear()
+    return _interned.setdefault(node.__chandle__(), node)
 
 
 @cache
@@ -85,6 +100,8 @@ def op(name: str, is_pure: bool, /) -> Any:
     return tvm.ir.Op.get(f"tl.{name}")
 
 
+make_node = tvm_ffi.get_global_func("ffi.MakeObjectFromPackedArgs")
+"""(type key, then each field's name and value)."""
 new_call = tvm_ffi.get_global_func("ir.Call")
 """(type, op, operands, attributes, types, span). The Python constructor runs three imports each time."""
 
@@ -97,7 +114,7 @@ def _type_named(dtype: str) -> Any:
 def _call(operation: Any, args: Iterable[Any], dtype: str, attrs: dict[str, Any]) -> Expr:
     operands = [StringImm(arg) if isinstance(arg, str) else as_expr(arg) for arg in args]
     attrs = {key: value for key, value in attrs.items() if value is not None}
-    return new_call(_type_named(dtype), operation, operands, tvm.ir.DictAttrs(attrs) if attrs else None, (), None)
+    return new_call(_type_named(dtype), operation, operands, DictAttrs(attrs) if attrs else None, (), None)
 
 
 def call(name: str, args: Iterable[Any] = (), dtype: str = "void", **attrs: Any) -> Expr:
@@ -147,18 +164,21 @@ def is_impure_call(node: Expr) -> bool:
 
 
 def call_attrs(node: Expr) -> dict[str, Any]:
-    return {} if node.attrs is None else {str(key): plain(value) for key, value in node.attrs.items()}
+    if (found := node.__dict__.get("_tl_attrs")) is None:
+        found = node.__dict__["_tl_attrs"] = {} if node.attrs is None else _plain_entries(node.attrs)
+    return found.copy()
 
 
 derives: Callable[[type, type], bool] = cache(lambda kind, base: base in kind.__mro__)
 """`issubclass`. TVM's classes are abstract, so that is slow, and asks every subclass about each new type."""
 _array_item, _array_size = (tvm_ffi.get_global_func(f"ffi.Array{name}") for name in ("GetItem", "Size"))
+_variable = tvm_ffi.get_global_func("ir.Var")
 _sequence = tvm_ffi.get_global_func("tirx.SeqStmt")  # Its Python constructor inspects each statement, slowly.
 
 
 def items(array: Any) -> tuple[Any, ...]:
     """The elements of a TVM array, several times faster than iterating over it."""
-    return tuple([_array_item(array, place) for place in range(_array_size(array))])
+    return tuple(map(_array_item, repeat(array), range(_array_size(array))))
 
 
 def plain(value: Any) -> Any:
@@ -169,14 +189,21 @@ def plain(value: Any) -> Any:
 
 
 def notes_of(loop: Stmt) -> dict[str, Any]:
-    return {str(key): plain(value) for key, value in loop.annotations.items()}
+    return _notes(loop).copy()
+
+
+_notes = lru_cache(maxsize=4096)(lambda loop: _plain_entries(loop.annotations))
+
+
+def _plain_entries(table: Any) -> dict[str, Any]:
+    return {str(key): plain(value) for key, value in table.items()}
 
 
 # Expressions
 
 
 def is_expr(value: Any) -> bool:
-    return type(value) is Call or (derives(type(value), tvm.ir.Expr) and type(value.ty) is tvm.ir.PrimType)
+    return type(value) is Call or (derives(type(value), _Expression) and type(value.ty) is tvm.ir.PrimType)
 
 
 _MAX_TYPES = 1024
@@ -186,7 +213,14 @@ _type_names: dict[int, tuple[str, Any]] = {}
 
 def dtype_of(value: Expr) -> str:
     """The type of an expression, or the element type of a buffer."""
-    ty = (value if derives(type(value), tvm.ir.Expr) else as_expr(value)).ty
+    expr = value if derives(type(value), _Expression) else as_expr(value)
+    if (name := expr.__dict__.get("_tl_dtype")) is None:
+        name = expr.__dict__["_tl_dtype"] = type_name(expr.ty)
+    return name
+
+
+def type_name(ty: Any) -> str:
+    """The `dtype_of` an expression or a buffer of this type."""
     if type(ty) is tirx.BufferType:
         ty = ty.dtype
     if type(ty) is not tvm.ir.PrimType:
@@ -202,6 +236,8 @@ _integer: Callable[[str, int], Expr] = lru_cache(maxsize=1024)(IntImm)
 
 
 def const(value: float, dtype: str) -> Expr:
+    if type(value) is int and dtype == "int32" and -(2**31) <= value < 2**31:
+        return _integer(dtype, value)
     if dtypes.lanes(dtype) > 1:
         return pure("pack", [const(value, dtypes.scalar(dtype))] * dtypes.lanes(dtype), dtype)
     if dtype == "bool":
@@ -216,7 +252,7 @@ def const(value: float, dtype: str) -> Expr:
 
 
 def as_expr(value: Any) -> Expr:
-    if derives(type(value), tvm.ir.Expr):
+    if derives(type(value), _Expression):
         return value
     if isinstance(value, bool):
         return _integer("bool", int(value))
@@ -331,7 +367,7 @@ def distinct(exprs: Iterable[Expr]) -> list[Expr]:
 
 
 def variable(name: str, dtype: str = "int32") -> Expr:
-    return Var(name, dtype)
+    return interned(_variable(name, _type_named(dtype), None))
 
 
 def unflatten(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
@@ -358,9 +394,8 @@ def new_buffer(
 ) -> Buffer:
     scope = "local.fragment" if scope == FRAGMENT else "shared.barrier" if scope == BARRIER else scope
     strides = strides and [as_expr(stride) for stride in strides]
-    return tirx.decl_buffer(
-        [as_expr(extent) for extent in shape], dtype, name, strides=strides, scope=scope, layout=None
-    )
+    extents = [as_expr(extent) for extent in shape]
+    return interned(tirx.decl_buffer(extents, dtype, name, strides=strides, scope=scope, layout=None))
 
 
 def rename(buffer: Buffer, name: str) -> None:
@@ -388,6 +423,7 @@ def is_tile_fragment(buffer: Buffer) -> bool:
     return space_of(buffer) == FRAGMENT and scope_of(buffer) != PARTIAL
 
 
+@lru_cache(maxsize=1024)
 def shape_of(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(map(folded, items(buffer.ty.shape)))
 
@@ -397,6 +433,7 @@ def bits_of(buffer: Buffer) -> Expr:
     return math.prod(shape_of(buffer)) * dtypes.bits(dtype_of(buffer))
 
 
+@lru_cache(maxsize=1024)
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     """Element strides. Products of run-time extents are 64-bit."""
     if len(buffer.ty.strides):
@@ -432,6 +469,8 @@ def store(buffer: Buffer, indices: Iterable[Expr], value: Expr, span: Span = Non
 
 def statements(stmt: Any) -> list[Stmt]:
     """The flat list of statements in `stmt`, without no-ops."""
+    if type(stmt) is SeqStmt:
+        return list(_flattened(stmt))
     found: list[Stmt] = []
     _gather((stmt,), found)
     return found
@@ -450,11 +489,17 @@ def _gather(parts: Iterable[Any], found: list[Stmt]) -> None:
 
 @lru_cache(maxsize=4096)
 def _flattened(block: Stmt) -> tuple[Stmt, ...]:
-    return tuple(statements(items(block.seq)))
+    return tuple(statements(block_items(block)))
+
+
+@lru_cache(maxsize=4096)
+def block_items(block: Stmt) -> tuple[Stmt, ...]:
+    return items(block.seq)
 
 
 def seq(*parts: Stmt | Iterable[Stmt] | None) -> Stmt:
-    flat = statements(parts)
+    flat: list[Stmt] = []
+    _gather(parts, flat)
     return _sequence(flat, None) if len(flat) > 1 else flat[0] if flat else Evaluate(0)
 
 
@@ -481,6 +526,12 @@ def with_notes(old: Stmt, **notes: Any) -> Stmt:
 
 def scoped(key: str, node: Any, body: Any, value: Expr = 0, span: Span = None) -> Stmt:
     return AttrStmt(node, key, as_expr(value), seq(body), span)
+
+
+def with_body(func: PrimFunc, body: Stmt) -> PrimFunc:
+    """TVM's own method walks the whole body, to infer the function's type anew."""
+    kept = (part for name in ("params", "ret_type", "attrs", "ty") for part in (name, getattr(func, name)))
+    return make_node("tirx.PrimFunc", "body", body, "span", None, *kept)
 
 
 def is_loop(stmt: Stmt) -> bool:

@@ -76,6 +76,7 @@ class TileOp:
         return ir.Evaluate(self.to_call(), self.span)
 
 
+@lru_cache(maxsize=16384)
 def tile_op(stmt: Stmt) -> TileOp | None:
     """The tile operation that `stmt` performs, if it is one."""
     return _decode(stmt) if type(stmt) is ir.Evaluate and ir.call_name(stmt) in _registry else None
@@ -86,7 +87,6 @@ def find(root: Stmt, kind: type[_Op]) -> list[_Op]:
     return [op for op in map(tile_op, walk.substatements(root)) if isinstance(op, kind)]
 
 
-@lru_cache(maxsize=4096)
 def _decode(stmt: Stmt) -> TileOp:
     fields = ir.call_attrs(stmt.value)
     for name, arg in zip(fields.pop("operands"), ir.items(stmt.value.args), strict=True):

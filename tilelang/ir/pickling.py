@@ -14,8 +14,6 @@ import tvm_ffi
 
 from tilelang.ir import nodes as ir
 
-_make_object = tvm_ffi.get_global_func("ffi.MakeObjectFromPackedArgs")
-
 
 @cache
 def field_names(kind: type) -> tuple[str, ...]:
@@ -88,7 +86,7 @@ def _same(node: Any) -> Any:
 
 
 def _node(type_key: str, *names_and_values: Any) -> Any:
-    return _make_object(type_key, *names_and_values)
+    return ir.make_node(type_key, *names_and_values)
 
 
 def _op(name: str, is_pure: bool) -> Any:

@@ -31,7 +31,7 @@ class Region:
     def from_node(node: Expr, steps: tuple[int, ...] = ()) -> Region:
         axes = ir.items(node.region)
         starts = tuple(ir.folded(axis.min) for axis in axes)
-        return Region(node.source, starts, tuple(ir.folded(axis.extent) for axis in axes), steps)
+        return Region(ir.interned(node.source), starts, tuple(ir.folded(axis.extent) for axis in axes), steps)
 
     def to_node(self) -> Expr:
         bounds = zip(map(ir.as_expr, self.starts), map(ir.as_expr, self.extents), strict=True)
@@ -87,7 +87,7 @@ class Region:
         return Access(self.buffer, True, self, atomic=atomic, asynchronous=asynchronous)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # Passes make thousands, and a frozen class takes four times as long for each.
 class Access:
     """A read or a write of a region, of one element, or of an unknown part of a buffer."""
 

@@ -22,11 +22,10 @@ _COMPOUND = BINARY | {ir.Cast, ir.Call, ir.TensorLoad, ir.Not, ir.BitwiseNot, ir
 
 
 def operands(expr: Expr) -> Sequence[Expr]:
-    """Each read of a field makes a new Python object, so a node's object keeps those of its operands."""
     if type(expr) not in _COMPOUND:
         return ()
     if (found := expr.__dict__.get("_tl_operands")) is None:
-        found = expr.__dict__["_tl_operands"] = _read_operands(expr)
+        found = expr.__dict__["_tl_operands"] = tuple(map(ir.interned, _read_operands(expr)))
     return found
 
 
@@ -61,16 +60,20 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
 
 
 def map_operands(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
-    if not (old := operands(expr)):
+    if type(expr) not in _COMPOUND:
         return expr
-    new = [rewrite(operand) for operand in old]
+    old = operands(expr)
+    new = list(map(rewrite, old))
     return expr if all(map(operator.is_, old, new)) else with_operands(expr, new)
 
 
 def rewrite_expression(expr: Expr, rewrite: Callable[[Expr], Expr | None]) -> Expr:
     """Top-down rewrite. `rewrite` gives a replacement, which is not revisited, or None to descend."""
-    new = rewrite(expr)
-    return map_operands(expr, lambda operand: rewrite_expression(operand, rewrite)) if new is None else new
+
+    def visit(part: Expr) -> Expr:
+        return map_operands(part, visit) if (new := rewrite(part)) is None else new
+
+    return visit(expr)
 
 
 def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
@@ -118,16 +121,22 @@ def always_evaluated(expr: Expr) -> Iterator[Expr]:
 
 
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
-    stack = list(roots)
+    """Each node before its operands, and the last root or operand first."""
+    found, stack = [], list(roots)
     while stack:
-        expr = stack.pop()
-        yield expr
-        stack.extend(operands(expr))
+        found.append(expr := stack.pop())
+        if type(expr) in _COMPOUND:
+            stack += operands(expr)
+    return iter(found)
 
 
 @lru_cache(maxsize=16384)
 def own_expressions(stmt: Stmt) -> Sequence[Expr]:
     """The expressions that `stmt` holds itself, not those of nested statements."""
+    return tuple(map(ir.interned, _read_expressions(stmt)))
+
+
+def _read_expressions(stmt: Stmt) -> Sequence[Expr]:
     kind = type(stmt)
     if kind is ir.BufferStore:
         return stmt.value, *ir.items(stmt.indices)
@@ -142,7 +151,7 @@ def own_expressions(stmt: Stmt) -> Sequence[Expr]:
 def children(stmt: Stmt) -> Sequence[Stmt]:
     kind = type(stmt)
     if kind is ir.SeqStmt:
-        return ir.items(stmt.seq)
+        return ir.block_items(stmt)
     if kind is ir.IfThenElse:
         return (stmt.then_case,) if stmt.else_case is None else (stmt.then_case, stmt.else_case)
     return (stmt.body,) if kind is ir.For or kind is ir.While or kind is ir.AttrStmt else ()
@@ -176,28 +185,35 @@ def rebuild(stmt: Stmt, exprs: Sequence[Expr] | None = None, bodies: Sequence[An
 
 
 def map_children(stmt: Stmt, rewrite: Callable[[Stmt], Any]) -> Stmt:
-    old = children(stmt)
-    new = [rewrite(child) for child in old]
+    if not (old := children(stmt)):
+        return stmt
+    new = list(map(rewrite, old))
     return stmt if all(map(operator.is_, old, new)) else rebuild(stmt, bodies=new)
 
 
 def map_own_expressions(stmt: Stmt, rewrite: Callable[[Expr], Expr]) -> Stmt:
     old = own_expressions(stmt)
-    new = [rewrite(expr) for expr in old]
+    new = list(map(rewrite, old))
     return stmt if all(map(operator.is_, old, new)) else rebuild(stmt, exprs=new)
 
 
 def map_expressions(stmt: Stmt, rewrite: Callable[[Expr], Expr]) -> Stmt:
     """Apply `rewrite` to each outermost expression anywhere in `stmt`."""
-    return map_own_expressions(map_children(stmt, lambda child: map_expressions(child, rewrite)), rewrite)
+
+    def visit(part: Stmt) -> Stmt:
+        return map_own_expressions(map_children(part, visit), rewrite)
+
+    return visit(stmt)
 
 
 def rewrite_statements(stmt: Stmt, rewrite: Callable[[Stmt], Any]) -> Stmt:
     """Top-down rewrite. `rewrite` gives a replacement, which is not revisited, or None to descend."""
-    replacement = None if type(stmt) is ir.SeqStmt else rewrite(stmt)
-    if replacement is not None:
-        return ir.seq(replacement)
-    return map_children(stmt, lambda child: rewrite_statements(child, rewrite))
+
+    def visit(part: Stmt) -> Stmt:
+        replacement = None if type(part) is ir.SeqStmt else rewrite(part)
+        return map_children(part, visit) if replacement is None else ir.seq(replacement)
+
+    return visit(stmt)
 
 
 def rewrite_blocks(stmt: Stmt, rewrite: Callable[[list[Stmt]], list[Stmt]]) -> Stmt:
@@ -218,7 +234,7 @@ def substatements(root: Stmt) -> Sequence[Stmt]:
     found, stack = [], [root]
     while stack:
         found.append(stmt := stack.pop())
-        stack.extend(reversed(children(stmt)))
+        stack += children(stmt)[::-1]
     return tuple(found)
 
 
@@ -236,7 +252,7 @@ def find(root: Stmt, *kinds: type) -> list[Stmt]:
 
 def calls(root: Stmt, *names: str) -> list[Stmt]:
     """The statements that call these intrinsics, in program order."""
-    return [stmt for stmt in substatements(root) if ir.call_name(stmt) in names]
+    return [stmt for stmt in substatements(root) if type(stmt) is ir.Evaluate and ir.call_name(stmt) in names]
 
 
 def expressions(node: Stmt | Expr) -> Iterator[Expr]:
@@ -257,7 +273,7 @@ def variables(*nodes: Stmt | Expr) -> set[Expr]:
 
 
 def defined_variables(root: Stmt) -> set[Expr]:
-    return {stmt.var if type(stmt) is ir.Bind else stmt.loop_var for stmt in find(root, ir.Bind, ir.For)}
+    return {ir.interned(stmt.var if type(stmt) is ir.Bind else stmt.loop_var) for stmt in find(root, ir.Bind, ir.For)}
 
 
 def is_pure(expr: Expr) -> bool:

@@ -18,6 +18,7 @@ from tilelang.ir import nodes as ir
 from tilelang.jit.fingerprint import fingerprint
 from tilelang.runtime.paths import PACKAGE
 from tilelang.transform.context import Variant
+from tilelang.transform.pipeline import without_cycle_collection
 
 # Taken at import, so that it describes the code that runs even if the files are edited meanwhile.
 _COMPILER = cache.digest_of_files(PACKAGE, PACKAGE.rglob("*.py")), importlib.metadata.version("apache-tvm")
@@ -25,6 +26,7 @@ _NVRTC_DRIVER = cache.digest_of_files(PACKAGE, [Path(nvrtc.__file__)])
 LINE_INFO_FLAGS = ("-lineinfo", "--lineinfo", "-generate-line-info", "--generate-line-info")
 
 
+@without_cycle_collection()
 def lower(func: ir.PrimFunc, arch: Arch, config: Config, variant: Variant) -> backend.Lowered:
     identity = fingerprint(func)
     if identity is None or not cache.is_cache_enabled():

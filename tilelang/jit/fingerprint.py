@@ -6,7 +6,8 @@ import dataclasses
 import enum
 import hashlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from tilelang.errors import Location
 from tilelang.ir import nodes as ir
 from tilelang.ir.ops import tile_op
 from tilelang.ir.pickling import field_names
+
+_ATOMS = (str, bytes, int, enum.Enum, tvm_ffi.dtype, np.integer)
 
 
 class _Opaque(Exception):
@@ -34,6 +37,11 @@ def fingerprint(func: ir.PrimFunc, with_lines: bool = True) -> str | None:
     return hashlib.sha256(text).hexdigest()
 
 
+@cache
+def _is_node(kind: type) -> bool:
+    return ir.derives(kind, tvm_ffi.Object) and {tvm.ir.Span, Mapping, Sequence}.isdisjoint(kind.__mro__)
+
+
 def _is_ours(value: Any) -> bool:
     return type(value).__module__.startswith("tilelang.")
 
@@ -45,18 +53,21 @@ class _Writer:
         self.variables: dict[Any, int] = {}
 
     def write(self, value: Any) -> None:
-        if ir.derives(type(value), tvm.ir.Expr) or ir.derives(type(value), tvm.tirx.Stmt):  # Most are.
+        kind: Any = type(value)
+        if _is_node(kind):
             self.node(value)
-        elif value is None or isinstance(value, str | bytes | int | enum.Enum | tvm_ffi.dtype | np.integer):
+        elif value is None or isinstance(value, _ATOMS):
             self.words.append(repr(value))
         elif isinstance(value, float):
             self.words.append(f"float {struct.pack('<d', value).hex()}")
-        elif type(value) in (tvm.ir.Span, Location):
+        elif kind in (tvm.ir.Span, Location):
             location: Any = value if isinstance(value, Location) else ir.location_of(value)
             # The generated source quotes the user's lines.
             self.words.append(repr(str(location)) if self.with_lines else "line")
-        elif isinstance(value, tuple | list | tvm_ffi.Array):
-            self.record("list", list(value))
+        elif kind is tvm_ffi.Array:
+            self.record("list", ir.items(value))
+        elif isinstance(value, tuple | list):
+            self.record("list", value)
         elif isinstance(value, tvm_ffi.Map) and all(isinstance(key, str) for key in value):
             self.record("map", sorted(value.items(), key=lambda item: str(item[0])))
         elif isinstance(value, Mapping):
@@ -67,14 +78,12 @@ class _Writer:
             self.record("variables", sorted(self.variables[item] for item in value))
         elif isinstance(value, np.ndarray) and value.dtype != object:
             self.record("array", [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()])
-        elif ir.derives(type(value), tvm_ffi.Object):
-            self.node(value)
         elif _is_ours(value) and dataclasses.is_dataclass(value):
             self.record(type(value).__name__, [getattr(value, field.name) for field in dataclasses.fields(value)])
         else:
             raise _Opaque
 
-    def record(self, name: str, items: list[Any]) -> None:
+    def record(self, name: str, items: Sequence[Any]) -> None:
         self.words.append(f"{name} {len(items)}")
         for item in items:
             self.write(item)
@@ -82,11 +91,14 @@ class _Writer:
     def node(self, node: Any) -> None:
         kind: Any = type(node)
         if ir.derives(kind, ir.Var):
+            node = ir.interned(node)
             is_new = node not in self.variables
             self.words.append(f"variable {self.variables.setdefault(node, len(self.variables))}")
             if not is_new:
                 return
-        if kind is tvm.ir.Op:
+        if kind is tvm.ir.PrimType:
+            self.words.append(f"type {ir.type_name(node)}")
+        elif kind is tvm.ir.Op:
             self.record("op", [node.name])
         elif kind is tvm.ir.DictAttrs:
             self.record("attributes", sorted(node.items(), key=lambda item: str(item[0])))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tilelang.errors import CompileError
 from tilelang.language.source import definition_of
+from tilelang.language.syntax import statements_in
 
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION")
@@ -64,8 +65,8 @@ def _entry(code: CodeType, identity: int) -> list[Reads]:
 def _annotations(function: FunctionType) -> Iterator[CodeType]:
     """The front end evaluates annotations that Python leaves out of the bytecode."""
     with contextlib.suppress(CompileError):  # Without its source, a function can define no kernel.
-        for statement in definition_of(function).body:
-            for node in ast.walk(statement):
+        for stmt in (stmt for outer in definition_of(function).body for stmt in statements_in(outer)):
+            for node in ast.walk(stmt.args) if isinstance(stmt, ast.FunctionDef | ast.AsyncFunctionDef) else [stmt]:
                 if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation is not None:
                     yield compile(ast.Expression(node.annotation), "<annotation>", "eval")
 

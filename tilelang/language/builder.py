@@ -285,7 +285,7 @@ class Builder:
         body = ir.seq(self.frames[0].statements)
         if any(self._homes[var].kind == "unrolled" for var in self.counters):
             body = walk.map_expressions(body, self._without_unrolled_counters)
-        return ir.PrimFunc(params, body).with_attr(self.attrs | attrs)
+        return ir.PrimFunc(params, body, attrs=ir.DictAttrs(self.attrs | attrs))
 
     def _without_unrolled_counters(self, expr: Expr) -> Expr:
         number = self.unrolled_value(expr) if ir.is_expr(expr) else None

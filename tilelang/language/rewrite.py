@@ -72,11 +72,26 @@ def _compile(keyed: _Keyed) -> CodeType:
     )
     module = ast.parse(f"def enclosing({', '.join(original.co_freevars)}): pass")
     module.body[0].body = [tree]  # type: ignore[attr-defined]
-    code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True)
+    _fill_locations(module, dict.fromkeys(ast.expr._attributes, 1))
+    code = compile(module, original.co_filename, "exec", dont_inherit=True)
     for _ in range(2):
         code = next(item for item in code.co_consts if isinstance(item, CodeType))
     remember_inner_functions(code, definition)
     return code.replace(co_name=original.co_name)
+
+
+def _fill_locations(node: ast.AST, outer: dict[str, int]) -> None:
+    """As `ast.fix_missing_locations`, which takes several times as long."""
+    fields = vars(node)
+    parts = tuple(fields.values())
+    if "lineno" in fields:
+        outer = {name: fields[name] for name in outer}
+    elif node._attributes:
+        fields.update(outer)
+    for part in parts:
+        for item in part if type(part) is list else (part,):
+            if isinstance(item, ast.AST):
+                _fill_locations(item, outer)
 
 
 def _name(name: str, context: type[Any] = ast.Load) -> ast.Name:
@@ -392,7 +407,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """`T.if_then_else` runs only the chosen side, even if that holds a macro or an atomic."""
-        is_choice = getattr(node.func, "attr", getattr(node.func, "id", "")) == "if_then_else"
+        is_choice = syntax.last_name(node.func) == "if_then_else"
         if not is_choice or node.keywords or len(node.args) != 3 or any(type(arg) is ast.Starred for arg in node.args):
             return self.call_in_order(node)
         function, *sides = map(self.visit, (node.func, *node.args[1:]))

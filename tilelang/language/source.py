@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 
 from tilelang.errors import LanguageError, Location
+from tilelang.language.syntax import statements_in
 
 _versions: dict[str, list[str]] = defaultdict(list)
 """For each file, the texts that it was seen to hold, the newest last."""
@@ -104,6 +105,6 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
 def _definitions_in(tree: ast.AST) -> dict[tuple[str, int], ast.FunctionDef]:
     return {
         (node.name, min([node.lineno, *(item.lineno for item in node.decorator_list)])): node
-        for node in ast.walk(tree)
+        for node in statements_in(tree)
         if isinstance(node, ast.FunctionDef)
     }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TypeGuard
 
 _PLACES = (ast.Name, ast.Subscript, ast.Attribute)
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
 def names_in(target: ast.AST) -> tuple[str, ...]:
@@ -41,21 +42,31 @@ def used_as_variables(function: ast.AST) -> set[str]:
     return {node.id for node in (*stored, *indexed) if isinstance(node, ast.Name)}
 
 
-def own_statements(parent: ast.AST) -> Iterator[ast.stmt]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.stmt):
-            yield node
-        if not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.expr):
-            yield from own_statements(node)
+def statements_in(parent: ast.AST, closed: tuple[type, ...] = ()) -> Iterator[ast.stmt]:
+    """`parent` if it is a statement, and those at any depth in it, except inside these kinds."""
+    if isinstance(parent, ast.stmt):
+        yield parent
+    for field in () if isinstance(parent, closed) else _BLOCKS:
+        for node in getattr(parent, field, ()):
+            yield from statements_in(node, closed)
 
 
-def outer_names(function: ast.AST) -> set[str]:
+def own_statements(function: ast.FunctionDef) -> Iterator[ast.stmt]:
+    return (node for stmt in function.body for node in statements_in(stmt, (ast.FunctionDef, ast.ClassDef)))
+
+
+def outer_names(function: ast.FunctionDef) -> set[str]:
     declarations = (node for node in own_statements(function) if isinstance(node, ast.Nonlocal | ast.Global))
     return {name for node in declarations for name in node.names}
 
 
 def calls(node: ast.AST, name: str) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
+
+
+def last_name(node: ast.expr) -> str:
+    """`f` for `f` and for `T.f`."""
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
 def has_call(*nodes: ast.AST) -> bool:
@@ -74,6 +85,6 @@ def free_names(function: ast.FunctionDef) -> set[str]:
 def asserted(stmt: ast.stmt) -> list[ast.expr]:
     """The condition, if this is an assertion."""
     call = stmt.value if isinstance(stmt, ast.Expr) else None
-    if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("device_assert"):
+    if isinstance(call, ast.Call) and last_name(call.func).endswith("device_assert"):
         return call.args[:1] or [word.value for word in call.keywords if word.arg == "condition"]
     return [stmt.test] if isinstance(stmt, ast.Assert) else []

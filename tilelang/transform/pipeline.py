@@ -92,7 +92,7 @@ def _apply(edit: KernelPass | FunctionPass, context: Any, func: ir.PrimFunc) -> 
 
 
 @contextmanager
-def _without_cycle_collection() -> Iterator[None]:
+def without_cycle_collection() -> Iterator[None]:
     """The passes' many short-lived objects would set off collections, and a full one walks all of torch."""
     if not gc.isenabled():
         yield
@@ -104,7 +104,7 @@ def _without_cycle_collection() -> Iterator[None]:
         gc.enable()
 
 
-@_without_cycle_collection()
+@without_cycle_collection()
 def run_passes(
     func: ir.PrimFunc,
     passes: Sequence[KernelPass | FunctionPass | Contract],
