@@ -27,6 +27,7 @@ from tilelang.cuda.lower.load_forms import reform_loads
 from tilelang.cuda.lower.lower_ops import lower_ops
 from tilelang.cuda.lower.matrix_stores import use_matrix_stores
 from tilelang.cuda.lower.prologue import open_and_close
+from tilelang.cuda.lower.role_addresses import spare_address_registers
 from tilelang.cuda.lower.unrolling import unroll_loops
 from tilelang.cuda.lower.unswitch import unswitch_loops
 from tilelang.cuda.lower.vectorize import vectorize
@@ -139,6 +140,7 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     reform_loads,
     check_memory_indices,
     flatten_buffers,
+    spare_address_registers,
     keep_common_tiles_in_l1,
     record_async_copies,
     free_registers,

@@ -179,6 +179,11 @@ class Facts:
         bound = self._analyzer.const_int_bound(self._hide_unknowns(expr)[0])
         return int(bound.min_value), int(bound.max_value)
 
+    def distance(self, a: Expr, b: Expr) -> int:
+        """How far apart they may be."""
+        (least_a, most_a), (least_b, most_b) = self.bounds(a), self.bounds(b)
+        return max(most_b - least_a, most_a - least_b)
+
     def is_less(self, a: Expr, b: Expr) -> bool:
         if self.bounds(a)[1] < self.bounds(b)[0]:
             return True

@@ -76,6 +76,16 @@ def rewrite_expression(expr: Expr, rewrite: Callable[[Expr], Expr | None]) -> Ex
     return visit(expr)
 
 
+def rewrite_unconditional(expr: Expr, rewrite: Callable[[Expr], Expr | None]) -> Expr:
+    """The same over the values that are always computed: not those under a condition, nor what is only pointed to."""
+
+    def visit(part: Expr) -> Expr | None:
+        new = rewrite(part)
+        return part if new is None and (is_lazy(part) or ir.call_name(part) == "address") else new
+
+    return rewrite_expression(expr, visit)
+
+
 def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
     """`expr` with `new` wherever it has a part that is written like `old`."""
     return rewrite_expression(expr, lambda part: new if type(part) is type(old) and ir.same(part, old) else None)

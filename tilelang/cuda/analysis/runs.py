@@ -48,8 +48,7 @@ class _Element:
 class Run:
     buffer: Buffer
     start: tuple[Expr, ...]
-    """The indices of its lowest element. They are free of `lane`, but not of the loop's other lanes."""
-    lane: Expr | None
+    """The indices of its lowest element. They are free of its own lane, but not of the loop's others."""
     length: int
     places: list[tuple[tuple[Expr, ...], Expr]]
     """The indices of each access, and the place in the run that they name."""
@@ -131,7 +130,7 @@ class VectorLoop:
         if width == 1 or condition is None:
             return None
         start, places = (*(walk.substitute(index, {place: 0}) for index in row), base), [(element.indices, part)]
-        return Run(element.buffer, start, lane, length, places, width, aligned, condition, False, element.kinds)
+        return Run(element.buffer, start, length, places, width, aligned, condition, False, element.kinds)
 
     def _interleaving(self, element: _Element) -> tuple[Any, int] | None:
         """A key that is equal for elements a constant distance apart, and this one's constant."""
@@ -182,7 +181,7 @@ class VectorLoop:
         turn = 0 if lane is None else extent - 1 - lane if step < 0 else lane
         places = [(element.indices, turn * size + place) for place, element in enumerate(elements)]
         kinds = [kind for element in elements for kind in element.kinds]
-        return Run(first.buffer, tuple(start), lane, size * extent, places, width, aligned, *conditions[0], kinds)
+        return Run(first.buffer, tuple(start), size * extent, places, width, aligned, *conditions[0], kinds)
 
     def _hoisted(self, element: _Element, index: Expr) -> Expr:
         if not all(use.path for use in element.uses):

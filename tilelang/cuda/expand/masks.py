@@ -69,10 +69,8 @@ def split_where_unmasked(loop: Stmt, facts: Facts) -> Stmt:
         for (start, end), body in zip(pairwise([0, *bounds, loop.extent]), (loop.body, clean, loop.body), strict=True):
             if not facts.proves(ir.as_expr(end <= start)):
                 count = ir.cast(facts.simplify(end - start), ir.dtype_of(var))
-                part = walk.rebuild(
-                    loop, [count], [walk.substitute(body, {var: var + ir.cast(start, ir.dtype_of(var))})]
-                )
-                parts.append(walk.with_fresh_variables(part))
+                shifted = walk.substitute(body, {var: var + ir.cast(start, ir.dtype_of(var))})
+                parts.append(walk.with_fresh_variables(walk.rebuild(loop, [count], [shifted])))
         return ir.seq(parts)
     return loop
 
@@ -82,11 +80,7 @@ def _range_of(test: Expr, loop: Stmt, facts: Facts) -> tuple[Expr, Expr] | None:
     start: Expr = 0
     end = loop.extent
     for term in conjuncts(test):
-        if type(term) not in (ir.LT, ir.LE) or not is_index(term):
-            return None
-        (least_a, most_a), (least_b, most_b) = facts.bounds(term.a), facts.bounds(term.b)
-        gap = max(most_b - least_a, most_a - least_b)
-        if gap >= 2**62:
+        if type(term) not in (ir.LT, ir.LE) or not is_index(term) or (gap := facts.distance(term.a, term.b)) >= 2**62:
             return None
         a, b = (ir.cast(side, "int64") if gap >= 2**30 else side for side in (term.a, term.b))
         # It holds where `offset + slope * iteration` is positive.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.facts import Facts
@@ -27,13 +25,6 @@ def steady_run(load: Expr, nest: Nest, facts: Facts) -> tuple[int, Expr] | None:
         if offset not in walk.variables(*indices):
             return run, walk.substitute(ir.load(load.source, indices), {number: column})
     return None
-
-
-def map_unconditional(expr: Expr, rewrite: Callable[[Expr], Expr | None]) -> Expr:
-    """Top-down over the parts that are always evaluated. `rewrite` gives None to descend."""
-    if (replacement := rewrite(expr)) is not None:
-        return replacement
-    return expr if walk.is_lazy(expr) else walk.map_operands(expr, lambda operand: map_unconditional(operand, rewrite))
 
 
 def hold_scales(
@@ -66,4 +57,4 @@ def hold_scales(
         held.append((expr, ir.load(scales, [rows[0], nest.vars[1] // run][:rank])))
         return held[-1][1]
 
-    return fetches, map_unconditional(value, from_fragment)
+    return fetches, walk.rewrite_unconditional(value, from_fragment)

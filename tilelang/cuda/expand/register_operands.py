@@ -18,7 +18,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
 from tilelang.cuda.arch import WARP
-from tilelang.cuda.expand.operand_scales import hold_scales, map_unconditional, steady_run
+from tilelang.cuda.expand.operand_scales import hold_scales, steady_run
 from tilelang.cuda.layouts.gemm_plan import depth_per_step, plan_gemm
 from tilelang.cuda.lower.nibbles import UnpackNibbles, match_nibbles, paired_row, with_float_difference
 from tilelang.ir import dtypes, ops, walk
@@ -191,7 +191,7 @@ class _Forwarder:
 
         return all(
             ir.space_of(access.buffer) == ir.SHARED and nest.vars[1] not in walk.variables(*(access.indices or ())[:-1])
-            for access in expression_effects(map_unconditional(value, without_scales)).accesses
+            for access in expression_effects(walk.rewrite_unconditional(value, without_scales)).accesses
         )
 
     def plan_obstacle(self, site: _Site) -> str:
@@ -259,9 +259,11 @@ class _Forwarder:
     def unpacked(self, value: Expr, nest: Nest, element: Expr, pairs_rows: bool) -> tuple[Stmt | None, Expr]:
         """What puts the 4-bit integers that `value` converts in the operand's registers, and `value` reading those."""
         kernel, context, part = self.kernel, self.context, element.source
-        value = map_unconditional(value, lambda expr: with_float_difference(expr) if _converts_integer(expr) else None)
+        value = walk.rewrite_unconditional(
+            value, lambda expr: with_float_difference(expr) if _converts_integer(expr) else None
+        )
         casts: list[Expr] = []
-        map_unconditional(value, lambda expr: casts.append(expr) if _converts_integer(expr) else None)
+        walk.rewrite_unconditional(value, lambda expr: casts.append(expr) if _converts_integer(expr) else None)
         if not casts or ir.dtype_of(part) not in dtypes.HALVES:
             return None, value
         is_off = context.on(PassConfigKey.TL_DISABLE_PACKED_UNPACKING)
@@ -284,7 +286,7 @@ def _converts_integer(expr: Expr) -> bool:
 
 
 def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
-    return map_unconditional(root, lambda expr: new if ir.same(expr, old) else None)
+    return walk.rewrite_unconditional(root, lambda expr: new if ir.same(expr, old) else None)
 
 
 def _swizzle(kernel: Kernel, buffer: Buffer) -> None:

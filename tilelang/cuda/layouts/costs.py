@@ -14,17 +14,16 @@ from tilelang.layout import FragmentLayout
 
 _BARRIER = 16
 _UNCOALESCED = 8
-_UNKNOWN_TRIPS = 8
 
 
-def trip_counts(root: Stmt) -> dict[Stmt, int]:
-    """How often each statement outside parallel loops runs."""
+def trip_counts(root: Stmt, unknown: int = 8) -> dict[Stmt, int]:
+    """How often each statement outside parallel loops runs, if a loop of a run-time length has `unknown` trips."""
     counts, stack = {}, [(root, 1)]
     while stack:
         stmt, count = stack.pop()
         counts[stmt] = count
         if type(stmt) in (ir.For, ir.While):
-            count *= (type(stmt) is ir.For and ir.static(stmt.extent)) or _UNKNOWN_TRIPS
+            count *= (type(stmt) is ir.For and ir.static(stmt.extent)) or unknown
         stack += [] if is_parallel(stmt) else [(child, count) for child in walk.children(stmt)]
     return counts
 

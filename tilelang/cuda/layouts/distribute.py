@@ -41,10 +41,7 @@ def distribute_loops(kernel: Kernel, context: Context) -> None:
         fast, width = next(iter(vectors.items()), (len(nest.vars) - 1, 1))
         # `spread` narrows vectors to occupy all threads, but only vectors are copied asynchronously.
         least = asynchronous_run(nest, fast) if width > 1 else 0
-        if (
-            nest.is_static
-            and least * group.count <= math.prod(nest.extents) <= _most_unrolled(nest, width) * group.count
-        ):
+        if nest.is_static and least <= math.prod(nest.extents) / group.count <= _most_unrolled(nest, width):
             layout = spread(nest.extents, group.count, vectors)
             is_tight = layout.registers <= 1.25 * -(-math.prod(nest.extents) // group.count) or len(nest.vars) == 1
             if is_tight and layout.registers <= _MAX_UNROLLED:

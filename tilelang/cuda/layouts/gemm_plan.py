@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +10,8 @@ from functools import lru_cache
 from tilelang.config import Config, PassConfigKey
 from tilelang.cuda.analysis.producer import most_threads
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP, Arch
-from tilelang.ir import dtypes, walk
+from tilelang.cuda.layouts.costs import trip_counts
+from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Group, Kernel
@@ -173,23 +173,16 @@ def _entry_registers(kernel: Kernel, body: ir.Stmt) -> int:
 def _swap_obstacles(body: ir.Stmt) -> dict[int, str]:
     """By M. Gemms of one height swap all or none, as their results tend to meet in elementwise loops."""
     obstacles: dict[int, str] = {}
-    depths: dict[int, float] = defaultdict(float)
-    for gemm, trips in _gemms_with_trips(body, 1):
+    depths: dict[int, int] = defaultdict(int)
+    for stmt, trips in trip_counts(body, _SWAP_DEPTH).items():
+        if not isinstance(gemm := tile_op(stmt), Gemm):
+            continue
         m, n, k = gemm.mnk
         depths[m] += k * trips
         if gemm.a.space == ir.FRAGMENT or is_split(gemm) or n % 64:
             obstacles[m] = f"a gemm of {m} rows cannot swap its operands"
     shallow = (m for m, depth in depths.items() if depth < _SWAP_DEPTH)
     return dict.fromkeys(shallow, "K is too short to pay for storing a transposed result") | obstacles
-
-
-def _gemms_with_trips(stmt: ir.Stmt, trips: float) -> Iterator[tuple[Gemm, float]]:
-    if isinstance(op := tile_op(stmt), Gemm):
-        yield op, trips
-    if type(stmt) in (ir.For, ir.While):
-        trips *= (type(stmt) is ir.For and ir.static(stmt.extent)) or math.inf
-    for child in walk.children(stmt):
-        yield from _gemms_with_trips(child, trips)
 
 
 def _wgmma_obstacle(gemm: Gemm, group: Group) -> str:

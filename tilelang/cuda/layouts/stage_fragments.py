@@ -175,12 +175,10 @@ class _Stager:
     def over_whole(self, nest: Nest, fragment: Buffer) -> Nest | None:
         """A loop that only updates a rectangle of a fragment, as one in which each element's holder does that."""
         effects, layout = effects_of(nest.body), self.kernel.layouts[fragment]
-        first, *others = (access for access in effects.accesses if ir.space_of(access.buffer) not in _MEMORIES)
+        first, *_ = accesses = [access for access in effects.accesses if ir.space_of(access.buffer) not in _MEMORIES]
         if effects.opaque or effects.writes != {fragment} or "preferred_layout" in nest.notes or first.indices is None:
             return None
-        if any(
-            not (other.buffer.same_as(fragment) and ir.same(other.indices, first.indices)) for other in (first, *others)
-        ):
+        if not all(access.buffer.same_as(fragment) and ir.same(access.indices, first.indices) for access in accesses):
             return None
         window = window_of(fragment, first.indices, nest, self.facts)
         if window is None or len(window.axes) != len(layout.shape) or layout.threads != nest.notes["layout"].threads:
@@ -191,12 +189,8 @@ class _Stager:
         whole = Nest.build(layout.shape, lambda *_: None, nest.span, **nest.notes | {"layout": layout})
         dims = list(zip(whole.vars, starts, nest.extents, strict=True))
         inside = ir.all_of(test for var, start, extent in dims for test in (var >= start, var < start + extent))
-        body = walk.substitute(
-            nest.body, {old: var - start for old, (var, start, _) in zip(nest.vars, dims, strict=True)}
-        )
-        body = walk.redirect_elements(
-            body, lambda buffer, _: (buffer, whole.vars) if buffer.same_as(fragment) else None
-        )
+        body = walk.substitute(nest.body, {nest.vars[dim]: var - start for dim, (var, start, _) in enumerate(dims)})
+        body = walk.redirect_elements(body, lambda held, _: (held, whole.vars) if held.same_as(fragment) else None)
         return whole.with_body(ir.when(inside, body, span=nest.span))
 
     def gemm(self, op: ops.Gemm) -> list[Stmt]:

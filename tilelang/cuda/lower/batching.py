@@ -83,7 +83,10 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
     split = _Split()
     loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
-    over = partial(ir.loop, kind=ir.ForKind.UNROLLED, span=loop.span, **ir.notes_of(loop))
+
+    def over(var: Expr, count: int, body: Stmt) -> Stmt:
+        return ir.loop(var, count, body, loop.kind, loop.span, **ir.notes_of(loop))
+
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
     body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))
     return over(batch, extent // size, body) if size < extent else body

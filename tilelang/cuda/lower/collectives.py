@@ -49,17 +49,14 @@ def _exchanges(op: Any, layout: FragmentLayout, group: Group) -> list[tuple[int,
     return tables[:1] if commutes else tables
 
 
-def _table_size(op: Any, layout: FragmentLayout, group: Group) -> int:
-    return sum(map(math.prod, _exchanges(op, layout, group)))
-
-
 def allocate_scratch(kernel: Kernel, context: Context) -> None:
     def visit(stmt: Stmt, group: Group) -> Stmt | None:
         op = ops.tile_op(stmt)
         if not isinstance(op, ops.Combining | Sort) or getattr(op, "is_per_thread", False):
             return None
         source, dtype = kernel.layouts[op.src.buffer], (op.src if isinstance(op, Sort) else op.dst).dtype
-        size = scratch_size(op, source, group) if isinstance(op, Sort) else _table_size(op, source, group)
+        tables = [(scratch_size(op, source, group),)] if isinstance(op, Sort) else _exchanges(op, source, group)
+        size = sum(map(math.prod, tables))
         way = "across warps through shared memory" if size else "in registers and shuffles"
         context.decide(op.span, f"{op.name}: {way}")
         if not size:
@@ -142,9 +139,8 @@ def _across_lanes(kind: str, sums: Buffer, distances: list[int], at: Lowering, s
             (register // (total >> bit) % 2 - at.lane // distance % 2) * distance
             for bit, distance in enumerate(halved, 1)
         )
-        return ir.store(
-            sums, [register], shuffle("shuffle", ir.load(sums, [register % count]), at.lane + sum(moves)), span
-        )
+        finished = shuffle("shuffle", ir.load(sums, [register % count]), at.lane + sum(moves))
+        return ir.store(sums, [register], finished, span)
 
     for distance in distances:
         gap = count // 2 if count % 2 == 0 and total >= _MANY_SUMS and len(distances) >= _MANY_STEPS else 0
@@ -155,7 +151,8 @@ def _across_lanes(kind: str, sums: Buffer, distances: list[int], at: Lowering, s
 
 
 def lower_scan(op: ops.Scan, at: Lowering) -> list[Stmt]:
-    return _Scan(op, at, op.reverse).scan(op.exclusive)
+    up, down = _Scan(op, at, op.reverse).sweeps(op.exclusive)
+    return up + down[::-1]
 
 
 class _Scan:
@@ -187,10 +184,6 @@ class _Scan:
     def rank(self, digit: Expr, mode: Mode) -> Expr:
         """A digit's place in the scan's direction. This is its own inverse."""
         return mode.size - 1 - digit if self.reverse else digit
-
-    def scan(self, is_exclusive: bool) -> list[Stmt]:
-        up, down = self.sweeps(is_exclusive)
-        return up + down[::-1]
 
     def reduce(self) -> list[Stmt]:
         def keep(register: Expr) -> Stmt:

@@ -12,14 +12,13 @@ from tilelang.cuda.memory.shared_memory import stage_bytes
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.facts import FactsRewriter, is_index, summands
+from tilelang.ir.facts import FactsRewriter, is_index
 from tilelang.ir.kernel import SLOT, Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 
 _MAX_CHOICES = 8
-_MANY_PHASES = 6
 
 
 def flatten_buffers(kernel: Kernel, context: Context) -> None:
@@ -40,7 +39,6 @@ class _Flattener(FactsRewriter):
         self.flat: dict[Buffer, Buffer] = {}
         self.slots: dict[Buffer, Expr] = {}
         self.unrolled: set[Expr] = set()
-        self.thread = kernel.thread_var
         stores = (stmt.buffer for stmt in walk.find(kernel.body, ir.BufferStore))
         self.updated = kernel.storages(effects_of(kernel.body).reads) - kernel.storages(stores)
         """What is read, and is stored only by whole vectors if at all."""
@@ -51,51 +49,13 @@ class _Flattener(FactsRewriter):
             body = self.rewrite(stmt.body)
             self.slots = outer
             return body
-        if type(stmt) is ir.SeqStmt and self.kernel.entry_registers:
-            return self.in_phases(stmt)
         if type(stmt) is ir.BufferStore:
             target = self.element(stmt.buffer, list(stmt.indices))
             return ir.store(target.source, target.indices, self.expression(stmt.value), stmt.span)
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.UNROLLED:
             self.unrolled.add(stmt.loop_var)
         stmt = walk.map_own_expressions(self.descend(stmt), self.expression)
-        return self.stepped(self.chosen(self.spelled(stmt))) if ir.call_name(stmt) == MOVE else stmt
-
-    def in_phases(self, block: Stmt) -> Stmt:
-        """A role that waits often computes its places in shared memory anew after each wait.
-
-        Otherwise the CUDA compiler keeps those of all its phases throughout, and spills.
-        """
-        waits = [stmt for stmt in ir.statements(block) if ir.call_name(stmt) == "mbarrier_poll"]
-        outer, stmts = self.thread, []
-        for stmt in ir.statements(block):
-            stmts.append(self.rewrite(stmt))
-            if len(waits) >= _MANY_PHASES and stmt in waits:
-                self.thread = ir.variable("tid")
-                stmts.append(ir.Bind(self.thread, ir.call("afresh", [self.kernel.thread_var], "int32"), stmt.span))
-        self.thread = outer
-        return ir.seq(stmts)
-
-    def stepped(self, move: Stmt) -> Stmt:
-        """Add what unrolled loops give to a `cp.async`'s target last, so that it becomes the instruction's constant.
-
-        Otherwise the CUDA compiler holds each target in a register of its own, unless it changes with a slot,
-        and a role that has given up its registers spills them.
-        """
-        (to, *others), attrs = move.value.args, ir.call_attrs(move.value)
-        tile, offset = to.args[0].source, to.args[0].indices[0]
-        is_held = attrs.get("unawaited") and self.kernel.storage(tile) not in self.slots
-        if not (is_held and self.kernel.entry_registers and is_index(offset)):
-            return move
-        parts: dict[bool, Expr] = {}
-        for factor, term in summands(offset):
-            is_step = ir.static(term) is None and walk.variables(term) <= self.unrolled
-            parts[is_step] = parts.get(is_step, 0) + term * factor
-        if len(parts) < 2:
-            return move
-        place = ir.load(tile, [ir.Add(ir.as_expr(parts[False]), parts[True])])
-        to = ir.call("address", [place], "handle", **ir.call_attrs(to), in_two_steps=True)
-        return ir.Evaluate(ir.call(MOVE, [to, *others], **attrs), move.span)
+        return self.chosen(self.spelled(stmt)) if ir.call_name(stmt) == MOVE else stmt
 
     def spelled(self, move: Stmt) -> Stmt:
         """The CUDA compiler may split a plain vector store, but no load of the tensor can pass one in PTX."""
@@ -105,8 +65,7 @@ class _Flattener(FactsRewriter):
         is_wide = attrs["count"] * dtypes.bits(ir.dtype_of(to)) >= 64
         if not (is_store and is_wide) or self.kernel.storage(to) in self.updated:
             return move
-        attrs["in_ptx"] = True
-        return ir.Evaluate(ir.call(MOVE, move.value.args, **attrs), move.span)
+        return ir.invoke(MOVE, *move.value.args, span=move.span, **attrs, in_ptx=True)
 
     def chosen(self, move: Stmt) -> Stmt:
         """A move from a run-time place in a small array chooses among values, so the array can stay in registers."""
@@ -120,7 +79,7 @@ class _Flattener(FactsRewriter):
         if rest or choices > _MAX_CHOICES:
             return move
         operands = [to, ir.address(ir.load(array, [0]), "r"), ir.cast(offset // attrs["count"], "int32")]
-        return ir.Evaluate(ir.call("move_chosen", operands, template=(size, choices)), move.span)
+        return ir.invoke("move_chosen", *operands, template=(size, choices), span=move.span)
 
     def chosen_element(self, load: Expr) -> Expr:
         """The same for the register that each thread takes of a result which all hold."""
@@ -137,10 +96,8 @@ class _Flattener(FactsRewriter):
         if type(expr) is ir.TensorLoad:
             return self.chosen_element(self.element(expr.source, list(expr.indices)))
         if ir.call_name(expr) == "address":
-            is_swizzled = not ir.call_attrs(expr).get("unswizzled")
-            return walk.with_operands(
-                expr, [self.element(expr.args[0].source, list(expr.args[0].indices), is_swizzled)]
-            )
+            load, is_swizzled = expr.args[0], not ir.call_attrs(expr).get("unswizzled")
+            return walk.with_operands(expr, [self.element(load.source, list(load.indices), is_swizzled)])
         return self.arithmetic.rewritten(expr, self.expression)
 
     def element(self, buffer: Buffer, indices: list[Expr], swizzled: bool = True) -> Expr:
@@ -165,6 +122,4 @@ class _Flattener(FactsRewriter):
             self.flat[buffer] = ir.new_buffer(buffer.name, [1], ir.dtype_of(buffer), ir.scope_of(buffer))
             self.kernel.views[self.flat[buffer]] = self.kernel.views.get(buffer, buffer)
         offset = with_check(self.expression(ir.as_expr(offset)), [*map(self.expression, check)])
-        if ir.space_of(buffer) == ir.SHARED and self.thread is not self.kernel.thread_var:
-            offset = walk.substitute(offset, {self.kernel.thread_var: self.thread})
         return ir.load(self.flat.get(buffer, buffer), [offset])

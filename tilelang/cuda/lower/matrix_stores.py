@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -19,7 +21,6 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, window_of
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access, Region
-from tilelang.layout import FragmentLayout
 from tilelang.layout.matrix import TILE_ROWS, whole_warp_grid
 from tilelang.transform.context import Context
 
@@ -91,12 +92,25 @@ class MatrixLoad(MatrixStore):
         return self.in_step(unrolled(layout.registers // BLOCK_REGISTERS, block, self.span))
 
 
+def with_tiles_loaded(nest: Nest, fetch: Callable[[Expr], ops.TileOp | None]) -> tuple[list[Stmt], Nest]:
+    """Take out the loads that every iteration makes, if `fetch` has an operation that brings them to a fragment."""
+    loads: list[Stmt] = []
+
+    def loaded(expr: Expr) -> Expr | None:
+        op: Any = fetch(expr) if type(expr) is ir.TensorLoad else None
+        loads.extend([op.to_stmt()] if op else ())
+        return op and ir.load(op.dst.buffer, nest.vars)
+
+    rewrite = partial(walk.rewrite_unconditional, rewrite=loaded)
+    body = [
+        walk.map_own_expressions(stmt, rewrite) if type(stmt) in (ir.Bind, ir.BufferStore) else stmt
+        for stmt in ir.statements(nest.body)
+    ]
+    return loads, nest.with_body(body)
+
+
 def use_matrix_stores(kernel: Kernel, context: Context) -> None:
-    if (
-        context.on(PassConfigKey.TL_DISABLE_STMATRIX)
-        or not context.machine.has_stmatrix
-        or not has_accumulators(kernel)
-    ):
+    if context.on(PassConfigKey.TL_DISABLE_STMATRIX) or not (context.machine.has_stmatrix and has_accumulators(kernel)):
         return
     accesses = effects_of(kernel.body).accesses
     if not any(access.indices and ir.space_of(access.buffer) == ir.SHARED for access in accesses):
@@ -115,36 +129,25 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
             and facts.is_multiple(window.starts[-1], _ROW_ELEMENTS)
         )
 
-    def with_loads(nest: Nest, layout: FragmentLayout, warps: tuple[int, int]) -> tuple[list[Stmt], Nest]:
-        """Take out the loads that every iteration makes, from tiles that the loop leaves as they are."""
-        loads: list[Stmt] = []
-        written, own = kernel.storages(effects_of(nest.body).writes), walk.defined_variables(nest.body)
-        turned = dataclasses.replace(nest, vars=nest.vars[::-1], extents=nest.extents[::-1])
-
-        def loaded(expr: Expr) -> Expr:
-            if type(expr) is not ir.TensorLoad or ir.space_of(expr.source) != ir.SHARED:
-                is_opaque = ir.call_name(expr) in ("if_then_else", "address") or type(expr) in (ir.And, ir.Or)
-                return expr if is_opaque else walk.map_operands(expr, loaded)
-            upright = window_of(expr.source, expr.indices, nest, facts)
-            window = upright or window_of(expr.source, expr.indices, turned, facts)
-            if window is None or not fits(window) or kernel.storage(window.buffer) in written:
-                return expr
-            starts = list(map(ir.as_expr, window.starts))
-            if uniformity.varies(*starts) or own & walk.variables(*starts) or not all(map(walk.is_pure, starts)):
-                return expr
-            context.decide(nest.span, f"`{window.buffer.name}`: read by ldmatrix")
-            tile = nest.whole_target
-            # A plain copy needs no registers of its own.
-            if tile is None or not nest.body.value.same_as(expr) or kernel.layouts.get(tile) != layout:
-                tile = kernel.allocate(f"{window.buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
-            loads.append(MatrixLoad(window, Region.whole(tile), warps, meets, not upright, span=nest.span).to_stmt())
-            return ir.load(tile, nest.vars)
-
-        body = [
-            walk.map_own_expressions(stmt, loaded) if type(stmt) in (ir.Bind, ir.BufferStore) else stmt
-            for stmt in ir.statements(nest.body)
-        ]
-        return loads, nest.with_body(body)
+    def fetch(nest: Nest, warps: tuple[int, int], load: Expr) -> MatrixLoad | None:
+        """From a tile that the loop leaves as it is."""
+        buffer, layout = load.source, nest.notes["layout"]
+        if ir.space_of(buffer) != ir.SHARED or kernel.storage(buffer) in kernel.storages(effects_of(nest.body).writes):
+            return None
+        upright = window_of(buffer, load.indices, nest, facts)
+        turned = nest.with_ranges(dict(reversed(nest.ranges.items())), nest.body)
+        window = upright or window_of(buffer, load.indices, turned, facts)
+        if window is None or not fits(window):
+            return None
+        starts, own = list(map(ir.as_expr, window.starts)), walk.defined_variables(nest.body)
+        if uniformity.varies(*starts) or own & walk.variables(*starts) or not all(map(walk.is_pure, starts)):
+            return None
+        context.decide(nest.span, f"`{buffer.name}`: read by ldmatrix")
+        tile = nest.whole_target
+        # A plain copy needs no registers of its own.
+        if tile is None or not nest.body.value.same_as(load) or kernel.layouts.get(tile) != layout:
+            tile = kernel.allocate(f"{buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
+        return MatrixLoad(window, Region.whole(tile), warps, meets, not upright, span=nest.span)
 
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
@@ -155,12 +158,10 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
         warps = whole_warp_grid(layout) if layout and not walk.leaves_early(nest.body) else None
         if not warps or layout.shape[1] // warps[1] % BLOCK_COLUMNS or group.start % WARP or effects_of(stmt).opaque:
             return stmt
-        loads, nest = with_loads(nest, layout, warps)
+        loads, nest = with_tiles_loaded(nest, partial(fetch, nest, warps))
         store = TileStore.match(nest, ir.SHARED, facts, uniformity)
-        uses = [
-            access for access in effects_of(nest.body).accesses if store and access.buffer.same_as(store.window.buffer)
-        ]
-        if store is None or store.is_summed or len(uses) > 1 or not fits(store.window):
+        uses = Counter(access.buffer for access in effects_of(nest.body).accesses)
+        if store is None or store.is_summed or uses[store.window.buffer] > 1 or not fits(store.window):
             return [loads, nest.to_stmt()] if loads else stmt
         context.decide(stmt.span, f"`{store.window.buffer.name}`: written by stmatrix")
         compute, result = store.into_registers(kernel)

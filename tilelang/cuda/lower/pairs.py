@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from tilelang.cuda.analysis.runs import VectorLoop
@@ -92,7 +93,7 @@ def _with_packed_widening(loop: VectorLoop) -> tuple[list[Stmt], Stmt]:
     cells: dict[Any, tuple[Expr, Expr]] = {}
     lanes = loop.lanes
 
-    def widened(expr: Expr) -> Expr:
+    def widened(expr: Expr) -> Expr | None:
         source = expr.value if type(expr) is ir.Cast else expr
         is_load = source is not expr and type(source) is ir.TensorLoad
         if is_load and ir.dtype_of(source) in _E4M3 and loop.is_hoistable(source):
@@ -104,12 +105,13 @@ def _with_packed_widening(loop: VectorLoop) -> tuple[list[Stmt], Stmt]:
                 before.extend([ir.AllocBuffer(halves), _over_pairs(loop, ir.Evaluate(widen, loop.span))])
             if key in cells and ir.same(cells[key][0], source):
                 return ir.cast(cells[key][1], ir.dtype_of(expr))
-        # An index that is used only under a condition may be out of range.
-        return expr if walk.is_lazy(expr) else walk.map_operands(expr, widened)
+        return None
 
     if not any(ir.dtype_of(buffer) in _E4M3 for buffer in effects_of(loop.body).reads):
         return [], loop.body
-    return before, ir.seq([walk.map_own_expressions(stmt, widened) for stmt in ir.statements(loop.body)])
+    # An index that is used only under a condition may be out of range.
+    rewrite = partial(walk.rewrite_unconditional, rewrite=widened)
+    return before, ir.seq([walk.map_own_expressions(stmt, rewrite) for stmt in ir.statements(loop.body)])
 
 
 def _with_packed_narrowing(loop: VectorLoop) -> Stmt:

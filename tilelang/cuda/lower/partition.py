@@ -106,9 +106,7 @@ def _with_constant_bounds(body: Stmt, counters: list[Expr], facts: Facts, limits
         form = facts.affine(test.b - test.a, counters)
         if form is None or not any(form[1]) or ir.static(form[0]) is not None:
             return None
-        (least_a, most_a), (least_b, most_b) = facts.bounds(test.a), facts.bounds(test.b)
-        may_overflow = max(most_b - least_a, most_a - least_b) >= 2**31
-        if may_overflow or any(map(walk.may_divide_by_zero, walk.expressions(test))):
+        if facts.distance(test.a, test.b) >= 2**31 or any(map(walk.may_divide_by_zero, walk.expressions(test))):
             return None
         limits.append(ir.Bind(ir.variable("limit"), form[0]))
         return type(test)(sum(var * -slope for var, slope in zip(counters, form[1], strict=True)), limits[-1].var)

@@ -14,7 +14,7 @@ import math
 
 import numpy as np
 
-from tilelang.cuda.lower.unrolling import unrolled_loops
+from tilelang.cuda.lower.unrolling import is_unrolled, unrolled_loops
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
@@ -28,7 +28,7 @@ _EXTREME = 120
 
 def share_divisors(kernel: Kernel, loop: Stmt) -> Stmt | None:
     store, extents = loop, {}
-    while type(store) is ir.For and store.kind == ir.ForKind.UNROLLED and ir.static(store.extent):
+    while is_unrolled(store):
         extents[store.loop_var], store = int(store.extent.value), store.body
     count = math.prod(extents.values())
     if count < _MANY or type(store) is not ir.BufferStore or len(store.indices) > 1:

@@ -156,34 +156,28 @@ class _Vectorizer(FactsRewriter):
         if fixed := [item for item in items[:-1] if type(item) is ir.Bind and loop.is_invariant(item.value)]:
             rest = ir.seq([item for item in items if not any(map(item.same_as, fixed))])
             return ir.seq(fixed, self.vector_loop(lanes, rest, span, unawaited))
+        body = _map_choices(body, lambda test, *sides: ir.choose(self.settled(test, lanes), *sides))
         whole = body = self.with_settled_conditions(body, lanes)
         tests: list[Expr] = []
         while len(tests) < _MAX_MASKS and (mask := self.liftable_mask(loop, whole)) is not None:
-            whole = walk.map_expressions(whole, partial(_taking, choice=mask[1]))
+            whole = _map_choices(whole, partial(_taking, mask[1]))
             tests.append(mask[0])
         loop = VectorLoop(lanes, whole, span, self.contiguity)
         return or_one_by_one(ir.all_of(tests), self.direct_move(loop, unawaited) or self.through_registers(loop))
 
     def liftable_mask(self, loop: VectorLoop, body: Stmt) -> tuple[Expr, Expr] | None:
-        """A test that can be made before the loop, and the choice whose first side all lanes then take."""
+        """A test that can be made before the loop, and the condition of choices that then holds in all lanes."""
         for chosen in (expr for expr in walk.expressions(body) if ir.call_name(expr) == "if_then_else"):
-            varies = walk.variables(chosen.args[0]) & loop.lanes.keys()
-            is_load = varies and _in_memory(expression_effects(chosen.args[1]).reads)
-            everywhere = holds_throughout(chosen.args[0], loop.lanes, self.facts) if is_load else None
+            test, value, _ = chosen.args
+            is_load = walk.variables(test) & loop.lanes.keys() and _in_memory(expression_effects(value).reads)
+            everywhere = holds_throughout(test, loop.lanes, self.facts) if is_load else None
             if everywhere is not None and loop.is_invariant(ir.as_expr(everywhere)):
-                return everywhere if is_first_test(chosen.args[0], body) else self.facts.speculated(everywhere), chosen
+                return everywhere if is_first_test(test, body) else self.facts.speculated(everywhere), test
         return None
 
     def with_settled_conditions(self, stmt: Stmt, lanes: dict[Expr, int]) -> Stmt:
-        def in_choices(expr: Expr) -> Expr:
-            expr = walk.map_operands(expr, in_choices)
-            is_choice = ir.call_name(expr) == "if_then_else"
-            return ir.choose(self.settled(expr.args[0], lanes), *expr.args[1:]) if is_choice else expr
-
         stmt = walk.map_children(stmt, lambda child: self.with_settled_conditions(child, lanes))
-        if type(stmt) is ir.IfThenElse:
-            return walk.rebuild(stmt, [self.settled(in_choices(stmt.condition), lanes)])
-        return walk.map_own_expressions(stmt, in_choices)
+        return walk.rebuild(stmt, [self.settled(stmt.condition, lanes)]) if type(stmt) is ir.IfThenElse else stmt
 
     def moves(self, run: Run, loop: VectorLoop, make: Callable[[Expr], Stmt], kind: str = "access") -> Stmt:
         """Loops around `make(place)`, for the first place of each vector and for all values of the other lanes."""
@@ -255,9 +249,8 @@ class _Vectorizer(FactsRewriter):
                 return move(element, cell, run.width, True, span, run.aligned, adds=ADD in run.kinds)
 
             before.append(ir.AllocBuffer(held))
-            masks |= (
-                {held: run.load_condition} if set(run.kinds) == {READ} and ir.static(run.load_condition) is None else {}
-            )
+            if set(run.kinds) == {READ} and ir.static(run.load_condition) is None:
+                masks[held] = run.load_condition
             if ir.static(run.load_condition) != 0:
                 before.append(self.moves(run, loop, partial(transfer, loads=True)))
             if ir.static(run.store_condition) != 0:
@@ -281,7 +274,7 @@ class _Vectorizer(FactsRewriter):
 
         read_back = {run.buffer for run in runs if self.is_read_after_clipped_store(run, loop)}
         body = walk.redirect_elements(walk.rewrite_statements(loop.body, in_registers), redirect) if runs else loop.body
-        body = walk.map_expressions(body, partial(_without_repeated_masks, masks=masks)) if masks else body
+        body = _map_choices(body, partial(_without_repeated_mask, masks)) if masks else body
         return ir.seq(before, in_pairs(VectorLoop(loop.lanes, body, span, self.contiguity)), after)
 
     def is_read_after_clipped_store(self, run: Run, loop: VectorLoop) -> bool:
@@ -335,23 +328,27 @@ def _if_converted(stmt: Stmt) -> Stmt:
     return ir.store(then.buffer, then.indices, ir.choose(stmt.condition, then.value, otherwise.value), then.span)
 
 
-def _without_repeated_masks(expr: Expr, masks: dict[Buffer, Expr]) -> Expr:
+def _map_choices(stmt: Stmt, rewrite: Callable[[Expr, Expr, Expr], Expr]) -> Stmt:
+    """Bottom-up. `rewrite` gets the condition and the two sides of each `if_then_else`."""
+
+    def visit(expr: Expr) -> Expr:
+        expr = walk.map_operands(expr, visit)
+        return rewrite(*expr.args) if ir.call_name(expr) == "if_then_else" else expr
+
+    return walk.map_expressions(stmt, visit)
+
+
+def _taking(known: Expr, test: Expr, value: Expr, other: Expr) -> Expr:
+    return value if ir.same(test, known) else ir.choose(test, value, other)
+
+
+def _without_repeated_mask(masks: dict[Buffer, Expr], test: Expr, value: Expr, other: Expr) -> Expr:
     """A masked move has left zeros already. Choosing them again would make a branch, which holds up later loads."""
-    expr = walk.map_operands(expr, lambda operand: _without_repeated_masks(operand, masks))
-    if ir.call_name(expr) != "if_then_else" or not ir.same(expr.args[2], ir.const(0, ir.dtype_of(expr))):
-        return expr
-    condition, value = expr.args[:2]
     cell = value.value if type(value) is ir.Cast else value
-    is_masked = type(cell) is ir.TensorLoad and cell.source in masks and ir.same(masks[cell.source], condition)
-    return value if is_masked and "e8m0" not in ir.dtype_of(cell) else expr
+    is_masked = type(cell) is ir.TensorLoad and cell.source in masks and ir.same(masks[cell.source], test)
+    is_zero = is_masked and "e8m0" not in ir.dtype_of(cell) and ir.same(other, ir.const(0, ir.dtype_of(other)))
+    return value if is_zero else ir.choose(test, value, other)
 
 
 def _in_memory(buffers: Iterable[Buffer]) -> bool:
     return any(ir.space_of(buffer) != ir.LOCAL for buffer in buffers)
-
-
-def _taking(expr: Expr, choice: Expr) -> Expr:
-    """`expr` where the condition of `choice` is known to hold."""
-    if ir.call_name(expr) == "if_then_else" and ir.same(expr.args[0], choice.args[0]):
-        return _taking(expr.args[1], choice)
-    return walk.map_operands(expr, lambda operand: _taking(operand, choice))

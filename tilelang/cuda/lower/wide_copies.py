@@ -6,12 +6,14 @@ Each lane moves 8 adjacent columns, and the four lanes that share a row exchange
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.tile_stores import has_accumulators
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.arch import WARP
+from tilelang.cuda.lower.matrix_stores import with_tiles_loaded
 from tilelang.cuda.lowering import Lowering, unrolled
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -80,17 +82,15 @@ class WideCopy(ops.TileOp):
 
             for half in range(2):
                 ends = [[half * _QUAD + place for place in range(_QUAD)], [half + 2 * place for place in range(_QUAD)]]
-                sources, targets = (
-                    [block * _RUN + place for place in end] for end in (ends if is_load else ends[::-1])
-                )
-                row = [ir.load(words, [place]) for place in sources]
+                sources, targets = ends if is_load else ends[::-1]
+                row = [ir.load(words, [block * _RUN + place]) for place in sources]
                 for low, distance in ((0, 1), (2, 1), (0, 2), (1, 2)):
                     is_upper, a, b = at.lane // distance % 2 > 0, row[low], row[low + distance]
                     sent = ir.pure("pick", [is_upper, a, b], "uint32")
                     got = named(ir.call("shuffle_xor", [sent, distance], "uint32"))
                     row[low] = named(ir.pure("pick", [is_upper, got, a], "uint32"))
                     row[low + distance] = named(ir.pure("pick", [is_upper, b, got], "uint32"))
-                stores += [ir.store(words, [place], word, span) for place, word in zip(targets, row, strict=True)]
+                stores += [ir.store(words, [block * _RUN + targets[at]], word, span) for at, word in enumerate(row)]
             return stmts + stores
 
         def over_blocks(step: Any) -> Stmt:
@@ -121,6 +121,14 @@ def widen_loads(kernel: Kernel, context: Context) -> None:
         return
     facts, uniformity = kernel.facts(), Uniformity(kernel)
 
+    def fetch(nest: Nest, load: Expr) -> WideCopy | None:
+        tensor, layout = load.source, nest.notes["layout"]
+        window = window_of(tensor, load.indices, nest, facts) if ir.space_of(tensor) == ir.GLOBAL else None
+        if window is None or not is_wide(window, kernel, context, facts) or uniformity.varies(*window.starts):
+            return None
+        pairs = kernel.allocate(f"{tensor.name}_loaded", layout.shape, window.dtype, ir.FRAGMENT, layout)
+        return WideCopy(window, Region.whole(pairs), span=nest.span)
+
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
         if nest is None:
@@ -131,19 +139,7 @@ def widen_loads(kernel: Kernel, context: Context) -> None:
             return stmt
         if effects_of(stmt).kinds or group.start % WARP:
             return stmt
-        before: list[Stmt] = []
-
-        def widened(expr: Expr) -> Expr:
-            is_global = type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL
-            window = window_of(expr.source, expr.indices, nest, facts) if is_global else None
-            if window is None or not is_wide(window, kernel, context, facts) or uniformity.varies(*window.starts):
-                is_conditional = ir.call_name(expr) == "if_then_else" or type(expr) in (ir.And, ir.Or)
-                return expr if is_conditional else walk.map_operands(expr, widened)
-            pairs = kernel.allocate(f"{window.buffer.name}_loaded", layout.shape, window.dtype, ir.FRAGMENT, layout)
-            before.append(WideCopy(window, Region.whole(pairs), span=nest.span).to_stmt())
-            return ir.load(pairs, nest.vars)
-
-        body = walk.map_own_expressions(nest.body, widened)
-        return [before, nest.with_body(body).to_stmt()] if before else stmt
+        loads, nest = with_tiles_loaded(nest, partial(fetch, nest))
+        return [loads, nest.to_stmt()] if loads else stmt
 
     kernel.rewrite_in_groups(visit)
