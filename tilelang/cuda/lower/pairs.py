@@ -124,11 +124,14 @@ def _with_packed_narrowing(loop: VectorLoop) -> Stmt:
         is_narrowing = ir.dtype_of(stmt.value.value) == "float32" and ir.dtype_of(stmt.value) in _NARROWED
         is_alone = counts[loop.kernel.storage(stmt.buffer)] == 1
         if is_narrowing and is_alone and loop.is_pair_aligned(stmt.buffer, stmt.indices, list(lanes)[-1]):
-            wide = ir.new_buffer("wide", [math.prod(lanes.values())], "float32", ir.LOCAL)
-            cell = ir.load(wide, [ir.flatten(list(lanes), list(lanes.values()))])
-            items[place] = ir.store(wide, cell.indices, stmt.value.value, stmt.span)
+            cell, items[place] = stmt.value.value, None
+            is_held = type(cell) is ir.TensorLoad and loop.kernel.storage(cell.source) not in loop.written
+            if not (is_held and loop.is_pair_aligned(cell.source, cell.indices, list(lanes)[-1])):
+                wide = ir.new_buffer("wide", [math.prod(lanes.values())], "float32", ir.LOCAL)
+                cell = ir.load(wide, [ir.flatten(list(lanes), list(lanes.values()))])
+                items[place] = ir.store(wide, cell.indices, stmt.value.value, stmt.span)
+                before.append(ir.AllocBuffer(wide))
             operands = [ir.address(ir.load(stmt.buffer, stmt.indices), "w", 2), ir.address(cell, "r", 2)]
             name = "convert_nibbles" if dtypes.bits(ir.dtype_of(stmt.buffer)) == 4 else "convert_pair"
-            before.append(ir.AllocBuffer(wide))
             after.append(_over_pairs(loop, ir.Evaluate(ir.call(name, operands), stmt.span)))
-    return ir.seq(before, unrolled_loops(lanes, items, loop.span), after)
+    return ir.seq(before, unrolled_loops(lanes, items, loop.span) if ir.statements(items) else None, after)
