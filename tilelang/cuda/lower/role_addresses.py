@@ -19,11 +19,11 @@ def spare_address_registers(kernel: Kernel, context: Context) -> None:
     """Needs flat offsets."""
     if kernel.entry_registers:
         unrolled = {loop.loop_var for loop in walk.find(kernel.body, ir.For) if loop.kind == ir.ForKind.UNROLLED}
-        body = walk.rewrite_statements(kernel.body, lambda stmt: _stepped(stmt, unrolled, kernel.thread_var))
+        body = walk.rewrite_statements(kernel.body, lambda stmt: _stepped(stmt, unrolled, kernel))
         kernel.body = walk.rewrite_blocks(body, lambda block: _in_phases(block, kernel.thread_var))
 
 
-def _stepped(move: Stmt, unrolled: set[Expr], thread: Expr) -> Stmt | None:
+def _stepped(move: Stmt, unrolled: set[Expr], kernel: Kernel) -> Stmt | None:
     """Add what unrolled loops give to a `cp.async`'s fixed target last, so that it is the instruction's constant."""
     if ir.call_name(move) != MOVE or not ir.call_attrs(move.value).get("unawaited"):
         return None
@@ -33,7 +33,7 @@ def _stepped(move: Stmt, unrolled: set[Expr], thread: Expr) -> Stmt | None:
     for factor, term in summands(offset):
         is_step = ir.static(term) is None and walk.variables(term) <= unrolled
         parts[is_step] = parts.get(is_step, 0) + term * factor
-    if len(parts) < 2 or not is_index(offset) or walk.variables(offset) - unrolled - {thread}:
+    if len(parts) < 2 or not is_index(offset) or kernel.storage(tile) in kernel.stages:
         return move
     place = ir.load(tile, [ir.Add(ir.as_expr(parts[False]), parts[True])])
     to = ir.call("address", [place], "handle", **ir.call_attrs(to), in_two_steps=True)
