@@ -11,7 +11,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tilelang.errors import FormatError, warn
@@ -124,6 +124,17 @@ def store(key: str, parts: Mapping[str, bytes], even_if_disabled: bool = False) 
         if _written_since_trim[folder] > limit // 10:
             _written_since_trim[folder] = 0
             _trim(limit - limit // 10)
+
+
+def fetch_or_build(
+    key: str | None, build: Callable[[], dict[str, bytes]], even_if_disabled: bool = False
+) -> dict[str, bytes]:
+    """An entry's parts, which are built and stored if it is missing. Without a key they are only built."""
+    if key is None:
+        return build()
+    if (parts := fetch(key, even_if_disabled)) is None:
+        store(key, parts := build(), even_if_disabled)
+    return parts
 
 
 def write_or_warn(path: Path, data: bytes) -> bool:

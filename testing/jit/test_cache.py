@@ -202,7 +202,7 @@ def race(is_killed):
 
     stage(32)
     if is_killed:
-        cache.fetch, Path.write_bytes = lambda key: None, die_writing
+        cache.fetch, Path.write_bytes = lambda *key: None, die_writing
     tilelang.compile(stage(), target=HOPPER)
 
 

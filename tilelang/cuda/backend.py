@@ -8,12 +8,11 @@ from functools import cached_property
 
 from tilelang.config import Config
 from tilelang.cuda.arch import Arch
-from tilelang.cuda.codegen.launch_plan import Plan, plan_launches
+from tilelang.cuda.codegen.launch_plan import LaunchPlanner, Plan
 from tilelang.cuda.codegen.printer import print_module
 from tilelang.cuda.passes import PASSES
 from tilelang.errors import Location
 from tilelang.ir import nodes as ir
-from tilelang.ir.kernel import kernels_of
 from tilelang.transform.context import Context, Variant
 from tilelang.transform.pipeline import Observer, run_passes
 
@@ -38,6 +37,6 @@ def lower(
 ) -> Lowered:
     context = Context(func, arch, config, variant)
     lowered = run_passes(func, PASSES, context, observer)
-    module = print_module(list(kernels_of(lowered)), lowered)
-    plan = plan_launches(lowered, module.kernels, context)
-    return Lowered(module.source, plan, module.origins, tuple(context.decisions), lambda: lowered)
+    source, origins, printers = print_module(lowered)
+    plan = LaunchPlanner(lowered, printers, context).plan()
+    return Lowered(source, plan, origins, tuple(context.decisions), lambda: lowered)

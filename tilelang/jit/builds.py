@@ -74,15 +74,14 @@ def compile_for_gpu(lowered: backend.Lowered, arch: Arch, flags: Sequence[str]) 
     has_line_info = any(flag in LINE_INFO_FLAGS for flag in flags)
     if has_line_info:
         key = cache.digest(key, lowered.origins)
-    is_cacheable = not cache.includes_outside_files(source, flags)
-    parts = cache.fetch(key) if is_cacheable else None
-    if parts:
-        return nvrtc.Binary(parts["cubin"], parts["ptx"].decode(), parts["log"].decode())
-    source = _with_line_directives(source, lowered.origins) if has_line_info else source
-    binary = nvrtc.compile_source(source, arch.name, flags, lowered.origins)
-    if is_cacheable:
-        cache.store(key, {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "log": binary.log.encode()})
-    return binary
+
+    def build() -> dict[str, bytes]:
+        text = _with_line_directives(source, lowered.origins) if has_line_info else source
+        binary = nvrtc.compile_source(text, arch.name, flags, lowered.origins)
+        return {"cubin": binary.cubin, "ptx": binary.ptx.encode(), "log": binary.log.encode()}
+
+    parts = cache.fetch_or_build(None if cache.includes_outside_files(source, flags) else key, build)
+    return nvrtc.Binary(parts["cubin"], parts["ptx"].decode(), parts["log"].decode())
 
 
 def _with_line_directives(source: str, origins: Sequence[Location | None]) -> str:

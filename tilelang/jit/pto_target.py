@@ -11,7 +11,7 @@ import torch
 from tilelang.ascend import backend
 from tilelang.ascend.estimates import describe_estimates
 from tilelang.config import Config
-from tilelang.cuda.codegen.parameter_plan import plan_parameters
+from tilelang.cuda.codegen.parameter_plan import ParameterPlanner
 from tilelang.ir import nodes as ir
 from tilelang.jit.inspection import describe_decisions
 from tilelang.jit.program import Program
@@ -49,7 +49,7 @@ class PtoTarget(Target):
         return _Lowered(func, backend.lower(func, config, observer))
 
     def compile(self, lowered: _Lowered, flags: Sequence[str]) -> tuple[Program, None]:
-        plan = plan_parameters(lowered.source_func)
+        plan = ParameterPlanner(lowered.source_func, lowered.source_func).plan()
         return _PtoProgram(self.kind, "", plan, lowered.kernel_source.encode(), (), lowered), None
 
     def explain(self, lowered: _Lowered, get_binary: Any) -> str:

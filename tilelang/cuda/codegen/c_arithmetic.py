@@ -21,7 +21,7 @@ class CArithmetic:
     def rewritten(self, expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
         """`rewrite` takes the operands of whatever is more than index arithmetic."""
         if type(expr) in walk.BINARY and is_index(expr):
-            return self.whole_shifts(self.cheaper_divisions(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr))))
+            return self.index(ir.cast(self.facts.simplify(expr), ir.dtype_of(expr)))
         if type(expr) is ir.FloorDiv and rounds_up_past_int32(self.facts, expr):
             effects = expression_effects(expr)
             if not effects.writes and not effects.opaque:
@@ -30,9 +30,6 @@ class CArithmetic:
             if (ir.dtype_of(expr.b.value), ir.dtype_of(expr)) == INDEX_TYPES:
                 return ir.pure("floor_mod_narrow", [rewrite(expr.a), rewrite(expr.b.value)], "int64")
         return self.whole_shift(walk.map_operands(expr, rewrite))
-
-    def whole_shifts(self, expr: Expr) -> Expr:
-        return self.whole_shift(walk.map_operands(expr, self.whole_shifts))
 
     def whole_shift(self, expr: Expr) -> Expr:
         """C leaves a shift by the type's width or more undefined. Here it shifts all the bits out."""
@@ -49,21 +46,21 @@ class CArithmetic:
             return a + b if type(count) is ir.Add else a * b if type(count) is ir.Mul else min(a, b)
         return self.facts.bounds(ir.folded(count))[1]
 
-    def cheaper_divisions(self, expr: Expr, is_divided: bool = False) -> Expr:
-        """C's division truncates, which is the same when nothing is negative."""
+    def index(self, expr: Expr, is_divided: bool = False) -> Expr:
+        """C's division truncates, which is cheaper, and the same when nothing is negative."""
         # The analyser writes `ceildiv(n, 4) % 2` as `(n + 3) % 8 // 4`. Other masks of a sum are the program's own.
         is_mask = type(expr) is ir.FloorMod and (ir.static(expr.b) or 3).bit_count() == 1 and not is_divided
         if not is_mask and rounds_up_past_int32(self.facts, expr):
-            return self.division_of_sum(expr, self.cheaper_divisions)
+            return self.division_of_sum(expr, self.index)
         is_cheap = type(expr) in (ir.FloorDiv, ir.FloorMod) and ir.dtype_of(expr) in INDEX_TYPES
         is_cheap = is_cheap and self.facts.bounds(expr.a)[0] >= 0 and self.facts.bounds(expr.b)[0] >= 0
         divisor = (ir.static(expr.b) or 3) if is_cheap else 1
         if not divisor & (divisor - 1):
-            return walk.map_operands(expr, lambda side: self.cheaper_divisions(side, type(expr) is ir.FloorDiv))
+            return self.whole_shift(walk.map_operands(expr, lambda side: self.index(side, type(expr) is ir.FloorDiv)))
         # A 64-bit division takes several times the instructions.
         is_small = all(self.facts.bounds(side)[1] < 2**31 for side in (expr.a, expr.b))
         dtype = ir.dtype_of(expr)
-        a, b = (ir.cast(self.cheaper_divisions(side), "int32" if is_small else dtype) for side in (expr.a, expr.b))
+        a, b = (ir.cast(self.index(side), "int32" if is_small else dtype) for side in (expr.a, expr.b))
         return ir.cast((ir.Div if type(expr) is ir.FloorDiv else ir.Mod)(a, b), dtype)
 
     def division_of_sum(self, expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from tilelang.errors import UnsupportedError
@@ -14,40 +15,20 @@ EXTERN_CALLS = ("call_extern", "call_pure_extern")
 
 class ForeignCode:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
-        self.preludes = list(dict.fromkeys(text for kernel in kernels for text in kernel.prelude))
         nodes = ((kernel, node) for kernel in kernels for node in walk.expressions(kernel.body))
         calls = [(kernel, node) for kernel, node in nodes if ir.call_name(node) in EXTERN_CALLS]
-        self.functions = [str(call.args[0].value) for _, call in calls]
-        self.postprocessors = list(dict.fromkeys(kernel.postprocess for kernel in kernels))
         callers = [kernel for kernel, call in calls if ir.call_effect(call)]
-        shapes = {_block_dims(kernel) for kernel in callers}
+        shapes = {kernel.thread_shape if kernel.thread_shape[1:] != (1, 1) else () for kernel in callers}
         if len(shapes) > 1:
             raise UnsupportedError(
                 "The launches of one function that call CUDA functions must agree on a multi-dim `threads`",
                 ir.location_of(callers[-1].span),
                 "Give them the same `threads`, or a function each.",
             )
-        self.block_dims = shapes.pop() if shapes else ()
-        self.thread_index = "tl::flat_thread()" if self.block_dims else "threadIdx.x"
-
-    @property
-    def text(self) -> str:
-        """Text that holds every name which the kernels' variables must leave alone."""
-        return " ".join([*self.preludes, *(f"{name}()" for name in self.functions)])
-
-    def head(self) -> list[str]:
-        if not self.preludes and not self.functions:
-            return ["#include <tl/tilelang.h>"]
-        dims = [f"#define TL_BLOCK_{axis} {size}" for axis, size in zip("XYZ", self.block_dims, strict=False)]
-        return [*dims, "#include <tl/foreign.h>", *self.preludes]
-
-    def postprocess(self, source: str) -> str:
-        for callback in filter(None, self.postprocessors):
-            source = str(callback(source, "cuda"))
-        return source
-
-
-def _block_dims(kernel: Kernel) -> tuple[int, ...]:
-    """The block's dims if it has several."""
-    shape = tuple(kernel.thread_shape)
-    return shape if shape[1:] != (1, 1) else ()
+        dims = [f"#define TL_BLOCK_{axis} {size}" for shape in shapes for axis, size in zip("XYZ", shape, strict=False)]
+        self.thread_index = "tl::flat_thread()" if dims else "threadIdx.x"
+        preludes = dict.fromkeys(text for kernel in kernels for text in kernel.prelude)
+        self.head = [*dims, "#include <tl/foreign.h>", *preludes] if preludes or calls else ["#include <tl/tilelang.h>"]
+        text = " ".join([*preludes, *(f"{call.args[0].value}()" for _, call in calls)])
+        self.names = {*re.findall(r"#\s*define\s+(\w+)", text), *re.findall(r"(\w+)\s*[(<]", text)}
+        """Its macros and functions, which the kernels' variables must leave alone."""

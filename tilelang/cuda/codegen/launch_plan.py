@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tilelang.cuda.codegen.parameter_plan import ParameterPlanner, Plan, as_plain_data
-from tilelang.cuda.codegen.printer import PrintedKernel
+from tilelang.cuda.codegen.parameter_plan import ParameterPlanner, Plan
+from tilelang.cuda.codegen.printer import KernelPrinter
 from tilelang.cuda.lower.tma import TensorMap
 from tilelang.errors import LanguageError, ResourceError, UnsupportedError
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
-from tilelang.ir.kernel import Kernel, kernels_of
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context, Reliance
 
 _MAX_HOST_LOOP = 4096
 
 
-def plan_launches(lowered: ir.PrimFunc, printed: Sequence[PrintedKernel], context: Context) -> Plan:
-    return as_plain_data(_Planner(lowered, printed, context).plan())
-
-
-class _Planner(ParameterPlanner):
-    def __init__(self, lowered: ir.PrimFunc, printed: Sequence[PrintedKernel], context: Context) -> None:
+class LaunchPlanner(ParameterPlanner):
+    def __init__(self, lowered: ir.PrimFunc, printed: Mapping[Expr, KernelPrinter], context: Context) -> None:
         super().__init__(lowered, context.func)
-        self.context = context
-        self.kernels = list(kernels_of(lowered))
-        self.printed = {kernel.thread_var: item for kernel, item in zip(self.kernels, printed, strict=True)}
+        self.printed, self.context = printed, context
         self.checks: list[dict[str, Any]] = []
         self.iterations: list[dict[Expr, int]] = []
         """For each launch, the values of the loops around it."""
@@ -118,8 +112,8 @@ class _Planner(ParameterPlanner):
             entry["im2col"] = {"lower": [*reversed(walked.lower)], "upper": [*reversed(walked.upper)], "steps": steps}
         return entry
 
-    def plan(self) -> Plan:
-        plan = super().plan()
+    def fields(self) -> Plan:
+        plan = super().fields()
         parameters = plan["parameters"]
         launches = list(self.launches(self.func.body, ir.as_expr(True), {}))
         # These come last, as one build hands its slots to another that relies on less.

@@ -59,19 +59,15 @@ def _wheel_folders() -> list[Path]:
 
 
 @cache
-def _load_torchs_nvrtc() -> None:
+def _nvrtc() -> Any:
     """The driver suits torch's major version of CUDA. cuda-bindings takes a loaded NVRTC, or else the newest."""
     major = str(torch.version.cuda).partition(".")[0]
     libraries = (folder / "lib" / f"libnvrtc.so.{major}" for folder in _wheel_folders())
-    if library := next(filter(Path.exists, libraries), None):
-        ctypes.CDLL(str(library))
-
-
-def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        _load_torchs_nvrtc()
+        if library := next(filter(Path.exists, libraries), None):
+            ctypes.CDLL(str(library))
         nvrtc.nvrtcVersion()
     except Exception as error:
         raise ToolchainError(

@@ -19,15 +19,6 @@ from tilelang.ir.nodes import Expr
 Plan = dict[str, Any]
 
 
-def as_plain_data(plan: Plan) -> Plan:
-    """The round trip leaves nothing of TVM's in it, not even its kind of string."""
-    return json.loads(json.dumps(plan))  # type: ignore[no-any-return]
-
-
-def plan_parameters(func: ir.PrimFunc) -> Plan:
-    return as_plain_data(ParameterPlanner(func, func).plan())
-
-
 def _uses(kernel: Kernel) -> Iterator[tuple[Expr, Any]]:
     """Each parameter with a way in which it is used: "read", "atomic", "store", or "lent" to code that might write.
 
@@ -119,6 +110,10 @@ class ParameterPlanner(Formulas):
         }
 
     def plan(self) -> Plan:
+        """The round trip leaves nothing of TVM's in it, not even its kind of string."""
+        return json.loads(json.dumps(self.fields()))  # type: ignore[no-any-return]
+
+    def fields(self) -> Plan:
         return {
             "name": str(self.func.attrs["global_symbol"]),
             "slots": self.slot_names,

@@ -6,7 +6,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from tilelang.errors import Location, UnsupportedError
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.kernel import Kernel
+from tilelang.ir.kernel import Kernel, kernels_of
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 
 # Operator and C's precedence; a higher number binds tighter.
@@ -35,54 +34,43 @@ _FUNCTIONS = {ir.Min: "min", ir.Max: "max", ir.FloorDiv: "floor_div", ir.FloorMo
 _OTHER_SPELLINGS = {"round": "nearbyint", "fabs": "abs", "max_nan": "nanmax", "min_nan": "nanmin"}
 _TESTS = (ir.LT, ir.LE, ir.GT, ir.GE, ir.EQ, ir.NE, ir.And, ir.Or, ir.Not)
 _BLOCK_INDICES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+_WGMMA = ("wgmma_shared", "wgmma_registers")
 _ATOM, _UNARY = 12, 11
 _ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 7}
 
 
-@dataclass(frozen=True, eq=False)
-class PrintedKernel:
-    name: str
-    arguments: tuple[Any, ...]
-    """Tensors, scalar variables and `TensorMap`s, in the order of the parameters."""
-
-
-@dataclass(frozen=True, eq=False)
-class PrintedModule:
-    source: str
-    kernels: tuple[PrintedKernel, ...]
-    origins: tuple[Location | None, ...]
-    """The user's line for each line of the source."""
-
-
-def print_module(kernels: list[Kernel], func: ir.PrimFunc) -> PrintedModule:
+def print_module(func: ir.PrimFunc) -> tuple[str, tuple[Location | None, ...], dict[Expr, KernelPrinter]]:
+    """The source, the user's line for each of its lines, and each kernel's printer by the kernel's `thread_var`."""
+    kernels = list(kernels_of(func))
     foreign = ForeignCode(kernels)
-    names = Names(foreign.text)
-    printers = [_KernelPrinter(kernel, names.fresh(kernel.name), func, names.child(), foreign) for kernel in kernels]
-    bodies = [printer.definition() for printer in printers]
-    instructions = {key: text for printer in printers for key, text in printer.instructions.items()}
+    names = Names(foreign.names)
+    printers = [KernelPrinter(kernel, func, names, foreign.thread_index) for kernel in kernels]
+    bodies = [line for printer in printers for line in printer.definition()]
+    called = {key: template for printer in printers for key, template in printer.called.items()}
+    instructions = [wgmma.instruction_source(name, called[name, text], text) for name, text in called if name in _WGMMA]
     reports = any(effects_of(kernel.body).has(ir.Effect.PRINTS | ir.Effect.TRAPS) for kernel in kernels)
-    has_phases = any(ir.call_name(expr) == "afresh" for kernel in kernels for expr in walk.expressions(kernel.body))
     head = ["#define TL_REPORTS_TO_HOST"] * bool(instructions and reports)
-    head += ["#define TL_MANY_PHASES"] * has_phases + foreign.head()
-    head += ["", "#ifndef TL_SIMULATOR", *instructions.values(), "#endif"] if instructions else []
-    lines: list[tuple[str, Location | None]] = [(line, None) for line in "\n".join(head).split("\n")]
-    for body in bodies:
-        lines += [("", None), *body]
-    printed = tuple(PrintedKernel(printer.name, printer.arguments) for printer in printers)
-    source = foreign.postprocess("".join(f"{text}\n" for text, _ in lines))
-    return PrintedModule(source, printed, tuple(location for _, location in lines))
+    head += ["#define TL_MANY_PHASES"] * (("afresh", "") in called) + foreign.head
+    head += ["", "#ifndef TL_SIMULATOR", *instructions, "#endif"] if instructions else []
+    texts, origins = zip(*((line, None) for line in "\n".join(head).split("\n")), *bodies, strict=True)
+    source = "\n".join(texts) + "\n"
+    for callback in dict.fromkeys(kernel.postprocess for kernel in kernels if kernel.postprocess):
+        source = str(callback(source, "cuda"))
+    return source, origins, {printer.kernel.thread_var: printer for printer in printers}
 
 
-class _KernelPrinter:
-    def __init__(self, kernel: Kernel, name: str, func: ir.PrimFunc, names: Names, foreign: ForeignCode) -> None:
-        self.thread_index = foreign.thread_index
-        self.kernel, self.name, self.params, self.names = kernel, name, list(func.params), names
+class KernelPrinter:
+    def __init__(self, kernel: Kernel, func: ir.PrimFunc, outer: Names, thread_index: str) -> None:
+        self.kernel, self.params, self.thread_index = kernel, ir.items(func.params), thread_index
+        self.name, self.names = outer.fresh(kernel.name), Names(outer.taken)
         self.lines: list[tuple[str, Location | None]] = []
         self.depth = 1
         self.location: Location | None = None
         self.maps: dict[Any, tuple[TensorMap, str]] = {}
-        self.instructions: dict[str, str] = {}
+        self.called: dict[tuple[str, str], tuple[Any, ...]] = {}
+        """Each device function with its template arguments as text, and those as values."""
         self.arguments: tuple[Any, ...] = ()
+        """Tensors, scalar variables and `TensorMap`s, in the order of the parameters."""
 
     def definition(self) -> list[tuple[str, Location | None]]:
         kernel, effects = self.kernel, effects_of(self.kernel.body)
@@ -118,7 +106,7 @@ class _KernelPrinter:
         cluster = f" __cluster_dims__{kernel.cluster}" if kernel.cluster else ""
         head = f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {self.name}('
         head += ",".join(f"\n    {parameter}" for parameter in parameters) + ") {"
-        return [*((text, None) for text in head.split("\n")), *self.lines, ("}", None)]
+        return [*((text, None) for text in f"\n{head}".split("\n")), *self.lines, ("}", None)]
 
     def declare(self, buffer: Buffer) -> None:
         element, name, space = c_type(ir.dtype_of(buffer)), self.names.define(buffer), ir.space_of(buffer)
@@ -132,12 +120,9 @@ class _KernelPrinter:
             self.line(f"auto {name} = tl::shared<{element}>({place}, {c_string(buffer.name)});")
 
     def buffer(self, buffer: Buffer) -> str:
-        owner = self.kernel.views.get(buffer, buffer)
-        dtype = ir.dtype_of(buffer)
+        """A pointer to its elements, or to its bytes if it packs two in each."""
+        owner, dtype = self.kernel.views.get(buffer, buffer), "uint8" if _is_packed(buffer) else ir.dtype_of(buffer)
         return self.names[owner] if ir.dtype_of(owner) == dtype else f"tl::view<{c_type(dtype)}>({self.names[owner]})"
-
-    def bytes(self, buffer: Buffer) -> str:
-        return f"tl::view<uint8_t>({self.names[self.kernel.views.get(buffer, buffer)]})"
 
     # Statements
 
@@ -188,7 +173,7 @@ class _KernelPrinter:
     def store(self, buffer: Buffer, index: Expr, value: str) -> str:
         is_local = ir.space_of(buffer) == ir.LOCAL
         if _is_packed(buffer):
-            return f"tl::store{'_own' * is_local}_nibble({self.bytes(buffer)}, {self.expr(index)}, {value});"
+            return f"tl::store{'_own' * is_local}_nibble({self.buffer(buffer)}, {self.expr(index)}, {value});"
         if is_local:
             return f"{self.buffer(buffer)}[{self.expr(index)}] = {value};"
         return f"tl::store({self.buffer(buffer)} + {self.expr(index, 10)}, {value});"
@@ -236,7 +221,7 @@ class _KernelPrinter:
             return c_string(expr.value), _ATOM
         if kind is ir.TensorLoad and _is_packed(expr.source):
             element = c_type(ir.dtype_of(expr))
-            return f"tl::load_nibble<{element}>({self.bytes(expr.source)}, {self.expr(expr.indices[0])})", _ATOM
+            return f"tl::load_nibble<{element}>({self.buffer(expr.source)}, {self.expr(expr.indices[0])})", _ATOM
         if kind is ir.TensorLoad:
             return f"{self.buffer(expr.source)}[{self.expr(expr.indices[0])}]", _ATOM
         dtype = ir.dtype_of(expr)
@@ -276,7 +261,7 @@ class _KernelPrinter:
         name, attrs, args = ir.call_name(expr), ir.call_attrs(expr), walk.operands(expr)
         template = list(attrs.get("template", ()))
         if name == "address" and _is_packed(args[0].source):
-            return f"{self.bytes(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
+            return f"{self.buffer(args[0].source)} + ({self.expr(args[0].indices[0], _UNARY)} >> 1)", 9
         if name == "address":
             steps = walk.operands(args[0].indices[0]) if attrs.get("in_two_steps") else args[0].indices
             return " + ".join([self.buffer(args[0].source), *(self.expr(step, 10) for step in steps)]), 9
@@ -293,8 +278,8 @@ class _KernelPrinter:
                 self.maps[item.key] = item, self.names.fresh(f"{item.tensor.name}_map")
             return self.maps[item.key][1], _ATOM
         if name == "bind_tensor":
-            tensor = args[0].args[0].source
-            return f"{self.buffer(tensor)} = tl::tensor_at<{c_type(ir.dtype_of(tensor))}>({self.expr(args[1])})", 0
+            tensor = self.kernel.views.get(target := args[0].args[0].source, target)
+            return f"{self.names[tensor]} = tl::tensor_at<{c_type(ir.dtype_of(tensor))}>({self.expr(args[1])})", 0
         if name in ("atomic", "ordered_atomic"):
             name, template = f"atomic_{attrs['operator']}", [_ORDERS[attrs["order"]]]
         elif name == "move":
@@ -313,8 +298,7 @@ class _KernelPrinter:
         if "rounding" in attrs:
             template = [*template, attrs["rounding"]]
             signature += f"{', ' if signature else ''}tl::Rounding::{attrs['rounding']}"
-        if name in ("wgmma_shared", "wgmma_registers"):
-            self.instructions[name + signature] = wgmma.instruction_source(name, attrs["template"], signature)
+        self.called[name, signature] = tuple(template)
         return f"tl::{name}{f'<{signature}>' if template else ''}({', '.join(map(self.expr, args))})", _ATOM
 
     def foreign_argument(self, expr: Expr) -> str:

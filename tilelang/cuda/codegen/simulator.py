@@ -65,8 +65,8 @@ def _toolchain_digest() -> str:
     return cache.digest(identity, _FLAGS, cache.native_digest("simulator", "include"))
 
 
-def _build(source: str, *options: str, library: bytes = b"") -> tuple[bytes, str]:
-    """A shared library linked against `library`, or else the compiler's complaint."""
+def _build(source: str, *options: str, library: bytes = b"") -> dict[str, bytes]:
+    """A cache entry with a shared library linked against `library`. A refusal raises `CalledProcessError`."""
     includes = [f"-I{NATIVE_SOURCES / name}" for name in ("simulator", "include")]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -74,8 +74,8 @@ def _build(source: str, *options: str, library: bytes = b"") -> tuple[bytes, str
         (folder / "library.so").write_bytes(library)
         inputs = [folder / "kernel.cpp", *([folder / "library.so"] if library else [])]
         command = [host_compiler(), *_FLAGS, *includes, *inputs, *options, "-o", folder / "built.so"]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-        return (b"", done.stderr or "no message") if done.returncode else ((folder / "built.so").read_bytes(), "")
+        subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
+        return {"library": (folder / "built.so").read_bytes()}
 
 
 def _open(image: bytes) -> ctypes.CDLL:
@@ -91,16 +91,13 @@ def runtime_image() -> bytes:
     options = ["-O2", "-fwrapv", "-ftree-vectorize", "-ldl"]
     options += [] if "clang" in host_compiler() else ["-fvect-cost-model=dynamic"]
     key = cache.digest(_toolchain_digest(), options)
-    parts = cache.fetch(key, even_if_disabled=True)
-    if parts is None:
-        source = "".join(f'#include "{file.name}"\n' for file in sorted((NATIVE_SOURCES / "simulator").glob("*.cpp")))
-        # Kernels find the loaded library by this name, wherever its file was.
-        image, complaint = _build(source, *options, f"-Wl,-soname,tilelang-simulator-{key[:16]}.so")
-        if complaint:
-            raise ToolchainError(f"The simulator's runtime did not compile:\n{complaint[:4000]}")
-        parts = {"library": image}
-        cache.store(key, parts, even_if_disabled=True)
-    return parts["library"]
+    # Kernels find the loaded library by this name, wherever its file was.
+    options.append(f"-Wl,-soname,tilelang-simulator-{key[:16]}.so")
+    source = "".join(f'#include "{file.name}"\n' for file in sorted((NATIVE_SOURCES / "simulator").glob("*.cpp")))
+    try:
+        return cache.fetch_or_build(key, lambda: _build(source, *options), even_if_disabled=True)["library"]
+    except subprocess.CalledProcessError as error:
+        raise ToolchainError(f"The simulator's runtime did not compile:\n{error.stderr[:4000]}") from None
 
 
 @functools.cache
@@ -144,17 +141,12 @@ def compile_source(
     options = [*_KERNEL_FLAGS, *(flag for flag in flags if flag[:2] in ("-D", "-U", "-I"))]
     if "tl::to_foreign(tl::plain_pointer(" in source and "clang" not in host_compiler():
         options.append("-fsanitize=kernel-address")  # It calls the runtime before each access of a CUDA function.
-    key = cache.digest(_toolchain_digest(), cache.without_quotations(source), options)
     is_cacheable = not cache.includes_outside_files(source, flags)
-    parts = cache.fetch(key) if is_cacheable else None
-    if parts is None:
-        image, complaint = _build(source, *options, library=runtime_image())
-        if complaint:
-            raise rejection("The host C++ compiler", complaint, origins)
-        parts = {"library": image}
-        if is_cacheable:
-            cache.store(key, parts)
-    return parts["library"]
+    key = cache.digest(_toolchain_digest(), cache.without_quotations(source), options) if is_cacheable else None
+    try:
+        return cache.fetch_or_build(key, lambda: _build(source, *options, library=runtime_image()))["library"]
+    except subprocess.CalledProcessError as error:
+        raise rejection("The host C++ compiler", error.stderr, origins) from None
 
 
 class SimulatedModule:

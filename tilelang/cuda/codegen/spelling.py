@@ -42,19 +42,12 @@ def c_string(text: str) -> str:
     return '"' + "".join(plain) + '"'
 
 
-class Names:
-    """Gives each variable a C++ identifier, as close to the user's name as it can be."""
+class Names(dict[Any, str]):
+    """Each variable's C++ identifier, as close to the user's name as it can be."""
 
-    def __init__(self, prelude: str = "") -> None:
-        macros, functions = re.findall(r"#\s*define\s+(\w+)", prelude), re.findall(r"(\w+)\s*[(<]", prelude)
-        self._taken = {*_RESERVED, *macros, *functions}
-        self._names: dict[Any, str] = {}
+    def __init__(self, taken: set[str]) -> None:
+        self.taken = taken | _RESERVED
         self._scopes: list[list[str]] = [[]]
-
-    def child(self) -> Names:
-        names = Names()
-        names._taken |= self._taken
-        return names
 
     def fresh(self, wanted: str) -> str:
         """A name that stays taken to the end."""
@@ -63,14 +56,14 @@ class Names:
         if stem[0].isdigit() or re.match(r"(TL|CU|CUDA|CUDART|NV|FLT|DBL|FP|M|U?INT\d*)_[A-Z0-9]|.*_t$", stem):
             stem = f"v_{stem}_"
         name, number = stem, 0
-        while name in self._taken:
+        while name in self.taken:
             number += 1
             name = f"{stem.rstrip('_')}_{number}"
-        self._taken.add(name)
+        self.taken.add(name)
         return name
 
     def define(self, var: Any) -> str:
-        self._names[var] = name = self.fresh(var.name)
+        self[var] = name = self.fresh(var.name)
         self._scopes[-1].append(name)
         return name
 
@@ -78,7 +71,4 @@ class Names:
     def scope(self) -> Iterator[None]:
         self._scopes.append([])
         yield
-        self._taken.difference_update(self._scopes.pop())
-
-    def __getitem__(self, var: Any) -> str:
-        return self._names[var]
+        self.taken.difference_update(self._scopes.pop())
