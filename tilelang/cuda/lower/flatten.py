@@ -65,7 +65,7 @@ class _Flattener(FactsRewriter):
         is_wide = attrs["count"] * dtypes.bits(ir.dtype_of(to)) >= 64
         if not (is_store and is_wide) or self.kernel.storage(to) in self.updated:
             return move
-        return ir.invoke(MOVE, *move.value.args, span=move.span, **attrs, in_ptx=True)
+        return ir.invoke(MOVE, *move.value.args, span=move.span, **attrs | {"in_ptx": True})
 
     def chosen(self, move: Stmt) -> Stmt:
         """A move from a run-time place in a small array chooses among values, so the array can stay in registers."""
