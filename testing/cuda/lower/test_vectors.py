@@ -369,3 +369,18 @@ def test_a_loop_is_widened_if_a_fair_part_of_its_accesses_gain(on, gathers, is_w
     kernel, x = on.compile(main, -1), on.randint(0, 9, 1024, 13).float()
     assert torch.equal(kernel(x), x[:, :gathers].sum(1))
     assert ("`Y`: 16-byte" in kernel.explain()) == is_wide
+
+
+def test_a_vector_store_that_outlives_its_branch_is_flattened_once(on):
+    @T.prim_func
+    def main(X: T.Tensor((64, 4)), Y: T.Tensor((64, 4))):
+        with T.Kernel(2, threads=32) as b:
+            place, row = b * 32 + T.get_thread_binding(), T.alloc_local(4, "float32")
+            for j in T.unroll(4):
+                row[j] = X[place, j]
+            if place < 64:
+                for j in T.vectorized(4):
+                    Y[place, j] = row[j]
+
+    x = on.randn(64, 4)
+    assert torch.equal(on.compile(main, -1)(x), x)

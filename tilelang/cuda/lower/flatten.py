@@ -54,8 +54,11 @@ class _Flattener(FactsRewriter):
             return ir.store(target.source, target.indices, self.expression(stmt.value), stmt.span)
         if type(stmt) is ir.For and stmt.kind == ir.ForKind.UNROLLED:
             self.unrolled.add(stmt.loop_var)
-        stmt = walk.map_own_expressions(self.descend(stmt), self.expression)
-        return self.chosen(self.spelled(stmt)) if ir.call_name(stmt) == MOVE else stmt
+        if ir.call_name(stmt) == MOVE:
+            return self.chosen(self.spelled(walk.map_own_expressions(stmt, self.expression)))
+        # A block may shrink to one statement, which is flat by then.
+        inner = self.descend(stmt)
+        return inner if type(stmt) is ir.SeqStmt else walk.map_own_expressions(inner, self.expression)
 
     def spelled(self, move: Stmt) -> Stmt:
         """The CUDA compiler may split a plain vector store, but no load of the tensor can pass one in PTX."""
@@ -65,7 +68,7 @@ class _Flattener(FactsRewriter):
         is_wide = attrs["count"] * dtypes.bits(ir.dtype_of(to)) >= 64
         if not (is_store and is_wide) or self.kernel.storage(to) in self.updated:
             return move
-        return ir.invoke(MOVE, *move.value.args, span=move.span, **attrs | {"in_ptx": True})
+        return ir.invoke(MOVE, *move.value.args, span=move.span, **attrs, in_ptx=True)
 
     def chosen(self, move: Stmt) -> Stmt:
         """A move from a run-time place in a small array chooses among values, so the array can stay in registers."""
