@@ -1,5 +1,6 @@
 """Idioms of hand-written kernels: helper objects, backward loops over a sequence, and unsigned offsets."""
 
+import gc
 import warnings
 
 import pytest
@@ -155,3 +156,15 @@ def test_a_comprehension_goes_over_every_index_of_a_loop(on):
 
 def _sums_a_run_time_count(X, Y):
     Y[0] = sum(1 for _ in T.serial(X[0]))
+
+
+def test_no_collection_interrupts_a_kernels_body():
+    states = []
+
+    @T.prim_func
+    def main(X: T.Tensor((1,))):
+        states.append(gc.isenabled())
+        with T.Kernel(1):
+            X[0] = 1
+
+    assert states == [False] and gc.isenabled()

@@ -159,8 +159,8 @@ class Kernel:
         return _opened(stmt).copy() if ir.is_scope(stmt, KERNEL) else None
 
     def copy(self) -> Kernel:
-        twin = copy.copy(self)
-        vars(twin).update({name: vars(self)[name].copy() for name in _TABLES})
+        twin, own = object.__new__(Kernel), vars(self)
+        twin.__dict__ = own | {name: own[name].copy() for name in _TABLES}
         return twin
 
     def to_stmt(self) -> Stmt:
@@ -292,6 +292,11 @@ def _contents(kernel: Kernel) -> list[Any]:
     return [*found, *others.values()]
 
 
+@lru_cache(maxsize=16)
+def _stored_contents(launch: Stmt) -> list[Any]:
+    return _contents(_opened(launch))
+
+
 def kernels_of(func: ir.PrimFunc) -> Iterator[Kernel]:
     def within(stmt: Stmt) -> Iterator[Kernel]:
         kernel = Kernel.match(stmt)
@@ -312,7 +317,7 @@ def map_kernels(func: ir.PrimFunc, edit: Callable[[Kernel], None]) -> ir.PrimFun
         if kernel is None:
             return None
         edit(kernel)
-        new, old = _contents(kernel), _contents(_opened(stmt))
+        new, old = _contents(kernel), _stored_contents(stmt)
         return stmt if len(new) == len(old) and all(map(operator.is_, new, old)) else kernel.to_stmt()
 
     body = walk.rewrite_statements(func.body, visit)

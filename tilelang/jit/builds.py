@@ -15,10 +15,10 @@ from tilelang.cuda.arch import Arch
 from tilelang.cuda.codegen import nvrtc
 from tilelang.errors import Location, recorded_warnings, warn
 from tilelang.ir import nodes as ir
+from tilelang.ir.collector import without_cycle_collection
 from tilelang.jit.fingerprint import fingerprint
 from tilelang.runtime.paths import PACKAGE
 from tilelang.transform.context import Variant
-from tilelang.transform.pipeline import without_cycle_collection
 
 # Taken at import, so that it describes the code that runs even if the files are edited meanwhile.
 _COMPILER = cache.digest_of_files(PACKAGE, PACKAGE.rglob("*.py")), importlib.metadata.version("apache-tvm")

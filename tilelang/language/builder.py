@@ -18,6 +18,7 @@ import tvm
 from tilelang.errors import LanguageError, Location, TileLangError
 from tilelang.ir import dtypes, limits, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir.collector import without_cycle_collection
 from tilelang.ir.facts import Facts, evaluate, is_index
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
@@ -130,7 +131,8 @@ class Builder:
     def activate(self) -> Iterator[Builder]:
         token = _current.set(self)
         try:
-            yield self
+            with without_cycle_collection():
+                yield self
         except (TypeError, ValueError) as error:
             if isinstance(error, TileLangError) or not _NEEDS_PYTHON_VALUE.search(str(error)):
                 raise

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +13,7 @@ import tvm
 from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk, well_formed
+from tilelang.ir.collector import without_cycle_collection
 from tilelang.ir.kernel import KERNEL, Kernel, kernels_of, map_kernels
 
 KernelPass = Callable[[Kernel, Any], None]
@@ -89,19 +88,6 @@ def _apply(edit: KernelPass | FunctionPass, context: Any, func: ir.PrimFunc) -> 
             ) from None
 
     return map_kernels(func, guarded)
-
-
-@contextmanager
-def without_cycle_collection() -> Iterator[None]:
-    """The passes' many short-lived objects would set off collections, and a full one walks all of torch."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 @without_cycle_collection()

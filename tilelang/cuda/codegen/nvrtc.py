@@ -22,10 +22,10 @@ _MAX_INCLUDES = 8
 _FOREIGN = re.compile(r"#\s*include\s*(?!<tl/tilelang\.h>)\S|\bcuda[A-Z]")
 """Another header, or a name of CUDA's runtime: the printer writes neither by itself."""
 _OPTIONAL = {
-    "ATOMICS": "atomic_|add_vector|nibble",
-    "MMA": r"::mma|split_floats",
-    "RARE_MATH": "ieee_|extremeness|plain_quotient|cast_toward|philox|floor_mod_narrow",
-    "SMALL_TYPES": "float4_|e8m0|signed4|nibble",
+    "ATOMICS": ("atomic_", "add_vector", "nibble"),
+    "MMA": ("::mma", "split_floats"),
+    "RARE_MATH": ("ieee_", "extremeness", "plain_quotient", "cast_toward", "philox", "floor_mod_narrow"),
+    "SMALL_TYPES": ("float4_", "e8m0", "signed4", "nibble"),
 }
 """Parts of the headers that take NVRTC time to read, and what a source that needs them holds."""
 # nvcc's flags whose value follows a space or "=", and what comes before that value here.
@@ -137,6 +137,7 @@ def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequen
     includes = [f"-I{NATIVE_SOURCES / folder}" for folder in ("cuda", "include")]
     is_foreign = _FOREIGN.search(source) is not None
     includes += [f"-I{folder}" for folder in _toolkit_headers()] if is_foreign else []
+    unused = (part for part, signs in _OPTIONAL.items() if not any(sign in source for sign in signs))
     options = [
         f"--gpu-architecture={arch}",
         "-std=c++17",
@@ -147,7 +148,7 @@ def compile_source(source: str, arch: str, flags: Sequence[str], origins: Sequen
         *(["--no-cache"] if version() >= (12, 9) else []),
         # This leaves out its declarations of textures and of the runtime, which take time to read.
         *(["--minimal"] if version() >= (12, 9) and not is_foreign else []),
-        *(f"-DTL_NO_{part}" for part, sign in _OPTIONAL.items() if not (is_foreign or re.search(sign, source))),
+        *(f"-DTL_NO_{part}" for part in unused if not is_foreign),
         *includes,
         *flags,
     ]
