@@ -1,5 +1,7 @@
 """Votes, reductions over threads, atomics and random numbers."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -112,3 +114,17 @@ def test_tile_operations_under_a_broadcast_value(on):
 
     x = on.randn(5, 64)
     assert torch.equal(on.compile(main, -1)(on.zeros(1, dtype=torch.int32), x), x.flip(1))
+
+
+def test_a_stream_is_the_same_from_any_offset(on):
+    @T.prim_func
+    def main(Y: T.Tensor((6, 11), "uint32")):
+        with T.Kernel(1, threads=6):
+            offset = T.get_thread_binding()
+            T.rng_init(7, 3, off=offset)
+            for k in T.serial(11):
+                Y[offset, k] = T.rng_rand()
+
+    words = on.compile(main, -1)().view(torch.int32).tolist()
+    assert len(set(words[0])) == 11
+    assert all(later[:-1] == earlier[1:] for earlier, later in itertools.pairwise(words))

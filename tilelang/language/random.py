@@ -11,7 +11,7 @@ from tilelang.language import math_op
 from tilelang.language.allocate import alloc_local
 from tilelang.language.builder import current, refuse
 
-_SEED, _STREAM, _POSITION = range(3)
+_SEED, _STREAM, _START, _DRAWN = range(4)
 
 
 def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = "curandStatePhilox4_32_10_t") -> None:
@@ -24,14 +24,15 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = "curandS
         block = ir.flatten([ir.cast(index, "int64") for index in kernel.block_vars[::-1]], kernel.grid[::-1])
         seq = block * kernel.threads + kernel.thread_var
     builder.name_hints = ["random_state"]
-    builder.random_state = state, words = builder.random_state or (alloc_local(3, "uint64"), alloc_local(1, "uint32x4"))
-    state[_SEED], state[_STREAM], state[_POSITION] = seed, seq, off
+    builder.random_state = state, words = builder.random_state or (alloc_local(4, "uint64"), alloc_local(1, "uint32x4"))
+    state[_SEED], state[_STREAM], state[_START], state[_DRAWN] = seed, seq, off, 0
     builder.emit(ir.store(words.var, [0], _block(state)))
 
 
 def _block(state: Any) -> Expr:
-    """Philox makes four words at a time."""
-    return ir.pure("philox_block", [ir.load(state.var, [field]) for field in range(3)], "uint32x4")
+    """The next four words. They are counted from the start, so that unrolled code knows when it needs more."""
+    seed, stream, start, drawn = (ir.load(state.var, [field]) for field in range(4))
+    return ir.pure("philox_words", [seed, stream, start + drawn], "uint32x4")
 
 
 def rng_rand() -> Expr:
@@ -40,10 +41,10 @@ def rng_rand() -> Expr:
     if builder.random_state is None:
         raise refuse("Random numbers need T.rng_init first")
     state, words = builder.random_state
-    position, block = ir.load(state.var, [_POSITION]), ir.load(words.var, [0])
-    word = builder.snapshot(ir.pure("philox", [block, position], "uint32"), "random")
-    state[_POSITION] = state[_POSITION] + 1
-    is_used_up = ir.equals(position & ir.const(3, "uint64"), ir.const(0, "uint64"))
+    drawn, block = ir.load(state.var, [_DRAWN]), ir.load(words.var, [0])
+    word = builder.snapshot(ir.pure("philox", [block, drawn], "uint32"), "random")
+    state[_DRAWN] = state[_DRAWN] + 1
+    is_used_up = ir.equals(drawn & ir.const(3, "uint64"), ir.const(0, "uint64"))
     builder.emit(ir.store(words.var, [0], ir.choose(is_used_up, _block(state), block)))
     return word
 

@@ -158,6 +158,17 @@ TL_DEVICE uint32_t philox(Vector<uint32_t, 4> block, uint64_t position) {
   const uint32_t a = block.lanes[0], b = block.lanes[1], c = block.lanes[2], d = block.lanes[3];
   return position & 2 ? (position & 1 ? d : c) : position & 1 ? b : a;
 }
+// Four words from any position.
+TL_DEVICE Vector<uint32_t, 4> philox_words(uint64_t seed, uint64_t stream, uint64_t position) {
+  const Vector<uint32_t, 4> low = philox_block(seed, stream, position);
+  if (position % 4 == 0) return low;
+  const Vector<uint32_t, 4> high = philox_block(seed, stream, position + 4);
+  uint32_t words[7];
+  for (int i = 0; i < 7; ++i) words[i] = i < 4 ? low.lanes[i] : high.lanes[i - 4];
+  for (int i = 0; i < 5; ++i) words[i] = pick(position & 2, words[i + 2], words[i]);
+  for (int i = 0; i < 4; ++i) words[i] = pick(position & 1, words[i + 1], words[i]);
+  return {{words[0], words[1], words[2], words[3]}};
+}
 // As exported kernels of version 1 call it.
 TL_DEVICE uint32_t philox(uint64_t seed, uint64_t stream, uint64_t position) { return philox(philox_block(seed, stream, position), position); }
 #endif
