@@ -384,3 +384,30 @@ def test_a_vector_store_that_outlives_its_branch_is_flattened_once(on):
 
     x = on.randn(64, 4)
     assert torch.equal(on.compile(main, -1)(x), x)
+
+
+def test_long_steps_through_shared_memory_narrow_a_loop(on):
+    @T.prim_func
+    def main(X: T.Tensor((2048,), "float16"), Y: T.Tensor((512,), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((2048,), "float16")
+            T.copy(X, tile)
+            for i in T.Parallel(512):
+                Y[i] = tile[i * 4] + tile[i * 4 + 3]
+
+    x, kernel = on.randint(-9, 9, 2048).half(), on.compile(main, -1)
+    assert torch.equal(kernel(x), x[::4] + x[3::4])
+    assert "`Y`: 4-byte accesses" in kernel.explain()
+
+
+def test_a_masked_value_that_a_vector_shares_is_loaded_once(on):
+    @T.prim_func
+    def main(X: T.Tensor((512,)), Y: T.Tensor((512,))):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(512):
+                before = T.if_then_else(i >= 4, X[T.max(i // 4 - 1, 0)], 0.0)
+                Y[i] = X[i] + before
+
+    x, kernel = on.randn(512), on.compile(main, -1)
+    assert torch.equal(kernel(x), x + torch.nn.functional.pad(x[:127], (1, 0)).repeat_interleave(4))
+    assert "for (" not in kernel.get_kernel_source().partition("const float before")[0]

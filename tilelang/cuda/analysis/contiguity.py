@@ -36,6 +36,8 @@ class _Sweep(NamedTuple):
     volume: int
     access: Access
     is_tested: bool
+    conflicts: bool
+    """Whether it takes long steps through shared memory, where those gaps would leave few banks in use."""
 
 
 class Contiguity:
@@ -175,7 +177,8 @@ class Contiguity:
             # If the test fails, a thread's stores each reach L2 apart. Such loads are merged by L1.
             is_risky = any(sweep.is_tested and sweep.access.is_write for sweep in along)
             best = max(1 if is_risky and sweep.is_tested else sweep.width for sweep in along)
-            width = int(min(best, *(sweep.most for sweep in along), limit))
+            strided = (sweep.most for sweep, _ in found if sweep.dim == dim and sweep.conflicts)
+            width = int(min(best, *(sweep.most for sweep in along), *strided, limit))
             if not _is_worth_widening(nests, dim, [sweep for sweep, _ in found if sweep.dim == dim]):
                 width = 1
             vectors[dim] = 1 << (width.bit_length() - 1)
@@ -221,8 +224,10 @@ class Contiguity:
                 is_tested = ir.static(test) is None and self.context.is_argument(self.kernel, access.buffer)
                 # Stores and atomics go through to L2, where part of a sector costs as much as all of it.
                 is_stored = access.is_write and ir.space_of(access.buffer) == ir.GLOBAL
-                most = lanes if access.atomic else max(lanes, VECTOR_BYTES * (8 if is_stored else 16) // (bits * size))
-                yield _Sweep(dim, lanes, most, volume, access, is_tested)
+                conflicts = size > 2 and ir.space_of(access.buffer) == ir.SHARED
+                span = VECTOR_BYTES * (8 if is_stored or conflicts else 16)
+                most = lanes if access.atomic else max(lanes, span // (bits * size))
+                yield _Sweep(dim, lanes, most, volume, access, is_tested, conflicts)
 
 
 def _usual_extents(nest: Nest) -> dict[Expr, int]:

@@ -25,7 +25,7 @@ from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 
 _REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
-_ENOUGH = 8  # An iteration that loads more gains too little from a second.
+_ENOUGH = 8  # An iteration that loads this many gains too little from a second.
 
 
 def batch_loads(kernel: Kernel, context: Context) -> None:
@@ -39,7 +39,7 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
         own = walk.defined_variables(loop)
         for guard in walk.find(loop, ir.IfThenElse):
             tested = walk.variables(guard.condition)
-            if tested & own and tested - counters and type(guard.then_case) is ir.SeqStmt and _loads(guard.then_case):
+            if tested & own and tested - counters and _loads(guard.then_case) and _is_branch(guard):
                 return True
         return any(_is_long_choice(expr) or (divides_exactly and _is_division(expr)) for expr in walk.expressions(loop))
 
@@ -56,6 +56,12 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
 
 def _loads(stmt: Stmt) -> bool:
     return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
+
+
+def _is_branch(guard: Stmt) -> bool:
+    """Whether ptxas cannot predicate it: it does so for one statement, or for two that only set registers."""
+    is_in_registers = set(map(ir.space_of, effects_of(guard).writes)) <= {ir.LOCAL}
+    return len(ir.statements(guard.then_case)) > 1 + is_in_registers
 
 
 def _is_division(expr: Expr) -> bool:
@@ -78,7 +84,7 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
         return None
     extent, most = int(loop.extent.value), _REGISTERS // trial.registers()
     size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
-    if size == 1 or trial.registers() > _ENOUGH or loop.loop_var not in walk.variables(loads):
+    if size == 1 or trial.registers() >= _ENOUGH or loop.loop_var not in walk.variables(loads):
         return None
     batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
     split = _Split()

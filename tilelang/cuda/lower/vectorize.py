@@ -152,11 +152,11 @@ class _Vectorizer(FactsRewriter):
             everywhere = holds_throughout(condition, lanes, self.facts)
             if everywhere is not None and _in_memory(effects_of(body.then_case).touched):
                 return or_one_by_one(everywhere, self.vector_loop(lanes, body.then_case, span, unawaited))
+        body = _map_choices(body, lambda test, *sides: ir.choose(self.settled(test, lanes), *sides))
         items = ir.statements(body)
         if fixed := [item for item in items[:-1] if type(item) is ir.Bind and loop.is_invariant(item.value)]:
             rest = ir.seq([item for item in items if not any(map(item.same_as, fixed))])
             return ir.seq(fixed, self.vector_loop(lanes, rest, span, unawaited))
-        body = _map_choices(body, lambda test, *sides: ir.choose(self.settled(test, lanes), *sides))
         whole = body = self.with_settled_conditions(body, lanes)
         tests: list[Expr] = []
         while len(tests) < _MAX_MASKS and (mask := self.liftable_mask(loop, whole)) is not None:
