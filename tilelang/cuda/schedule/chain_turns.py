@@ -18,7 +18,7 @@ from typing import Any
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower.tma import TileLoad
-from tilelang.cuda.schedule.overlap import LoopBody
+from tilelang.cuda.schedule.loop_body import LoopBody
 from tilelang.cuda.schedule.rings import Ring, has_room_for_barriers
 from tilelang.cuda.schedule.waits import holds
 from tilelang.ir import nodes as ir

@@ -25,7 +25,7 @@ from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.layouts.gemm_plan import is_split
 from tilelang.cuda.schedule.chain_turns import DECLINED, FIRST, Step
 from tilelang.cuda.schedule.loads import EngineLoads, Lives, awaits_loads
-from tilelang.cuda.schedule.overlap import LoopBody
+from tilelang.cuda.schedule.loop_body import LoopBody
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of

@@ -9,13 +9,14 @@ their tiles are, as in a GEMM. Otherwise the last gemm is, with the waits for it
         o += p @ V[k]                 p = f(s)
                                   o += p @ V[n - 1]
 
-If a condition or a jump can skip the gemms, a scalar remembers the last iteration that ran them.
+If a condition or a jump can skip the gemms, a scalar remembers the last iteration that ran them. Where it can, the
+search for the next one goes between the two gemms, as all else in a step holds up the tensor cores.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from tilelang.config import PassConfigKey
@@ -24,12 +25,13 @@ from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.expand.masks import split_where_unmasked
 from tilelang.cuda.lower.operand_waits import operand_fills, with_operand_waits
 from tilelang.cuda.memory.shared_memory import dependences_of
+from tilelang.cuda.schedule.loop_body import LoopBody, assign
 from tilelang.cuda.schedule.turns import FIRST_TURN_BARRIER, Turn
 from tilelang.cuda.schedule.waits import are_chained, async_gemm, holds, overlaps_gemms, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
-from tilelang.ir.kernel import Group, Kernel, Role
+from tilelang.ir.kernel import Kernel, Role
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.channels import Acquire, ChannelOp, Release
@@ -68,29 +70,6 @@ def _leaves(stmt: Stmt) -> list[Stmt]:
     if is_parallel(stmt) or not walk.children(stmt):
         return [stmt]
     return [*map(ir.Evaluate, walk.own_expressions(stmt)), *itertools.chain(*map(_leaves, walk.children(stmt)))]
-
-
-class LoopBody:
-    """A loop's innermost block that holds all its gemms and channel operations, and the code around that block."""
-
-    def __init__(self, loop: Stmt) -> None:
-        self.loop, self.items, self.around = loop, ir.statements(loop.body), list[Stmt]()
-        self._block = loop.body
-        while len(inner := [stmt for stmt in self.items if holds(stmt, (ops.Gemm, ChannelOp))]) == 1:
-            sides = [side for side in walk.children(inner[0]) if holds(side, (ops.Gemm, ChannelOp))]
-            if len(sides) != 1 or type(inner[0]) not in (ir.IfThenElse, ir.AttrStmt) or Group.match(inner[0]):
-                break
-            self.around += [stmt for stmt in self.items if not stmt.same_as(inner[0])]
-            self.around += [side for side in walk.children(inner[0]) if not side.same_as(sides[0])]
-            self.around += map(ir.Evaluate, walk.own_expressions(inner[0]))
-            self._block, self.items = sides[0], ir.statements(sides[0])
-        self.always_runs = not self.around and not walk.leaves_early(loop.body)
-
-    def with_items(self, items: Any) -> Stmt:
-        def visit(stmt: Stmt) -> Stmt:
-            return ir.seq(items) if stmt.same_as(self._block) else walk.map_children(stmt, visit)
-
-        return walk.rebuild(self.loop, bodies=[visit(self.loop.body)])
 
 
 class _Stager:
@@ -135,15 +114,6 @@ class _Stager:
     def runs(self, loop: Stmt) -> Expr:
         return ir.as_expr(self.facts.proves(loop.extent > 0) or loop.extent > 0)
 
-    def remembering(
-        self, body: LoopBody, items: Callable[[Expr, Stmt], Any], last: Callable[[Expr], Any]
-    ) -> list[Stmt]:
-        """The loop and then `last`. Each is given the last iteration that was noted, or -1; `items` also the note."""
-        var = body.loop.loop_var
-        cell = self.kernel.allocate("previous", (1,), ir.dtype_of(var), ir.LOCAL)
-        previous = ir.load(cell, [0])
-        return [ir.store(cell, [0], -1), body.with_items(items(previous, ir.store(cell, [0], var))), last(previous)]
-
     def is_recurrence(self, body: LoopBody) -> bool:
         """Whether no edge leaves or reaches the loop's gemms, but those of their channels, operands and sums."""
         gemms, fills = _gemms(body.items), operand_fills(body.items, self.kernel)
@@ -181,12 +151,10 @@ class _Stager:
         if body.always_runs or not releases:
             steady = body.with_items([issue, wait, ir.when(loop.loop_var > 0, releases), items[end:]])
             return [settle, steady, drain, ir.when(self.runs(loop), releases)]
-        staged = self.remembering(
-            body,
-            lambda previous, note: [issue, wait, ir.when(previous >= 0, releases), note, items[end:]],
-            lambda previous: [drain, ir.when(previous >= 0, releases)],
-        )
-        return [settle, *staged]
+        previous = body.counter(self.kernel, "previous")
+        owed = ir.when(previous >= 0, releases)
+        steady = body.with_items([issue, wait, owed, assign(previous, loop.loop_var), items[end:]])
+        return [settle, assign(previous, -1), steady, drain, owed]
 
     def issued(self, stmt: Stmt) -> tuple[Stmt, int | None]:
         """`stmt` with its gemms only started, and a count of groups that leaves all earlier gemms before them."""
@@ -247,44 +215,29 @@ class _Stager:
         def at(iteration: Expr, stmts: list[Stmt]) -> Stmt:
             return walk.substitute(walk.with_fresh_variables(ir.seq(stmts)), {loop.loop_var: iteration})
 
-        def step(iteration: Expr, previous: Expr | None) -> Stmt:
+        def step(previous: Expr | None, hidden: Sequence[Stmt] = ()) -> list[Stmt]:
             delayed = [] if previous is None else ir.statements(at(previous, tail))
-            return at(iteration, [*self.in_turn([*head, *delayed], middle), *early, *late])
+            return [*self.in_turn([*head, *hidden, *delayed], middle), *early, *late]
 
         var = loop.loop_var
         if body.always_runs:
-            rest = walk.rebuild(loop, [loop.extent - 1], [step(var + 1, var - 1)])
+            rest = walk.rebuild(loop, [loop.extent - 1], [at(var + 1, step(var - 1))])
             if not self.context.on(PassConfigKey.TL_DISABLE_MASK_SPECIALIZATION):
                 rest = split_where_unmasked(rest, self.facts)
-            stages = [step(0, None), rest if ir.static(loop.extent) != 1 else None, at(loop.extent - 1, tail)]
+            stages = [at(0, step(None)), rest if ir.static(loop.extent) != 1 else None, at(loop.extent - 1, tail)]
             return [ir.when(self.runs(loop), stages, span=loop.span)]
-        if walk.variables(ir.seq(items[end:])) & walk.defined_variables(ir.seq(items[start:end])):
-            return "the loop may end between its gemms"
+        previous = body.counter(self.kernel, "previous")
 
-        def steps(previous: Expr | None, note: Stmt) -> Any:
-            return [items[:start], step(var, previous), note, items[end:]]
+        def noted(is_first: bool, search: Sequence[Stmt] = ()) -> list[Stmt]:
+            return [*step(None if is_first else previous, search), assign(previous, var)]
 
-        def either(previous: Expr, note: Stmt) -> Any:
-            return [items[:start], ir.when(previous >= 0, step(var, previous), step(var, None)), note, items[end:]]
-
-        def last(previous: Expr) -> Stmt:
-            return ir.when(previous >= 0, at(previous, tail))
-
-        # Under a condition, ptxas moves the waits of a peeled loop up over the arithmetic.
-        return self.remembering(body, either, last) if body.around else self.peeled(body, steps, last)
-
-    def peeled(self, body: LoopBody, items: Callable[[Any, Stmt], Any], last: Callable[[Expr], Any]) -> list[Stmt]:
-        """As `remembering`, but a loop of its own runs until the first note, and gives `items` None."""
-        loop, var = body.loop, body.loop.loop_var
-        cell, resume = (self.kernel.allocate(name, (1,), ir.dtype_of(var), ir.LOCAL) for name in ("previous", "resume"))
-        previous, note, start = ir.load(cell, [0]), ir.store(cell, [0], var), ir.variable("start", ir.dtype_of(var))
-        self.kernel.ranges[start] = 0, ir.maximum(loop.extent, 0) + 1
-        leave = ir.when(previous >= 0, [ir.store(resume, [0], var), ir.Break(loop.span)])
-        first = walk.with_fresh_variables(body.with_items([leave, items(None, note)]))
-        steady = walk.substitute(ir.seq(items(previous, note)), {var: var + start})
-        rest = walk.rebuild(loop, [loop.extent - start], [steady])
-        opening = ir.store(cell, [0], -1), ir.store(resume, [0], ir.maximum(loop.extent, 0))
-        return [*opening, first, ir.Bind(start, ir.load(resume, [0])), rest, last(previous)]
+        control = body.with_items(items[:start])
+        only_steers = not (effects_of(control).writes or effects_of(control).kinds or items[end:]) and body.is_last
+        if only_steers and not self.dependences.depends(control, ir.seq(items[start:])):
+            loops = body.searching(self.kernel, items[:start], noted)
+        else:
+            loops = body.peeled(self.kernel, previous, lambda is_first: [items[:start], noted(is_first), items[end:]])
+        return [assign(previous, -1), *loops, ir.when(previous >= 0, at(previous, tail))]
 
     def could_starve(self, head: list[Stmt], middle: list[Stmt], tail: list[Stmt]) -> bool:
         """Whether a tile could be awaited while the producer is stuck on a slot that is released later."""
