@@ -13,6 +13,7 @@ from tilelang.cuda.lower.wgmma import await_gemms, lower_wgmma
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.barriers import can_synchronise
 from tilelang.cuda.memory.lock_step import BARRIER
+from tilelang.cuda.schedule.explicit_registers import separated_roles
 from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -20,7 +21,7 @@ from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import ASSUME
 from tilelang.ir.kernel import SLOT, Group, Kernel
 from tilelang.ir.nest import Nest
-from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.sorting import Sort
 from tilelang.transform.context import Context
 
@@ -56,7 +57,11 @@ class _Lowerer:
 
     def run(self) -> None:
         kernel = self.kernel
-        body = self.block(kernel.body, kernel.all_threads)
+        everyone, (opening, roles) = kernel.all_threads, separated_roles(kernel)
+        # The roles then meet at a barrier from different places, which `__syncthreads` does not allow.
+        self.barrier_ids |= {everyone: 0} if roles else {}
+        copies = [(role, self.block(copy, everyone), kernel.span) for role, copy in roles]
+        body = ir.seq(self.block(ir.seq(opening), everyone), self.branches(copies, everyone))
         warp: Expr = kernel.thread_var // WARP
         warp = ir.call("warp_uniform", [warp], "int32") if kernel.threads % WARP == 0 else warp
         kernel.body = ir.seq(ir.Bind(self.warp, warp) if self.warp in walk.variables(body) else None, body)
@@ -64,28 +69,28 @@ class _Lowerer:
 
     def block(self, body: Stmt, group: Group) -> Stmt:
         result: list[Stmt] = []
-        chain: list[tuple[Group, Stmt]] = []
+        chain: list[tuple[Group, Stmt, Span]] = []
         for stmt in [*ir.statements(body), None]:
             inner = None if stmt is None else Group.match(stmt)
-            if chain and (inner is None or any(inner.meets(other) for other, _ in chain)):
+            if chain and (inner is None or any(inner.meets(other) for other, *_ in chain)):
                 result.append(self.branches(chain, group))
                 chain = []
             if inner is not None:
-                chain.append((inner, stmt))
+                chain.append((inner, self.block(stmt.body, inner), stmt.span))
             elif stmt is not None:
                 result.append(ir.seq(self.statement(stmt, group)))
         return ir.seq(result)
 
-    def branches(self, chain: list[tuple[Group, Stmt]], parent: Group) -> Stmt:
+    def branches(self, chain: list[tuple[Group, Stmt, Span]], parent: Group) -> Stmt:
         """Disjoint groups become one if/else chain, which `setmaxnreg` needs."""
         result, thread = None, self.kernel.thread_var
-        is_complete = sum(group.count for group, _ in chain) == parent.count
-        for group, stmt in reversed(chain):
-            body, test = self.block(stmt.body, group), _is_member(thread, 1, group, parent)
+        is_complete = sum(group.count for group, *_ in chain) == parent.count
+        for group, body, span in reversed(chain):
+            test = _is_member(thread, 1, group, parent)
             if group.start % WARP == 0 and group.count % WARP == 0:
                 # The CUDA compiler keeps code on the uniform datapath only under a test that it knows whole warps pass.
                 body, test = ir.scoped(ASSUME, 0, body, test), _is_member(self.warp, WARP, group, parent)
-            result = body if result is None and is_complete else ir.when(test, body, result, stmt.span)
+            result = body if result is None and is_complete else ir.when(test, body, result, span)
         return result
 
     def statement(self, stmt: Stmt, group: Group) -> Any:
@@ -112,7 +117,7 @@ class _Lowerer:
 
     def barrier(self, group: Group, stmt: Stmt) -> Stmt:
         vote = walk.operands(stmt.value)
-        if group == self.kernel.all_threads or not can_synchronise(group):
+        if (group == self.kernel.all_threads and group not in self.barrier_ids) or not can_synchronise(group):
             return device("sync_threads", *vote, span=stmt.span)
         if group.count <= WARP:
             lanes = ir.const((2**group.count - 1) << group.start % WARP, "uint32")

@@ -1,4 +1,4 @@
-"""`T.set_max_nreg`. A trade of registers that does not add up would hang, so such a hint is dropped."""
+"""`T.set_max_nreg`, and the code that it needs. A trade of registers that does not add up would hang, so such a hint is dropped."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from tilelang.cuda.arch import REGISTERS_PER_SM, WARP_GROUP
 from tilelang.cuda.lowering import device
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.kernel import Kernel, statements_by_group
+from tilelang.ir.effects import effects_of
+from tilelang.ir.intrinsics import Effect
+from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nodes import Stmt
 from tilelang.transform.context import Context
 
@@ -35,6 +37,30 @@ def trade_registers(kernel: Kernel, context: Context) -> None:
         return device(name, template=(_count(stmt),), span=stmt.span) if kernel.entry_registers else []
 
     kernel.body = walk.rewrite_statements(kernel.body, {stmt: lowered(stmt) for stmt in requests}.get)
+
+
+def separated_roles(kernel: Kernel) -> tuple[list[Stmt], list[tuple[Group, Stmt]]]:
+    """The statements before a trade, and a copy of the rest for each warp group, if they go on to share a loop.
+
+    In shared code ptxas keeps every role's fragments live in all of them, ignores the trade, and spills.
+    """
+    items = ir.statements(kernel.body)
+    trades = [at for at, stmt in enumerate(items) if walk.calls(stmt, "claim_registers", "release_registers")]
+    loops = (stmt for stmt in items[trades[-1] :] if ir.is_loop(stmt)) if trades else ()
+    if not any(any(map(Group.match, walk.substatements(loop))) for loop in loops):
+        return items, []
+    # A barrier that counts its threads would wait for those that have left, and the others need one place to meet.
+    if effects_of(kernel.body).has(Effect.EXITS | Effect.FOREIGN | Effect.CLUSTER) or kernel.is_cooperative:
+        return items, []
+
+    def copy_for(role: Group) -> Stmt:
+        def pruned(stmt: Stmt) -> Any:
+            return [] if (group := Group.match(stmt)) and not group.meets(role) else None
+
+        return walk.with_fresh_variables(walk.rewrite_statements(ir.seq(items[trades[0] :]), pruned))
+
+    roles = [Group(start, WARP_GROUP) for start in range(0, kernel.threads, WARP_GROUP)]
+    return items[: trades[0]], [(role, copy_for(role)) for role in roles]
 
 
 def _count(request: Stmt) -> int:
