@@ -427,3 +427,18 @@ def test_a_function_of_a_masked_load_holds_up_no_other_load(on):
     x, kernel = on.randn(58), on.compile(main, -1)
     torch.testing.assert_close(kernel(x), torch.nn.functional.pad(x.exp(), (0, 6)).view(2, 32).sum(0))
     assert "tl::exp(X_held[r])" in kernel.get_kernel_source()
+
+
+def test_a_row_and_its_scale_are_awaited_together(on):
+    @T.prim_func
+    def main(X: T.Tensor((8, 2048)), Scales: T.Tensor((8,)), Y: T.Tensor((2048,)), row: T.int32):
+        with T.Kernel(1, threads=128):
+            total, scale = T.alloc_fragment((2048,), "float32"), T.alloc_var("float32")
+            scale = Scales[row] * 3
+            for i in T.Parallel(2048):
+                total[i] = X[row, i] * scale
+            T.copy(total, Y)
+
+    x, scales, kernel = on.randn(8, 2048), on.randn(8), on.compile(main, 2)
+    assert torch.equal(kernel(x, scales, 5), x[5] * (scales[5] * 3)) and not kernel(x, scales, 8).any()
+    assert kernel.get_kernel_source().count("? Scales[row]") == 2

@@ -19,7 +19,7 @@ from tilelang.cuda.lower.quotients import share_divisors
 from tilelang.cuda.lower.unrolling import is_unrolled
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import effects_of, expression_effects
+from tilelang.ir.effects import effects_of, expression_effects, own_effects
 from tilelang.ir.facts import conjuncts, holds_throughout
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
@@ -40,7 +40,9 @@ def unswitch_loops(kernel: Kernel, context: Context) -> None:
         kernel.body = walk.rewrite_statements(kernel.body, partial(share_divisors, kernel))
     kernel.body = _with_guards_outside(kernel.body)
     if any(ir.is_scope(stmt, _FAST_PATH) or _is_masked_load(stmt) for stmt in walk.substatements(kernel.body)):
-        kernel.body = _unmarked(walk.rewrite_statements(kernel.body, _Unswitcher(kernel).visit))
+        unswitcher = _Unswitcher(kernel)
+        body = walk.rewrite_statements(kernel.body, unswitcher.visit)
+        kernel.body = _unmarked(walk.rewrite_blocks(body, unswitcher.with_loads_inside))
 
 
 def _with_guards_outside(stmt: Stmt) -> Stmt:
@@ -60,6 +62,21 @@ class _Unswitcher:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.facts = kernel.facts()
+        self.versioned: set[Stmt] = set()
+
+    def with_loads_inside(self, items: list[Stmt]) -> list[Stmt]:
+        """A scalar that is loaded just before a test would be awaited there. In each version it joins the others."""
+        result: list[Stmt] = []
+        for stmt in items:
+            is_versioned = stmt in self.versioned and type(stmt) is ir.IfThenElse
+            tested = self.kernel.storages(own_effects(stmt).reads) if is_versioned else set()
+            while is_versioned and result and _loads_scalar(result[-1]):
+                if self.kernel.storage(result[-1].buffer) in tested:
+                    break
+                load = result.pop()
+                stmt = walk.rebuild(stmt, bodies=[[load, side] for side in walk.children(stmt)])
+            result.append(stmt)
+        return result
 
     def visit(self, loop: Stmt) -> Stmt | None:
         # Threads may take different versions, so they must not need one another.
@@ -102,7 +119,15 @@ class _Unswitcher:
             return walk.map_children(stmt, lambda child: fast(child, ranges, is_reached))
 
         straight = fast(loop, {}, not walk.leaves_early(loop.body))
-        return ir.when(ir.all_of(ir.distinct(tests)), _copy_of(straight), loop, loop.span) if tests else None
+        if not tests:
+            return None
+        self.versioned.add(versions := ir.when(ir.all_of(ir.distinct(tests)), _copy_of(straight), loop, loop.span))
+        return versions
+
+
+def _loads_scalar(stmt: Stmt) -> bool:
+    is_local = type(stmt) is ir.BufferStore and ir.space_of(stmt.buffer) == ir.LOCAL and not own_effects(stmt).kinds
+    return is_local and ir.GLOBAL in map(ir.space_of, own_effects(stmt).reads)
 
 
 def _is_masked_load(stmt: Stmt) -> bool:
