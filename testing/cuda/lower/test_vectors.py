@@ -1,5 +1,7 @@
 """Accesses become vectors wherever that keeps the values, and `explain()` says why where they do not."""
 
+import re
+
 import pytest
 import torch
 
@@ -411,3 +413,26 @@ def test_a_masked_value_that_a_vector_shares_is_loaded_once(on):
     x, kernel = on.randn(512), on.compile(main, -1)
     assert torch.equal(kernel(x), x + torch.nn.functional.pad(x[:127], (1, 0)).repeat_interleave(4))
     assert "for (" not in kernel.get_kernel_source().partition("const float before")[0]
+
+
+@pytest.mark.parametrize("is_read_back", [False, True])
+def test_a_tile_that_is_updated_in_place_is_narrowed_in_pairs(on, is_read_back):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "bfloat16"), Gain: T.Tensor((4, 1024)), Y: T.Tensor((1024,))):
+        with T.Kernel(1, threads=128):
+            tile, last = T.alloc_shared((1024,), "bfloat16"), T.alloc_fragment((1024,), "float32")
+            T.copy(X, tile)
+            for k in T.serial(4):
+                for i in T.Parallel(1024):
+                    tile[i] = tile[i] * Gain[k, i]
+                    if is_read_back:
+                        last[i] = tile[i]
+            T.copy(last if is_read_back else tile, Y)
+
+    x, gain, kernel = on.randn(1024).bfloat16(), on.randn(4, 1024), on.compile(main, -1)
+    want = x
+    for row in gain:
+        want = (want * row).bfloat16()
+    assert torch.equal(kernel(x, gain), want.float())
+    source = kernel.get_kernel_source()
+    assert ("convert_pair" in source) != is_read_back and re.search(r"#pragma unroll\s+for \(int k ", source)

@@ -75,7 +75,7 @@ class _Lowerer:
             if chain and (inner is None or any(inner.meets(other) for other, *_ in chain)):
                 result.append(self.branches(chain, group))
                 chain = []
-            if inner is not None:
+            if stmt is not None and inner is not None:
                 chain.append((inner, self.block(stmt.body, inner), stmt.span))
             elif stmt is not None:
                 result.append(ir.seq(self.statement(stmt, group)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -114,16 +113,26 @@ def _with_packed_widening(loop: VectorLoop) -> tuple[list[Stmt], Stmt]:
     return before, ir.seq([walk.map_own_expressions(stmt, rewrite) for stmt in ir.statements(loop.body)])
 
 
+def _can_wait(store: Stmt, place: int, loop: VectorLoop) -> bool:
+    """Whether nothing in the loop sees what the statement at `place` stores. Its lane may read the element before."""
+    storage, items = loop.kernel.storage(store.buffer), ir.statements(loop.body)
+    earlier, later = (effects_of(ir.seq(part)) for part in (items[: place + 1], items[place + 1 :]))
+    touches = [access for access in earlier.accesses if loop.kernel.storage(access.buffer) == storage]
+    is_in_place = len(loop.lanes) == 1 and all(
+        access.buffer.same_as(store.buffer) and ir.same(access.indices or (), store.indices) for access in touches
+    )
+    return (len(touches) == 1 or is_in_place) and storage not in loop.kernel.storages(later.touched)
+
+
 def _with_packed_narrowing(loop: VectorLoop) -> Stmt:
     """The scalar loop, with narrowing from float32 done two elements at a time after it."""
     before, after, items, lanes = [], [], ir.statements(loop.body), loop.lanes
-    counts = Counter(loop.kernel.storage(access.buffer) for access in effects_of(loop.body).accesses)
     for place, stmt in enumerate(items):
         if type(stmt) is not ir.BufferStore or type(stmt.value) is not ir.Cast:
             continue
         is_narrowing = ir.dtype_of(stmt.value.value) == "float32" and ir.dtype_of(stmt.value) in _NARROWED
-        is_alone = counts[loop.kernel.storage(stmt.buffer)] == 1
-        if is_narrowing and is_alone and loop.is_pair_aligned(stmt.buffer, stmt.indices, list(lanes)[-1]):
+        is_paired = is_narrowing and loop.is_pair_aligned(stmt.buffer, stmt.indices, list(lanes)[-1])
+        if is_paired and _can_wait(stmt, place, loop):
             cell, items[place] = stmt.value.value, None
             is_held = type(cell) is ir.TensorLoad and loop.kernel.storage(cell.source) not in loop.written
             if not (is_held and loop.is_pair_aligned(cell.source, cell.indices, list(lanes)[-1])):

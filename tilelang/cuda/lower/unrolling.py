@@ -1,4 +1,4 @@
-"""Choose which serial loops the CUDA compiler unrolls: those that index registers, and short ones that load."""
+"""Choose which serial loops the CUDA compiler unrolls: those that index registers, or are short and use memory."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tilelang.transform.context import Context
 MAX_REGISTER_COPIES = 512
 _MAX_INDEXING_LOOP = 128
 _MAX_LOADING_COPIES = 64
+_MAX_CARRYING_LOOP = 8
 _PREDICATES = 7  # A guarded load in flight holds one, so more copies of it only take registers.
 _LOADS_IN_FLIGHT = 16
 _MAX_LOADING_STATEMENTS = 16
@@ -51,7 +52,8 @@ def _unrolled(stmt: Stmt, facts: Facts) -> tuple[Stmt, int]:
         indexed = [at for at in effects_of(body).accesses if stmt.loop_var in walk.variables(*at.indices or ())]
         loads = any(ir.space_of(access.buffer) == ir.GLOBAL and not access.is_write for access in indexed)
         overlaps = loads and not notes and _is_straight(body)
-        if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed) or (not notes and _is_ragged(stmt, body)):
+        folds = _is_ragged(stmt, body) or (extent <= _MAX_CARRYING_LOOP and _carries_through_shared(stmt, body))
+        if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed) or (folds and not notes):
             kind = ir.ForKind.UNROLLED
         elif overlaps and _count_guarded_loads(stmt.body) >= _PREDICATES:
             notes = {"keep_rolled": True}
@@ -61,6 +63,14 @@ def _unrolled(stmt: Stmt, facts: Facts) -> tuple[Stmt, int]:
             kind, notes = ir.ForKind.UNROLLED, {"unroll_factor": _LOADS_IN_FLIGHT}
     copies *= 1 if kind == ir.ForKind.SERIAL else extent
     return ir.loop(stmt.loop_var, extent, body, kind, stmt.span, **notes), copies
+
+
+def _carries_through_shared(loop: Stmt, body: Stmt) -> bool:
+    """Whether a thread updates the same shared elements in each iteration. Unrolled, it keeps them in registers."""
+    effects, stores = effects_of(body), walk.find(body, ir.BufferStore)
+    updates = [stmt for stmt in stores if ir.space_of(stmt.buffer) == ir.SHARED and stmt.buffer in effects.reads]
+    is_fixed = all(loop.loop_var not in walk.variables(*stmt.indices) for stmt in updates)
+    return bool(updates) and is_fixed and not (effects.kinds or walk.find(body, ir.IfThenElse, ir.While))
 
 
 def _guards_load(stmt: Stmt) -> bool:

@@ -1,4 +1,4 @@
-"""`T.set_max_nreg`, and the code that it needs. A trade of registers that does not add up would hang, so such a hint is dropped."""
+"""`T.set_max_nreg`. A trade of registers that does not add up would hang, so such a hint is dropped."""
 
 from __future__ import annotations
 
