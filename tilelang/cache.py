@@ -117,7 +117,7 @@ def fetch(key: str, even_if_disabled: bool = False) -> dict[str, bytes] | None:
 def store(key: str, parts: Mapping[str, bytes], even_if_disabled: bool = False) -> None:
     if not (even_if_disabled or is_cache_enabled()):
         return
-    folder, data, limit = _folder(), archive.pack(parts), size_limit()
+    folder, data, limit = _folder(), archive.pack(parts, compression_level=1), size_limit()
     if write_or_warn(folder / f"{key}{_SUFFIX}", data):
         # Listing the folder takes a while, so trimming leaves room for the writes until the next time.
         _written_since_trim[folder] = _written_since_trim.get(folder, limit) + len(data)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tilelang.config import DEFAULTS_VARIABLE
+from tilelang.ir.collector import without_cycle_collection
 from tilelang.jit.state import Place, guards_on, variable_guard
 from tilelang.runtime._launcher import Guard, Guards, weakly
 
@@ -61,6 +62,7 @@ class Generation:
         self._reads_tensors = False
         self._take_stock()
 
+    @without_cycle_collection()
     def _take_stock(self) -> None:
         objects = [(name, held() if type(held) is weakref.ref else held) for name, held in self._objects]
         self._places = guards_on(self._function, objects, self._reads_tensors)

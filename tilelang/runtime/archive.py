@@ -19,12 +19,12 @@ _MAGIC = b"TILELANG"
 _HEADER = struct.Struct("<8sI32s")
 
 
-def pack(parts: Mapping[str, bytes], version: int = 1) -> bytes:
+def pack(parts: Mapping[str, bytes], version: int = 1, compression_level: int | None = None) -> bytes:
     body = io.BytesIO()
     with zipfile.ZipFile(body, "w") as members:
         for name, data in parts.items():
             # ZipInfo has a fixed date, so equal parts give equal files.
-            members.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+            members.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compression_level)
     return _HEADER.pack(_MAGIC, version, hashlib.sha256(body.getvalue()).digest()) + body.getvalue()
 
 
