@@ -38,3 +38,4 @@ def test_each_warp_group_gets_its_own_copy_of_a_shared_loop(on, may_leave):
     c, sums = kernel(a)
     assert torch.equal(c, (a.float() @ a.float().mT).sum(0)) and torch.equal(sums, a.float().sum(2))
     assert kernel.get_kernel_source().count("wgmma_commit") == (1 if may_leave else 2)
+    assert ("set_max_nreg: dropped" in kernel.explain()) == may_leave

@@ -52,7 +52,9 @@ class _Lowerer:
         # A block holds all ids up to its highest, and resident blocks share few of them. Low ids are therefore
         # best, but ids that are computed or in CUDA text are likely to be those.
         are_all_known = None not in taken and not effects_of(kernel.body).has(ir.Effect.FOREIGN)
-        self.free_ids = sorted(set(range(1, _BARRIER_IDS)) - taken, reverse=are_all_known)
+        # Few blocks with trading roles are resident. There, id 15 was 1 to 3% faster than id 1 in attention's backward.
+        is_low = are_all_known and not (kernel.roles and kernel.entry_registers)
+        self.free_ids = sorted(set(range(1, _BARRIER_IDS)) - taken, reverse=is_low)
         self.barrier_ids: dict[Group, int] = {}
 
     def run(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP_GROUP
@@ -45,22 +46,24 @@ def separated_roles(kernel: Kernel) -> tuple[list[Stmt], list[tuple[Group, Stmt]
     In shared code ptxas keeps every role's fragments live in all of them, ignores the trade, and spills.
     """
     items = ir.statements(kernel.body)
-    trades = [at for at, stmt in enumerate(items) if walk.calls(stmt, "claim_registers", "release_registers")]
-    loops = (stmt for stmt in items[trades[-1] :] if ir.is_loop(stmt)) if trades else ()
-    if not any(any(map(Group.match, walk.substatements(loop))) for loop in loops):
-        return items, []
-    # A barrier that counts its threads would wait for those that have left, and the others need one place to meet.
-    if effects_of(kernel.body).has(Effect.EXITS | Effect.FOREIGN | Effect.CLUSTER) or kernel.is_cooperative:
+    if not (rest := _with_shared_loop(items, "claim_registers", "release_registers")):
         return items, []
 
     def copy_for(role: Group) -> Stmt:
         def pruned(stmt: Stmt) -> Any:
             return [] if (group := Group.match(stmt)) and not group.meets(role) else None
 
-        return walk.with_fresh_variables(walk.rewrite_statements(ir.seq(items[trades[0] :]), pruned))
+        return walk.with_fresh_variables(walk.rewrite_statements(ir.seq(rest), pruned))
 
     roles = [Group(start, WARP_GROUP) for start in range(0, kernel.threads, WARP_GROUP)]
-    return items[: trades[0]], [(role, copy_for(role)) for role in roles]
+    return items[: -len(rest)], [(role, copy_for(role)) for role in roles]
+
+
+def _with_shared_loop(items: list[Stmt], *trades: str) -> list[Stmt]:
+    """The statements from the first trade on, if a loop around thread groups is among them."""
+    rest = list(itertools.dropwhile(lambda stmt: not walk.calls(stmt, *trades), items))
+    loops = filter(ir.is_loop, rest)
+    return rest if any(Group.match(stmt) for loop in loops for stmt in walk.substatements(loop)) else []
 
 
 def _count(request: Stmt) -> int:
@@ -70,6 +73,10 @@ def _count(request: Stmt) -> int:
 def _obstacle(requests: list[Stmt], kernel: Kernel, at_entry: int) -> str:
     if at_entry >= _MOST:
         return "every thread can have all the registers that it can use"
+    # A barrier that counts its threads would wait for those that have left, and wider ones need one place to meet.
+    is_inseparable = effects_of(kernel.body).has(Effect.EXITS | Effect.FOREIGN | Effect.CLUSTER)
+    if (is_inseparable or kernel.is_cooperative) and _with_shared_loop(ir.statements(kernel.body), "set_registers"):
+        return "the roles share a loop, in a kernel with early exits, external code or barriers between blocks"
     counts: dict[int, int] = {}
     groups = dict(statements_by_group(kernel.body, kernel.all_threads))
     run_once = walk.outermost(kernel.body, lambda stmt: type(stmt) is not ir.AttrStmt)
