@@ -14,6 +14,8 @@ from tilelang.ir.ops import Gemm
 from tilelang.ir.region import Access, Region
 from tilelang.layout import SharedLayout
 
+_FEW_RESULTS = 96
+
 
 def lower_wgmma(op: Gemm, at: Lowering) -> list[Stmt]:
     gemm = _Wgmma(swapped(op) if op.plan.is_swapped else op, at)
@@ -64,7 +66,10 @@ class _Wgmma:
             return unrolled(self.slices, lambda part: self.multiply(self.sums, part * size, part, depth, keeps), span)
 
         issue = [*_pin_registers(op.accesses(), self.at, span), *self.batch(self.steps, one_step)]
-        return issue if op.unawaited else [*issue, *await_gemms(0, op.accesses(), self.at, span)]
+        if not op.unawaited:
+            return [*issue, *await_gemms(0, op.accesses(), self.at, span)]
+        # NVRTC takes a time cubic in `size` for an instruction whose results leave a loop as they are.
+        return [*issue, *_pin_registers([op.c.write()] if size > _FEW_RESULTS else [], self.at, span)]
 
     def promoted(self) -> list[Stmt]:
         """Each job sums `PROMOTION_DEPTH` of K for one slice from zero, and the threads add that to the accumulator.
