@@ -442,3 +442,22 @@ def test_a_row_and_its_scale_are_awaited_together(on):
     x, scales, kernel = on.randn(8, 2048), on.randn(8), on.compile(main, 2)
     assert torch.equal(kernel(x, scales, 5), x[5] * (scales[5] * 3)) and not kernel(x, scales, 8).any()
     assert kernel.get_kernel_source().count("? Scales[row]") == 2
+
+
+@pytest.mark.parametrize("sums, is_batched", [(8, True), (48, False)])
+def test_a_loop_that_holds_many_registers_loads_no_batch(on, sums, is_batched):
+    @T.prim_func
+    def main(X: T.Tensor((8, 32)), Y: T.Tensor((sums, 32))):
+        with T.Kernel(1, threads=32):
+            lane, held = T.get_thread_binding(), T.alloc_local(sums, "float32")
+            T.clear(held)
+            for k in T.unroll(8):
+                share = 64 / X[k, lane]
+                for j in T.unroll(sums):
+                    held[j] += share * j
+            for j in T.unroll(sums):
+                Y[j, lane] = held[j]
+
+    kernel = on.compile(main, -1)
+    assert kernel(on.zeros(8, 32) + 2)[:, 0].tolist() == [256 * j for j in range(sums)]
+    assert ("X_held" in kernel.get_kernel_source()) == is_batched

@@ -11,7 +11,7 @@ has a branch too.
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Iterable
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.expand.shape_loops import without_dead_bindings
@@ -25,6 +25,7 @@ from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 
 _REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
+_BUSY = 40  # Registers. Beside so many of a loop's own, a batch costs one too.
 _ENOUGH = 8  # An iteration that loads this many gains too little from a second.
 
 
@@ -49,13 +50,19 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
         effects = effects_of(loop)
         tensors = [buffer for buffer in effects.touched if ir.space_of(buffer) == ir.GLOBAL]
         is_plain = not effects.has(~ir.Effect.MEMORY) and not walk.leaves_early(loop.body)
-        return _batched(loop, kernel) if is_plain and all(map(partial(context.is_argument, kernel), tensors)) else None
+        are_apart = all(context.is_argument(kernel, tensor) for tensor in tensors)
+        has_room = _registers(effects.touched & set(kernel.buffers)) <= _BUSY
+        return _batched(loop, kernel) if is_plain and are_apart and has_room else None
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
 
 
 def _loads(stmt: Stmt) -> bool:
     return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
+
+
+def _registers(buffers: Iterable[Buffer]) -> int:
+    return sum(-(-ir.bits_of(buffer) // 32) for buffer in buffers if ir.space_of(buffer) == ir.LOCAL)
 
 
 def _is_branch(guard: Stmt) -> bool:
@@ -82,9 +89,9 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     moves_alone = kernel.storages(effects_of(loads).reads).isdisjoint(kernel.storages(effects_of(loop).writes))
     if _loads(uses) or not moves_alone or effects_of(loads).has(~ir.Effect.MEMORY):
         return None
-    extent, most = int(loop.extent.value), _REGISTERS // trial.registers()
+    extent, most = int(loop.extent.value), _REGISTERS // _registers(trial.held)
     size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
-    if size == 1 or trial.registers() >= _ENOUGH or loop.loop_var not in walk.variables(loads):
+    if size == 1 or _registers(trial.held) >= _ENOUGH or loop.loop_var not in walk.variables(loads):
         return None
     batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
     split = _Split()
@@ -103,9 +110,6 @@ class _Split:
 
     def __init__(self) -> None:
         self.held: list[Buffer] = []
-
-    def registers(self) -> int:
-        return sum(-(-ir.shape_of(array)[0] * dtypes.bits(ir.dtype_of(array)) // 32) for array in self.held)
 
     def cell(self, load: Expr, ranges: dict[Expr, int], count: int) -> Expr:
         size = math.prod(ranges.values()) * count
