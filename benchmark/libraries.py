@@ -34,6 +34,7 @@ from workers import Failure, run_isolated
 ALL_FAMILIES = (*FAMILIES, "idioms", "fla", "sglang", "tileops")
 ORIGINAL_NUMERICS = {"tl.enable_tf32": True, "tl.enable_fp8_fast_accum": True}
 TURNS, FLUSH_BYTES, SAMPLES = 15, 256 << 20, 256
+PAUSE_CYCLES = 400_000
 BETWEEN_COMPILERS = Case(list, None, Tolerance(0, 2**-5))
 
 
@@ -63,6 +64,7 @@ def kernel_times(case: Case, lock: str) -> dict[str, float]:
     with profile, on_gpu(lock, fcntl.LOCK_EX):
         for _ in range(TURNS):
             flush.zero_()
+            torch.cuda._sleep(PAUSE_CYCLES)  # Or only the quicker launch would meet the end of the flush.
             case.run()
     times = defaultdict(list)
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
@@ -152,6 +154,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=ALL_FAMILIES, default=ALL_FAMILIES)
     parser.add_argument("--only", default="", help="a pattern of case names")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--our-jobs", type=int, help="how many of the jobs are this compiler's; a third by default")
     parser.add_argument("--timeout", type=float, default=480, help="seconds for a case")
     parser.add_argument("--time-limit", type=float, help="seconds after which the unfinished cases are left out")
     parser.add_argument("--results", type=Path, help="a JSON file to write")
@@ -162,7 +165,7 @@ def main() -> None:
             ours = measure_all(None, options.jobs, lock.name, options)
             theirs = json.loads(Path(options.original).read_text())["original"]
         else:
-            share = max(1, options.jobs // 3)  # The original takes longer to compile.
+            share = options.our_jobs or max(1, options.jobs // 3)  # The original takes longer to compile.
             pending = pool.submit(measure_all, None, share, lock.name, options)
             theirs = measure_all(options.original, max(1, options.jobs - share), lock.name, options)
             ours = pending.result()
