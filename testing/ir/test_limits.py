@@ -130,6 +130,29 @@ def test_staging_and_scratch_borrow_from_a_full_shared_memory(on):
     assert "borrow" in kernel.explain()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "int32", "int64"])
+def test_a_partly_written_fragment_is_staged_in_borrowed_bytes(on, dtype):
+    words = 232448 // 4
+
+    @T.prim_func
+    def main(X: T.Tensor((64,), dtype), Y: T.Tensor((33,), dtype), Table: T.Tensor((words,), "int32")):
+        with T.Kernel(1, threads=64):
+            table, f = T.alloc_shared((words,), "int32"), T.alloc_fragment((64,), dtype)
+            T.copy(Table, table)
+            for i in T.Parallel(64):
+                if i < 33:
+                    f[i] = X[i]
+            for i in T.Parallel(33):
+                Y[i] = f[32 - i]
+            for i in T.Parallel(words):
+                Table[i] = table[words - 1 - i]
+
+    x, table = on.randint(-99, 99, 64, dtype=getattr(torch, dtype)), on.randint(0, 999, words)
+    kernel, turned = on.compile(main, 1), table.flip(0)
+    assert torch.equal(kernel(x, table), x[:33].flip(0)) and torch.equal(table, turned)
+    assert "borrow" in kernel.explain()
+
+
 @pytest.mark.parametrize("first, count", [(0, 128), (64, 64), (32, 8)])
 def test_a_full_shared_memory_leaves_room_for_reducers_and_votes(on, first, count):
     """The reducer's sums outlive uses of the table, and threads with different trip counts iterate in step."""

@@ -6,12 +6,13 @@ Such a *guest* lives in the threads' own memory, and changes places with its hos
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from tilelang.cuda.memory.budget import Budget
 from tilelang.cuda.memory.shared_memory import total_bytes
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, may_act_unseen, own_effects
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_parallel, parallel
@@ -52,21 +53,25 @@ def _uses(stmt: Stmt, buffer: Buffer) -> list[Stmt]:
 
 
 def _swap_around_uses(kernel: Kernel, guest: Buffer) -> None:
-    words, span, uses = total_bytes(kernel, guest) // 4, kernel.span, _uses(kernel.body, guest)
-    layout = spread((round_up(words, kernel.threads),), kernel.threads, {})  # No word may have two holders.
-    window = kernel.allocate("borrowed", (words,), "uint32", ir.SHARED, SharedLayout((words,), 32))
-    parked = kernel.allocate("parked", layout.shape, "uint32", ir.FRAGMENT, layout)
+    # The simulator follows unwritten values element by element, and through registers but not through named integers.
+    bits, span, uses = min(max(dtypes.bits(ir.dtype_of(guest)), 8), 32), kernel.span, _uses(kernel.body, guest)
+    dtype, count, lanes = f"uint{bits}", total_bytes(kernel, guest) * 8 // bits, 32 // bits
+    layout = spread((round_up(count, kernel.threads * lanes),), kernel.threads, {0: lanes})  # One holder for each.
+    window = kernel.allocate("borrowed", (count,), dtype, ir.SHARED, SharedLayout((count,), bits))
+    parked, passing = (
+        kernel.allocate(name, layout.shape, dtype, ir.FRAGMENT, layout) for name in ("parked", "passing")
+    )
     kernel.offsets[window] = kernel.offsets[guest]
 
-    def each_word(body: Callable[[Expr], Any]) -> Stmt:
-        return parallel(layout.shape, lambda at: ir.when(at < words, body(at), span=span), span, layout=layout)
+    def each(body: Callable[[Expr], Any]) -> Stmt:
+        return parallel(layout.shape, lambda at: ir.when(at < count, body(at), span=span), span, layout=layout)
 
     def swap(at: Expr) -> list[Stmt]:
-        old = ir.Bind(ir.variable("word", "uint32"), ir.load(window, [at]), span)
-        return [old, ir.store(window, [at], ir.load(parked, [at]), span), ir.store(parked, [at], old.var, span)]
+        moves = pairwise((passing, window, parked, passing))
+        return [ir.store(to, [at], ir.load(source, [at]), span) for to, source in moves]
 
     # What is swapped may never have been written, and the simulator would report that read.
     kernel.body = ir.seq(
-        each_word(lambda at: [ir.store(side, [at], 0, span) for side in (window, parked)]),
-        walk.rewrite_statements(kernel.body, {use: [each_word(swap), use, each_word(swap)] for use in uses}.get),
+        each(lambda at: [ir.store(side, [at], 0, span) for side in (window, parked)]),
+        walk.rewrite_statements(kernel.body, {use: [each(swap), use, each(swap)] for use in uses}.get),
     )
