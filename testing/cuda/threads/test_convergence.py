@@ -378,3 +378,24 @@ def test_many_scattered_warps_form_a_group(on):
 
     x = on.randint(0, 99, 700)
     assert torch.equal(on.compile(main, [1])(x), x)
+
+
+@pytest.mark.parametrize("form", ["other group", "wider group"])
+def test_a_group_that_checks_agreement_still_gets_its_barriers(on, form):
+    @T.prim_func
+    def main(Rows: T.Tensor((256,), "int32"), X: T.Tensor((4, 256), "int32"), Y: T.Tensor((4, 256), "int32")):
+        with T.Kernel(1, threads=256):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((256,), "int32")
+            if form == "other group":
+                if tx < 128:
+                    T.copy(X[Rows[tx], :], tile)
+                if tx >= 128:
+                    T.copy(tile, Y[Rows[tx], :])
+            elif tx < 200:
+                if tx < 128:
+                    T.copy(X[Rows[tx], :], tile)
+                T.copy(tile, Y[2, :])
+
+    x, y, kernel = on.randint(1, 99, 4, 256), on.zeros(4, 256, dtype=torch.int32), on.compile(main)
+    kernel(on.tensor([2] * 256, torch.int32), x, y)
+    assert torch.equal(y[2], x[2]) and AT_RUN_TIME in kernel.explain()

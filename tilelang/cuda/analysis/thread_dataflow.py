@@ -30,6 +30,8 @@ from tilelang.layout.spread import WARP
 from tilelang.transform.accumulators import accumulators
 from tilelang.transform.liveness import overwritten
 
+AGREE = "agree"
+"""The operation whose result is the same in all threads, whatever its operand."""
 _MAX_FORM = 256  # Terms. Writing out a chain of names that are each used twice would double it at every link.
 _Locals = dict[Buffer, Value]
 
@@ -189,7 +191,7 @@ class ThreadDataflow:
                 operands, part = walk.operands(stmt.value), overwritten(stmt, self.facts)
                 if part is not None and part.is_whole and part.buffer.same_as(storage):
                     operands = [item for item in operands if not storage.same_as(getattr(item, "source", None))]
-                value = mix(*map(self.evaluate, operands))
+                value = UNIFORM if ir.call_name(stmt) == AGREE else mix(*map(self.evaluate, operands))
             stored[storage] = value
             self.stored[storage] = mix(self.stored.get(storage, UNIFORM), value)
 

@@ -5,13 +5,19 @@ They compare their copies, stop the kernel if these differ, and go on with one t
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
+from tilelang.cuda.analysis.thread_dataflow import AGREE
 from tilelang.cuda.memory.barriers import can_synchronise, is_in_one_warp
+from tilelang.cuda.memory.lock_step import group_barrier
 from tilelang.errors import UnsupportedError
-from tilelang.ir import dtypes, walk
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Expr, Span, Stmt
+from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
 
 
@@ -47,25 +53,45 @@ def agreement_check(value: Expr, kernel: Kernel, group: Group, span: Span) -> tu
         raise UnsupportedError(message, ir.location_of(span), "Select whole warps, or the whole block.")
     dtype = "int32" if ir.dtype_of(value) == "bool" else ir.dtype_of(value)
     own, common = ir.variable("own", dtype), ir.variable("common", dtype)
-    offer, first = _broadcast(own, kernel, group, span)
-    location = ir.location_of(span)
-    message = "The threads disagree on a condition, a trip count or an operand of a tile operation"
-    message += f" ({location.file}:{location.line})" if location else ""
-    check = ir.invoke("check", is_same_number(common, own), message, span=span)
-    stmts = ir.Bind(own, ir.cast(value, dtype), span), offer, ir.Bind(common, first, span), check
+    result = Region.whole(kernel.allocate("agreed", (1,), dtype, ir.LOCAL))
+    scratch = None if is_in_one_warp(group) else Region.whole(kernel.allocate("agreement", (1,), dtype, ir.SHARED))
+    check = Agree(result, own, scratch, span=span).to_stmt()
+    stmts = ir.Bind(own, ir.cast(value, dtype), span), check, ir.Bind(common, result.load(()), span)
     return ir.seq(stmts), ir.cast(common, ir.dtype_of(value))
-
-
-def _broadcast(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[list[Stmt], Expr]:
-    """Statements, and an expression that after them has the value of the group's first thread."""
-    dtype, lane = ir.dtype_of(value), group.start % WARP
-    if is_in_one_warp(group):
-        return [], ir.call("shuffle", [value, lane, WARP, ir.const((2**group.count - 1) << lane, "uint32")], dtype)
-    scratch, barrier = kernel.allocate("agreement", (1,), dtype, ir.SHARED), ir.invoke("sync_threads", span=span)
-    offer = ir.when(ir.equals(kernel.thread_var, group.start), ir.store(scratch, [0], value, span), span=span)
-    return [barrier, offer, barrier], ir.load(scratch, [0])
 
 
 def is_same_number(a: Expr, b: Expr) -> Expr:
     """Equality under which a NaN equals a NaN."""
     return ir.Or(ir.EQ(a, b), ir.And(ir.NE(a, a), ir.NE(b, b))) if dtypes.is_float(ir.dtype_of(a)) else ir.EQ(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Agree(ops.TileOp):
+    """Set `result` to the first thread's `value`, and stop the kernel if another thread's differs.
+
+    Its barriers appear only when it is lowered. Before that they would mark its group as synchronised by hand.
+    """
+
+    names = (AGREE,)
+    scalars = ("value",)
+    result: Region
+    value: Expr
+    scratch: Region | None = None
+
+    def accesses(self) -> list[Access]:
+        return [self.result.write(), *ops.scratch_accesses(self.scratch)]
+
+    def lower(self, at: Any) -> list[Stmt]:
+        span, group, dtype = self.span, at.group, self.result.dtype
+        if self.scratch is None:
+            lane, before = group.start % WARP, []
+            mask = ir.const((2**group.count - 1) << lane, "uint32")
+            first = ir.call("shuffle", [self.value, lane, WARP, mask], dtype)
+        else:
+            offer = ir.when(ir.equals(at.thread, 0), ir.store(self.scratch.buffer, [0], self.value, span), span=span)
+            before, first = [group_barrier(span), offer, group_barrier(span)], self.scratch.load(())
+        location = ir.location_of(span)
+        message = "The threads disagree on a condition, a trip count or an operand of a tile operation"
+        message += f" ({location.file}:{location.line})" if location else ""
+        check = ir.invoke("check", is_same_number(self.result.load(()), self.value), message, span=span)
+        return [*before, ir.store(self.result.buffer, [0], first, span), check]
