@@ -12,7 +12,8 @@ from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
-from tilelang.ir.nodes import Stmt
+from tilelang.ir.nest import direct_effects, is_collective
+from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.transform.context import Context
 
 _FEWEST, _MOST = 24, 248
@@ -41,13 +42,14 @@ def trade_registers(kernel: Kernel, context: Context) -> None:
 
 
 def separated_roles(kernel: Kernel) -> tuple[list[Stmt], list[tuple[Group, Stmt]]]:
-    """The statements before a trade, and a copy of the rest for each warp group, if they go on to share a loop.
+    """The statements before a trade, and a copy of the rest for each warp group, if the roles go on to meet.
 
     In shared code ptxas keeps every role's fragments live in all of them, ignores the trade, and spills.
     """
-    items = ir.statements(kernel.body)
-    if not (rest := _with_shared_loop(items, "claim_registers", "release_registers")):
+    items, trades = ir.statements(kernel.body), ("claim_registers", "release_registers")
+    if not _roles_meet(kernel, *trades):
         return items, []
+    rest = list(itertools.dropwhile(lambda stmt: not walk.calls(stmt, *trades), items))
 
     def copy_for(role: Group) -> Stmt:
         def pruned(stmt: Stmt) -> Any:
@@ -59,11 +61,22 @@ def separated_roles(kernel: Kernel) -> tuple[list[Stmt], list[tuple[Group, Stmt]
     return items[: -len(rest)], [(role, copy_for(role)) for role in roles]
 
 
-def _with_shared_loop(items: list[Stmt], *trades: str) -> list[Stmt]:
-    """The statements from the first trade on, if a loop around thread groups is among them."""
-    rest = list(itertools.dropwhile(lambda stmt: not walk.calls(stmt, *trades), items))
-    loops = filter(ir.is_loop, rest)
-    return rest if any(Group.match(stmt) for loop in loops for stmt in walk.substatements(loop)) else []
+def _roles_meet(kernel: Kernel, *trades: str) -> bool:
+    """Whether the block shares code after a trade: a loop around groups, or a step that a group's fragment outlives."""
+    if not (calls := walk.calls(kernel.body, *trades)):
+        return False
+    has_traded, held, carried = False, set[Buffer](), set[Buffer]()
+    for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
+        has_traded, effects = has_traded or stmt.same_as(calls[0]), direct_effects(stmt)
+        if group != kernel.all_threads:
+            if not carried.isdisjoint(effects.reads):
+                return True
+            held.update(buffer for buffer in effects.writes if ir.space_of(buffer) == ir.FRAGMENT)
+        elif has_traded and ir.is_loop(stmt) and any(map(Group.match, walk.substatements(stmt))):
+            return True
+        elif has_traded and (is_collective(stmt) or effects.has(Effect.BLOCK_BARRIER)):
+            carried |= held
+    return False
 
 
 def _count(request: Stmt) -> int:
@@ -75,8 +88,8 @@ def _obstacle(requests: list[Stmt], kernel: Kernel, at_entry: int) -> str:
         return "every thread can have all the registers that it can use"
     # A barrier that counts its threads would wait for those that have left, and wider ones need one place to meet.
     is_inseparable = effects_of(kernel.body).has(Effect.EXITS | Effect.FOREIGN | Effect.CLUSTER)
-    if (is_inseparable or kernel.is_cooperative) and _with_shared_loop(ir.statements(kernel.body), "set_registers"):
-        return "the roles share a loop, in a kernel with early exits, external code or barriers between blocks"
+    if (is_inseparable or kernel.is_cooperative) and _roles_meet(kernel, "set_registers"):
+        return "the roles share code, in a kernel with early exits, external code or barriers between blocks"
     counts: dict[int, int] = {}
     groups = dict(statements_by_group(kernel.body, kernel.all_threads))
     run_once = walk.outermost(kernel.body, lambda stmt: type(stmt) is not ir.AttrStmt)
