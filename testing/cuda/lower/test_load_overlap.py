@@ -461,3 +461,46 @@ def test_a_loop_that_holds_many_registers_loads_no_batch(on, sums, is_batched):
     kernel = on.compile(main, -1)
     assert kernel(on.zeros(8, 32) + 2)[:, 0].tolist() == [256 * j for j in range(sums)]
     assert ("X_held" in kernel.get_kernel_source()) == is_batched
+
+
+@pytest.mark.parametrize("jump", ["break", "continue"])
+def test_a_batch_loads_nothing_that_an_inner_loop_jumps_over(on, jump):
+    @T.prim_func
+    def main(X: T.Tensor((5, 32)), Ids: T.Tensor((4, 2), "int32"), Y: T.Tensor((4, 2, 32))):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            for r in T.unroll(4):
+                for k in T.unroll(2):
+                    row = Ids[r, k]
+                    if row < 0:
+                        if jump == "break":
+                            break
+                        else:
+                            continue
+                    Y[r, k, lane] = 8 / X[row, lane]
+
+    x, y = on.zeros(5, 32) + 2, on.zeros(4, 2, 32)
+    kernel = on.compile(main, pass_configs={tilelang.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True})
+    kernel(x, on.tensor([[0, -9999], [-9999, 4]] * 2, torch.int32), y)
+    assert y[:, :, 0].tolist() == [[4, 0], [0, 4 * (jump == "continue")]] * 2
+
+
+def test_a_test_before_a_loop_makes_no_division_that_an_inner_loop_jumps_over(on):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,)), parts: T.int32, Y: T.Tensor((4, 2, 32, 4))):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            for r in T.unroll(4):
+                for k in T.unroll(2):
+                    if parts == 0:
+                        break
+                    for v in T.vectorized(4):
+                        Y[r, k, lane, v] = X[(n // parts + r * 64 + k * 32 + lane) * 4 + v]
+
+    x, y, kernel = on.randn(2048), on.zeros(4, 2, 32, 4), on.compile(main)
+    kernel(x, 0, y)
+    assert not y.any()
+    kernel(x, 8, y)
+    assert torch.equal(y.flatten(), x[1024:])

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.expand.shape_loops import without_dead_bindings
-from tilelang.cuda.lower.unrolling import is_unrolled
+from tilelang.cuda.lower.unrolling import is_unrolled, runs_straight
 from tilelang.cuda.lower.vectorize import MOVE, move
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
@@ -45,11 +45,11 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
         return any(_is_long_choice(expr) or (divides_exactly and _is_division(expr)) for expr in walk.expressions(loop))
 
     def visit(loop: Stmt) -> Stmt | None:
-        if not is_unrolled(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
+        if not runs_straight(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
             return None
         effects = effects_of(loop)
         tensors = [buffer for buffer in effects.touched if ir.space_of(buffer) == ir.GLOBAL]
-        is_plain = not effects.has(~ir.Effect.MEMORY) and not walk.leaves_early(loop.body)
+        is_plain = not effects.has(~ir.Effect.MEMORY)
         are_apart = all(context.is_argument(kernel, tensor) for tensor in tensors)
         has_room = _registers(effects.touched & set(kernel.buffers)) <= _BUSY
         return _batched(loop, kernel) if is_plain and are_apart and has_room else None
@@ -136,7 +136,7 @@ class _Split:
             count = ir.call_attrs(stmt.value)["count"]
             cell = self.cell(source, ranges, count)
             return move(cell, source, count, stmt.value.args[2], span), move(to, cell, count, True, span)
-        if walk.children(stmt) and type(stmt) not in (ir.SeqStmt, ir.IfThenElse) and not is_unrolled(stmt):
+        if walk.children(stmt) and type(stmt) not in (ir.SeqStmt, ir.IfThenElse) and not runs_straight(stmt):
             return ir.seq(), stmt
         stmt = walk.map_own_expressions(stmt, held)
         inner = ranges | {stmt.loop_var: int(stmt.extent.value)} if is_unrolled(stmt) else ranges

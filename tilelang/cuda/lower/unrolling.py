@@ -27,6 +27,11 @@ def is_unrolled(stmt: Stmt) -> bool:
     return type(stmt) is ir.For and stmt.kind == ir.ForKind.UNROLLED and bool(ir.static(stmt.extent))
 
 
+def runs_straight(stmt: Stmt) -> bool:
+    """Whether it is an unrolled loop that no jump cuts short, so each iteration gets to all of its statements."""
+    return is_unrolled(stmt) and not walk.leaves_early(stmt.body)
+
+
 def unrolled_loops(extents: dict[Expr, int], body: Any, span: Span) -> Stmt:
     stmt = ir.seq(body)
     for var, extent in reversed(extents.items()):

@@ -16,7 +16,7 @@ from functools import partial
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.lower.quotients import share_divisors
-from tilelang.cuda.lower.unrolling import is_unrolled
+from tilelang.cuda.lower.unrolling import is_unrolled, runs_straight
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
 from tilelang.ir.effects import effects_of, expression_effects, own_effects
@@ -114,11 +114,10 @@ class _Unswitcher:
                     return walk.rebuild(stmt, [walk.with_operands(stmt.value, [to, source, ir.as_expr(True), aligned])])
             if is_unrolled(stmt):
                 ranges = ranges | {stmt.loop_var: int(stmt.extent.value)}
-            elif type(stmt) is not ir.SeqStmt:
-                is_reached = False
+            is_reached = is_reached and (type(stmt) is ir.SeqStmt or runs_straight(stmt))
             return walk.map_children(stmt, lambda child: fast(child, ranges, is_reached))
 
-        straight = fast(loop, {}, not walk.leaves_early(loop.body))
+        straight = fast(loop, {}, True)
         if not tests:
             return None
         self.versioned.add(versions := ir.when(ir.all_of(ir.distinct(tests)), _copy_of(straight), loop, loop.span))
