@@ -254,3 +254,21 @@ def test_a_tile_that_all_blocks_read_stays_in_l1_and_drains_no_stage(on, is_writ
     assert torch.equal(kernel(w, x), x.flip(2) * w[0].roll(-4))
     source = kernel.get_kernel_source()
     assert source.count("move_async<16, true>") == (not is_written) and "await_copies<0>" not in source
+
+
+def test_a_common_tile_may_name_a_row_far_outside_its_tensor(on):
+    blocks = T.dynamic("blocks")
+
+    @T.prim_func
+    def main(W: T.Tensor((3, 128), "float32"), Y: T.Tensor((blocks, 4, 128), "float32")):
+        with T.Kernel(blocks, threads=128) as b:
+            rows = T.alloc_shared((4, 128), "float32")
+            for i, j in T.Parallel(4, 128):
+                rows[i, j] = W[T.if_then_else(i < 3, i, 2**30 + blocks), j]
+            for i, j in T.Parallel(4, 128):
+                Y[b, i, j] = rows[3 - i, j]
+
+    w, y, kernel = on.randn(3, 128), on.zeros(2, 4, 128), on.compile(main)
+    kernel(w, y)
+    assert "move_async<16, true>" in kernel.get_kernel_source()
+    assert torch.equal(y, torch.cat([w, w[:1] * 0]).flip(0).expand(2, 4, 128))

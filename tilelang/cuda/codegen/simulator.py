@@ -37,7 +37,7 @@ _KERNEL_FLAGS = (
 )
 _REGISTER_STORE = re.compile(r"^( +)(\w+|tl::view<.+?>\(\w+\))(\[.*\] = )", re.MULTILINE)
 _PASSES_VALUES_ON = re.compile(r"^ +(const (float|double|tl::)|tl::(?!sim::|store\(|check\()).*\[.*;$", re.MULTILINE)
-_MOVE = re.compile(r"^( +tl::move(?:_async)?<\d+>)\((.*)\);$", re.MULTILINE)
+_MOVE = re.compile(r"^( +tl::move(?:_async)?<[^>]+>)\((.*)\);$", re.MULTILINE)
 _ITERATION = re.compile(r"^( +)// Independent (access|update) for each (\S+)$", re.MULTILINE)
 
 
