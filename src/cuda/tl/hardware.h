@@ -229,6 +229,7 @@ TL_DEVICE void check(bool condition, const char* message) {
   if (!condition) {
     printf("Assertion failed: %s\n", message);
     __trap();
+    __builtin_unreachable();  // So the code after an assertion may rely on it.
   }
 }
 template <class... Values> TL_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
