@@ -151,7 +151,12 @@ class Facts:
         if isinstance(expr, int) or type(expr) in (ir.IntImm, ir.Var):
             return _plain(expr)
         hidden, unknowns = self._hide_unknowns(expr)
-        return _plain(walk.substitute(self._analyzer.simplify(hidden), unknowns))
+        try:
+            return _plain(walk.substitute(self._analyzer.simplify(hidden), unknowns))
+        except ValueError as error:
+            if "Literal value" not in str(error):
+                raise
+            return expr  # Multiplied out, it has a factor beyond its type, as the offset of a far row has.
 
     def _overflowing_sides(self, expr: Expr) -> list[Expr]:
         """The compared sums that may leave their type, because one term may be as large as the type allows."""

@@ -256,6 +256,17 @@ def test_run_time_shapes_past_32_bits(on):
     assert on.compile(main, -1)(table).tolist() == list(range(64))
 
 
+def test_a_row_whose_offset_would_leave_int32_is_clipped(on):
+    @T.prim_func
+    def main(W: T.Tensor((3, 128), "float32"), Y: T.Tensor((8, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(8, 128):
+                Y[i, j] = W[i + i // 3 * 2**26, j]
+
+    w = on.randn(3, 128)
+    assert torch.equal(on.compile(main, -1)(w), torch.cat([w, on.zeros(5, 128)]))
+
+
 def test_an_index_of_64_bits_is_clipped_whole(on):
     @T.prim_func
     def main(X: T.Tensor((8,), "int32"), Place: T.Tensor((3,), "int64"), Y: T.Tensor((3,), "int32")):
