@@ -189,7 +189,7 @@ class GpuModule:
         ):
             raise ToolchainError(
                 f"`{launch['name']}` got fewer registers than its warps trade, and would hang. "
-                'Compile it with pass_configs={"tl.disable_warp_specialized": True}.'
+                'Remove any T.set_max_nreg, or compile it with pass_configs={"tl.disable_warp_specialized": True}.'
             )
         if not launch["persistent"]:
             return handle, 0
