@@ -127,6 +127,16 @@ def case_of(op_class: type, name: str, entry: dict[str, Any]) -> Case:
     return WITH_REFERENCE[name](run, op, *inputs.values()) if name in WITH_REFERENCE else Case(run, None)
 
 
+def dense_prefill() -> Case:
+    """The operator's usual workload is in fp8, for which it has other kernels."""
+    q, k, v = (normal(2, 2048, heads, 128) for heads in (32, 8, 8))
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    run = partial(tileops.attention.GQADenseFwdOp(is_causal=True), q, k, v)
+    return Case(
+        run, lambda: attend(*(x.float().transpose(1, 2) for x in (q, k, v))).transpose(1, 2), Tolerance(0, 2**-7)
+    )
+
+
 def register() -> None:
     """Of the operators whose kernels are in the same files, the first."""
     seen = set()
@@ -139,3 +149,4 @@ def register() -> None:
 
 
 register()
+CASES["large"]["tileops.GQADenseFwdOp(bf16)"] = dense_prefill

@@ -131,8 +131,7 @@ void whole_warp(void* offer, const char* what, const std::function<void()>& fini
 // Read `count` rows (of M or N) from `first` on, through a descriptor. Element (row, k) goes to `to[row * row_stride + k * k_stride]`.
 void read_operand(float* to, int row_stride, int k_stride, uint64_t descriptor, int first, int count, Element type, bool is_transposed, Block& block, const Actor& actor) {
   const uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
-  const int width = 256 >> (descriptor >> 62), size = size_of(type), per_chunk = 16 / size;
-  if (width == 256) fail("The simulator does not model wgmma descriptors without a swizzle");
+  const int width = (256 >> (descriptor >> 62)) % 256, size = size_of(type), per_chunk = 16 / size;
   const auto read = [&](uint32_t offset, int row, int k, int step) {
     const Origin garbage = note_read(block, swizzled(offset, width), 16, actor);
     product.take(to + row * row_stride + k * k_stride, step, block.shared + swizzled(offset, width), 16, type, garbage);
@@ -140,7 +139,9 @@ void read_operand(float* to, int row_stride, int k_stride, uint64_t descriptor, 
   for (int row = 0; row < count; row += is_transposed ? per_chunk : 1) {
     const int at = first + row;
     for (int k = 0; k < 32 / size; k += is_transposed ? 1 : per_chunk) {
-      if (is_transposed) read(start + at * size / width * leading + at * size % width + k / 8 * stride + k % 8 * width, row, k, row_stride);
+      // Without a swizzle, each 8 rows of 16 bytes are dense, in either order.
+      if (!width) read(start + at / 8 * stride + k * size / 16 * leading + (is_transposed ? k : at) % 8 * 16, row, k, is_transposed ? row_stride : k_stride);
+      else if (is_transposed) read(start + at * size / width * leading + at * size % width + k / 8 * stride + k % 8 * width, row, k, row_stride);
       else read(start + at / 8 * stride + at % 8 * width + k * size, row, k, k_stride);
     }
   }

@@ -30,7 +30,7 @@ from tilelang.jit import JITFunction
 TARGET = {"kind": "cuda", "arch": "sm_90a"}
 MAX_WORKLOAD_BYTES = 20 << 30
 PRIVATE_HEADER = re.compile(r"#include <(tl_templates|cute|cutlass)/")
-PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|T\.ptx_wgmma|T\.create_tma_descriptor")
+PRIVATE_NAME = re.compile(r"TensorCoreIntrinEmitter|tl::wait_wgmma")
 # Kernels that no workload of the manifest leads to.
 EXTRA_WORKLOADS = {
     "GQADenseFwdOp": [

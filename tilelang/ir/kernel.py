@@ -135,6 +135,8 @@ class Kernel:
     """Those that the program declared."""
     pinned: frozenset[Buffer] = frozenset()
     """Shared buffers that the copy engine or another block may use at any time."""
+    alignments: dict[Buffer, int] = field(default_factory=dict)
+    """In bytes, of the shared buffers that the program swizzles by its own descriptors."""
     roles: tuple[Role, ...] = ()
     """Each has one scope at the top of the body."""
     handed: tuple[Buffer, ...] = ()

@@ -299,7 +299,7 @@ def __getattr__(name: str) -> Any:
     base, _, lanes = name.rpartition("x")
     if lanes.isdigit() and isinstance(globals().get(base), dtype):
         return dtype(name)
-    for home in () if name.startswith("_") else ("tvm_script", "emitters", "tile_scheduler"):
+    for home in () if name.startswith("_") else ("tvm_script", "emitters", "tile_scheduler", "descriptors"):
         if name in (module := _import_module(f"tilelang.compat.{home}")).__all__:
             return getattr(module, name)
     return _missing(name, globals())

@@ -17,7 +17,7 @@ _REFUSED = (
     (r"tvm_mfma\w*|tvm_rdna_\w+|\w*_mfma|ds_read_tr\w+|s_waitcnt|sched_(group_)?barrier|s_setprio",
      "an AMD GPU", "T.gemm and T.copy pick NVIDIA's instructions."),
     (r"simdgroup_\w+|make_filled_simdgroup_matrix|cooperative_tensor_\w+", "an Apple GPU", "Use T.gemm."),
-    (r"ptx_(mma_\w+|wgmma_\w+|stmatrix)|\w+_descriptor(_offset)?|alloc_wgmma_desc|tma_load\w*",
+    (r"ptx_(mma_\w+|wgmma_\w+)|\w+_descriptor|tma_load_\w+",
      "the register and descriptor conventions of TileLang's own compiler", "Use T.gemm, T.wgmma_gemm or T.tma_copy."),
 )  # fmt: skip
 

@@ -19,18 +19,24 @@ _SHORT_NAMES = {
     "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "tf32": "float32", "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2", "s8": "int8", "u8": "uint8", "s32": "int32",
 }  # fmt: skip
-# For each shape, the sets of types that may be multiplied with each other.
-_OPERANDS = {
-    "m16n8k8": [{"float32"}],
-    "m16n8k16": [{"float16"}, {"bfloat16"}],
-    "m16n8k32": [set(dtypes.FLOAT8), {"int8", "uint8"}],
-}
+# For each depth of an instruction, the sets of types that may be multiplied with each other.
+_OPERANDS = {8: [{"float32"}], 16: [{"float16"}, {"bfloat16"}], 32: [set(dtypes.FLOAT8), {"int8", "uint8"}]}
 
 
-def _registers(data: Any, index: Any, dtype: str, mode: str) -> Expr:
+def operand_type(name: Any) -> str:
+    return types.ir_dtype(_SHORT_NAMES.get(name, name))
+
+
+def can_multiply(depth: int, a: str, b: str) -> bool:
+    return any({a, b} <= allowed for allowed in _OPERANDS.get(depth, ()))
+
+
+def typed_registers(data: Any, index: Any, dtype: str, mode: str) -> Expr:
     """A `dtype` pointer, `index` of the array's own elements into it."""
     if buffer_behind(data) is None or ir.space_of(data.args[0].source) != ir.LOCAL:
-        raise refuse("The operands of T.ptx_mma are the `.data` of T.alloc_local arrays", error=UnsupportedError)
+        raise refuse(
+            "The registers of a matrix instruction are the `.data` of T.alloc_local arrays", error=UnsupportedError
+        )
     array = Buffer(data.args[0].source)
     own_bits, bits = dtypes.bits(array.dtype), dtypes.bits(dtype)
     typed = view(array, [math.prod(array.shape) * own_bits // bits], dtype)
@@ -55,8 +61,8 @@ def ptx_mma(
     saturate: bool = False,
 ) -> None:
     """`mma.sync` of a 16x8 tile, summed in float32 or int32. A float16 accumulator is rounded after each call."""
-    a, b, c = (types.ir_dtype(_SHORT_NAMES.get(name, name)) for name in (A_dtype, B_dtype, C_dtype))
-    is_known = any({a, b} <= allowed for allowed in _OPERANDS.get(shape, ()))
+    a, b, c = map(operand_type, (A_dtype, B_dtype, C_dtype))
+    is_known = any(shape == f"m16n8k{depth}" and can_multiply(depth, a, b) for depth in _OPERANDS)
     is_known &= c in (("float32", "float16") if dtypes.is_float(a) else ("int32",)) and (A_layout, B_layout) == (
         "row",
         "col",
@@ -64,8 +70,8 @@ def ptx_mma(
     if not is_known or values.truth(saturate) is not False:
         message = f"T.ptx_mma has no {shape}.{A_layout}.{B_layout} of {a} by {b} into {c} with saturate={saturate}"
         raise refuse(message, "Use T.gemm.", UnsupportedError)
-    factors = _registers(multiplicand_a, a_index, a, "r"), _registers(multiplicand_b, b_index, b, "r")
-    sums = _registers(accumulator, c_index, c, "rw")
+    factors = typed_registers(multiplicand_a, a_index, a, "r"), typed_registers(multiplicand_b, b_index, b, "r")
+    sums = typed_registers(accumulator, c_index, c, "rw")
     if c != "float16":
         current().evaluate(ir.call("mma", [sums, *factors]), "T.ptx_mma")
         return

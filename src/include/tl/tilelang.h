@@ -304,10 +304,10 @@ template <int Stages> TL_DEVICE void next_stage(int* cursor) {
   }
 }
 
-// The wgmma descriptor of a tile in panels of `Swizzle` bytes, `PanelBytes` apart.
-template <int Swizzle, int PanelBytes, class Pointer> TL_DEVICE uint64_t matrix_descriptor(Pointer start) {
-  constexpr uint64_t mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
-  constexpr uint64_t high = mode << 62 | uint64_t(8 * Swizzle / 16) << 32;
+// The wgmma descriptor of a tile in panels of `Swizzle` bytes, `PanelBytes` apart. Every 8 rows take `StrideBytes`.
+template <int Swizzle, int PanelBytes, int StrideBytes = 8 * Swizzle, class Pointer> TL_DEVICE uint64_t matrix_descriptor(Pointer start) {
+  constexpr uint64_t mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : Swizzle == 32 ? 3 : 0;
+  constexpr uint64_t high = mode << 62 | uint64_t(StrideBytes / 16) << 32;
   return high | ((shared_address(start) & 0x3FFFF) >> 4 | uint32_t(PanelBytes / 16) << 16);
 }
 

@@ -53,8 +53,11 @@ def _add_old_names() -> None:
     for owner, name, value in names:
         if name not in vars(owner):
             setattr(owner, name, value)
-    for name in ("max_nan", "min_nan"):  # Programs fetch these by name.
+    # Programs fetch these by name.
+    for name in ("max_nan", "min_nan", "pack_b16"):
         ir.op(name, True)
+    for name in ("ptx_stmatrix", "tma_store"):
+        ir.op(name, False)
 
 
 _add_old_names()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from tilelang.cuda.layouts.gemm_plan import PROMOTION_DEPTH, PTX_TYPES, STEP_BYTES, GemmPlan, swapped
@@ -116,12 +117,14 @@ def await_gemms(pending: int, finished: Iterable[Access], at: Lowering, span: ir
 
 def _pin(array: Buffer, first: Expr, count: int, span: ir.Span) -> Stmt:
     """Keep the CUDA compiler from moving uses of these registers across this point."""
-    return device("pin_registers", pointer(array, first, "rw"), template=(count,), span=span)
+    start = ir.address(ir.load(array, ir.unflatten(first, ir.shape_of(array))), "rw")
+    return device("pin_registers", start, template=(count,), span=span)
 
 
 def _pin_registers(accesses: Iterable[Access], at: Lowering, span: ir.Span) -> list[Stmt]:
-    fragments = dict.fromkeys(access.buffer for access in accesses if ir.space_of(access.buffer) == ir.FRAGMENT)
-    return [_pin(at.registers[fragment], 0, at.kernel.layouts[fragment].registers, span) for fragment in fragments]
+    buffers = dict.fromkeys(access.buffer for access in accesses)
+    arrays = [at.registers[buffer] if ir.space_of(buffer) == ir.FRAGMENT else buffer for buffer in buffers]
+    return [_pin(array, 0, math.prod(ir.shape_of(array)), span) for array in arrays if ir.space_of(array) == ir.LOCAL]
 
 
 class _Descriptor:

@@ -34,7 +34,7 @@ def alignment_of(kernel: Kernel, buffer: Buffer) -> int:
     if ir.space_of(buffer) == ir.BARRIER:
         return 8
     in_lines = buffer in kernel.stages or _content_bytes(kernel, buffer) >= BULK_ALIGNMENT
-    return max(kernel.layouts[buffer].alignment, BULK_ALIGNMENT if in_lines else 0)
+    return max(kernel.layouts[buffer].alignment, BULK_ALIGNMENT if in_lines else 0, kernel.alignments.get(buffer, 0))
 
 
 def stage_bytes(kernel: Kernel, buffer: Buffer) -> int:

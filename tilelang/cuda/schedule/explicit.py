@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from tilelang.cuda.arch import WARP
+from tilelang.cuda.lower.descriptors import MatrixInstruction, plan_descriptors, record_described_tiles
 from tilelang.cuda.lower.explicit_copies import CopyPlanner, through_owner
 from tilelang.cuda.lowering import device
 from tilelang.cuda.memory.lock_step import group_barrier
@@ -38,6 +39,7 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
     """Note the operands as the program wrote them, before later passes put temporaries in their place."""
     _check_cluster(kernel, context)
     _store_by_engine(kernel, context)
+    record_described_tiles(kernel)
 
     def visit(stmt: Stmt) -> Any:
         op = ops.tile_op(stmt)
@@ -80,10 +82,12 @@ def _store_by_engine(kernel: Kernel, context: Context) -> None:
 def plan_explicit_work(kernel: Kernel, context: Context) -> None:
     """Choose how each copy is made, and tell each wait what it ends."""
     if _is_explicit(kernel):
+        plan_descriptors(kernel, context)
         kernel.rewrite_in_groups(CopyPlanner(kernel, context).visit)
         kernel.body = walk.rewrite_blocks(kernel.body, settle_gemms)
         WaitResolver(kernel, context.machine.has_tma).run()
-        kernel.awaits_gemms = any(op.unawaited for op in ops.find(kernel.body, ops.Gemm))
+        is_unawaited = any(op.unawaited for op in ops.find(kernel.body, ops.Gemm))
+        kernel.awaits_gemms = is_unawaited or bool(ops.find(kernel.body, MatrixInstruction))
 
 
 def lower_explicit_calls(kernel: Kernel, context: Context) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilelang.cuda.analysis.hazards import is_async_copy
 from tilelang.cuda.arch import WARP_GROUP
+from tilelang.cuda.lower.descriptors import BoxCopy, MatrixInstruction
 from tilelang.cuda.lowering import device
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -50,8 +51,10 @@ def _started(stmt: Stmt) -> tuple[str, bool] | None:
     op = ops.tile_op(stmt)
     if isinstance(op, ops.Gemm) and op.unawaited and op.plan.asynchronous:
         return "gemm", True
-    if isinstance(op, BulkCopy) and not op.is_load:
-        return "store", True
+    if isinstance(op, MatrixInstruction):
+        return "gemm", False
+    if isinstance(op, BulkCopy | BoxCopy) and not op.is_load:
+        return "store", isinstance(op, BulkCopy)
     loops = walk.substatements(stmt) if is_parallel(stmt) else [stmt]
     return ("copy", False) if any(map(is_async_copy, loops)) else None
 
