@@ -170,17 +170,19 @@ def _multiply(shape: str, names: tuple[str, str, str], are_k_major: tuple[Any, A
     """`left` gives the left operand for its type."""
     right, right_offset, sums, sums_offset, scale_out, *scales_in = rest
     (a, b, c), sizes = map(operand_type, names), re.fullmatch(r"m64n(\d+)k(\d+)", shape)
-    transposes = tuple(not values.constant(flag, "Whether K is the last dim") for flag in are_k_major)
+    turns_a, turns_b = (not values.constant(flag, "Whether K is the last dim") for flag in are_k_major)
     width, depth = map(int, sizes.groups()) if sizes else (0, 0)
     is_known = can_multiply(depth, a, b) and c == ("float32" if dtypes.is_float(a) else "int32")
     is_known &= 0 < width <= 256 and width % (16 if c == "int32" and width > 24 else 8) == 0
-    if not is_known or (any(transposes) and dtypes.bits(a) != 16):
+    if not is_known or ((turns_a or turns_b) and dtypes.bits(a) != 16):
         raise refuse(f"There is no wgmma {shape} of {a} by {b} into {c} in this order", "Use T.gemm.", UnsupportedError)
     if any(values.constant(scale, "The scale of an operand") != 1 for scale in scales_in):
         raise refuse("A wgmma cannot negate its operands", error=UnsupportedError)
     right = _advanced(right, values.integer(right_offset, "An offset") * _UNIT)
     operands = typed_registers(sums, sums_offset, c, "rw"), left(a), right, ir.as_expr(values.truth(scale_out))
-    current().emit_tile_op("A wgmma", lambda span: MatrixInstruction(*operands, (width, a, b, *transposes), span=span))
+    current().emit_tile_op(
+        "A wgmma", lambda span: MatrixInstruction(*operands, (width, a, b, turns_a, turns_b), span=span)
+    )
 
 
 @exposed
