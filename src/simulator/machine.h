@@ -177,6 +177,7 @@ struct Mbarrier {
   int64_t bytes = 0;
   uint32_t phase = 0;
   bool is_of_ring = false;  // Of a pipeline that the compiler made.
+  bool is_own = false;  // The program loads boxes through it, and announces their bytes as a ring does.
   Event initialised;
   Clock arriving, completed;
   std::vector<Thread*> waiting;

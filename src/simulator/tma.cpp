@@ -104,7 +104,9 @@ void flip_if_complete(Mbarrier& barrier) {
 void add_elements(char* to, const char* from, int bytes, int type) {
   const Format format = type == FLOAT16 ? Format::f16 : Format::bf16;
   for (int i = 0; type == FLOAT32 && i < bytes / 4; ++i) ((float*)to)[i] += ((const float*)from)[i];
-  for (int i = 0; type != FLOAT32 && i < bytes / 2; ++i)
+  for (int i = 0; type == UINT32 && i < bytes / 4; ++i) ((uint32_t*)to)[i] += ((const uint32_t*)from)[i];
+  for (int i = 0; type == UINT64 && i < bytes / 8; ++i) ((uint64_t*)to)[i] += ((const uint64_t*)from)[i];
+  for (int i = 0; (type == FLOAT16 || type == BFLOAT16) && i < bytes / 2; ++i)
     ((uint16_t*)to)[i] = encode(format, decode(format, ((uint16_t*)to)[i]) + decode(format, ((const uint16_t*)from)[i]));
 }
 
@@ -141,6 +143,11 @@ void mbarrier_expect(Address address, int bytes) {
   mbarrier_at(*self().block, address.at - now->shared).bytes += bytes;
 }
 
+void mark_own_mbarrier(Address address) {
+  check_bounds(address, 8, "mbarrier");
+  mbarrier_at(*self().block, address.at - now->shared).is_own = true;
+}
+
 void mbarrier_wait(Address address, int parity) {
   check_bounds(address, 8, "mbarrier");
   Mbarrier& barrier = mbarrier_at(*self().block, address.at - now->shared);
@@ -170,7 +177,7 @@ void tma_multicast(Address to, const TensorMap& opaque, Address barrier, const i
       Mbarrier& done = mbarrier_at(*block, barrier_offset);
       const Actor engine{{done.agent, done.phase + 1, line}, &at_issue, issuer, true};
       for_chunks(map, origins, start, [&](int offset, const char* address, int inside) {
-        check_loads_ended(*block, offset, 16, engine, done.is_of_ring);
+        check_loads_ended(*block, offset, 16, engine, done.is_of_ring && !done.is_own);
         // A multicast reads once, but ends at each block's own barrier.
         if (inside) note_global_read(address, inside, engine, 0, mask & (mask - 1) ? Read::unrecorded : Read::plain);
         const Sound sound = (inside ? sound_in_global(address, inside) : 0) | (all_of(16) & ~all_of(inside));

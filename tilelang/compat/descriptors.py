@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ __all__ = [
 _MAP_TYPES = dict(enumerate("uint8 uint16 uint32 int32 uint64 int64 float16 float32 float64 bfloat16".split()))
 _MAP_SWIZZLES = dict(enumerate((0, 32, 64, 128)))
 _MATRIX_SWIZZLES = dict(enumerate((0, 128, 64, 32)))
+_NEVER_SUMMED = ("uint8", "uint16", "float64")
 _EVICTIONS = {code: code for code in range(3)}
 _UNIT = 16  # Bytes. A `wgmma` descriptor counts in these.
 
@@ -54,10 +56,16 @@ def _corner(pointer: Any, what: str) -> Region:
     element = pointer.args[0] if ir.call_name(pointer) == "address" else as_point(pointer)
     if element is None or ir.space_of(element.source) != ir.SHARED:
         raise refuse(f"{what} needs a pointer to shared memory", "Use T.access_ptr.", DTypeError)
-    if element.source in current().loosely_laid_out:
-        message = f"{what} gets a pointer into `{element.source.name}`, whose layout cannot be kept exactly"
-        raise refuse(message, "Use a row-major layout, or make_swizzled_layout.", UnsupportedError)
-    return Region(ir.interned(element.source), tuple(element.indices), (1,) * len(element.indices))
+    builder, buffer = current(), ir.interned(element.source)
+    builder.described.add(builder.kernel(what).views.get(buffer, buffer))
+    builder.require_exact_layouts()
+    return Region(buffer, tuple(element.indices), (1,) * len(element.indices))
+
+
+def _emit(what: str, make: Callable[[ir.Span], Any]) -> None:
+    if any(frame.kind == "parallel" for frame in current().frames):
+        raise refuse(f"{what} cannot be inside T.Parallel", "Use T.serial, and choose the threads by their index.")
+    current().emit_tile_op(what, make)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +106,11 @@ def create_tma_descriptor(dtype: Any, rank: Any, data: Any, *fields: Any) -> Ten
 def _copy_box(what: str, descriptor: Any, pointer: Any, coordinates: list[Any], **options: Any) -> None:
     if not isinstance(descriptor, TensorDescriptor) or len(coordinates) != len(descriptor.box):
         raise refuse(f"{what} needs the result of T.create_tma_descriptor, and a coordinate for each of its dims")
+    if options.get("is_summed") and (dtype := ir.dtype_of(descriptor.view)) in _NEVER_SUMMED:
+        raise refuse(f"TMA cannot add {dtype}", "Use T.atomic_add.", UnsupportedError)
     starts = tuple(values.integer(index, "A coordinate") for index in reversed(coordinates))
     operands = _corner(pointer, what), descriptor.swizzle, Region(descriptor.view, starts, descriptor.box)
-    current().emit_tile_op(what, lambda span: BoxCopy(*operands, **options, span=span))
+    _emit(what, lambda span: BoxCopy(*operands, **options, span=span))
 
 
 @exposed
@@ -155,15 +165,24 @@ def initialize_wgmma_descriptor(
         raise refuse(f"The offsets of {what} have 14 bits, but are {leading} and {stride}")
     operands = _corner(start_address, what), _chosen(_MATRIX_SWIZZLES, layout_type_, "A descriptor's layout")
     variable = Region.whole(_variable(descriptor))
-    current().emit_tile_op(
-        what, lambda span: DescribeMatrix(*operands, variable, leading * _UNIT, stride * _UNIT, span=span)
-    )
+    _emit(what, lambda span: DescribeMatrix(*operands, variable, leading * _UNIT, stride * _UNIT, span=span))
 
 
 @exposed
 def increase_descriptor_offset(descriptor: Any, offset: Any) -> None:
     """Move its start on by `offset` bytes."""
     Buffer(_variable(descriptor))[0] = _advanced(descriptor, values.integer(offset, "An offset"))
+
+
+def _words(data: Any, offset: Any, dtype: str, mode: str, count: int) -> Expr:
+    """A pointer to `count` registers of a local array."""
+    pointer = typed_registers(data, offset, dtype, mode)
+    (first,), (size,) = pointer.args[0].indices, ir.shape_of(pointer.args[0].source)
+    last = size - count * 32 // dtypes.bits(dtype)
+    if last < 0 or current().facts.proves(ir.Or(ir.as_expr(first < 0), ir.as_expr(first > last))):
+        message = f"This wgmma takes {count} registers of `{buffer_behind(data).name}`, which reach outside it"
+        raise refuse(message, error=ShapeError)
+    return pointer
 
 
 def _multiply(shape: str, names: tuple[str, str, str], are_k_major: tuple[Any, Any], left: Any, *rest: Any) -> None:
@@ -179,10 +198,8 @@ def _multiply(shape: str, names: tuple[str, str, str], are_k_major: tuple[Any, A
     if any(values.constant(scale, "The scale of an operand") != 1 for scale in scales_in):
         raise refuse("A wgmma cannot negate its operands", error=UnsupportedError)
     right = _advanced(right, values.integer(right_offset, "An offset") * _UNIT)
-    operands = typed_registers(sums, sums_offset, c, "rw"), left(a), right, ir.as_expr(values.truth(scale_out))
-    current().emit_tile_op(
-        "A wgmma", lambda span: MatrixInstruction(*operands, (width, a, b, turns_a, turns_b), span=span)
-    )
+    operands = _words(sums, sums_offset, c, "rw", width // 2), left(a), right, ir.as_expr(values.truth(scale_out))
+    _emit("A wgmma", lambda span: MatrixInstruction(*operands, (width, a, b, turns_a, turns_b), span=span))
 
 
 @exposed
@@ -221,7 +238,7 @@ def ptx_wgmma_rs(
     """The same with the left operand in a local array, from its element `A_offset` on."""
 
     def left(kind: str) -> Expr:
-        return typed_registers(A_buf, A_offset, kind, "r")
+        return _words(A_buf, A_offset, kind, "r", 4)
 
     _multiply(wgmma_prefix, (a_dtype, b_dtype, accum_dtype), (True, b_is_k_major), left, *rest)
 

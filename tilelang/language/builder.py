@@ -15,7 +15,7 @@ from typing import Any
 
 import tvm
 
-from tilelang.errors import LanguageError, Location, TileLangError
+from tilelang.errors import LanguageError, Location, TileLangError, UnsupportedError
 from tilelang.ir import dtypes, limits, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.collector import without_cycle_collection
@@ -107,6 +107,7 @@ class Builder:
         """The names of integers that were written with a minus sign."""
         self.preludes: list[str] = []
         self.loosely_laid_out: set[Buffer] = set()
+        self.described: set[Buffer] = set()
         """Buffers whose annotated layout was taken as a hint only."""
         self.thread_reducers: list[Any] = []
         self.random_state: Any = None
@@ -240,6 +241,14 @@ class Builder:
         stmt = make(user_span()).to_stmt()
         self.emit(stmt)
         return stmt.value
+
+    def require_exact_layouts(self) -> None:
+        """Of the storage that single instructions address, whether the layout or the instruction comes first."""
+        views = self.kernel("A layout").views
+        for buffer in self.loosely_laid_out:
+            if views.get(buffer, buffer) in self.described:
+                message = f"An instruction gets a pointer into `{buffer.name}`, whose layout cannot be kept exactly"
+                raise refuse(message, "Use a row-major layout, or make_swizzled_layout.", UnsupportedError)
 
     def require_collective(self, what: str) -> None:
         self.kernel(what)

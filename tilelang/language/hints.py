@@ -38,6 +38,7 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
         if tuple(layout.shape) != buffer.shape:
             raise refuse(f"A layout of shape {tuple(layout.shape)} does not fit {buffer!r}", error=ShapeError)
         kernel.layouts[buffer.var] = layout
+    current().require_exact_layouts()
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

@@ -111,6 +111,8 @@ def lifetimes(kernel: Kernel, facts: Facts, spaces: Set[str] = frozenset({ir.SHA
                 visit(child, defined | current.keys(), depth)
 
     visit(kernel.body, set(), 0)
+    # A descriptor keeps its address for as long as the program likes.
+    live_in.update(item.buffer for item in effects_of(kernel.body).accesses if item.by_pointer and item.asynchronous)
     return {buffer: lives for buffer, lives in found.items() if buffer not in live_in and not kernel.has_views(buffer)}
 
 

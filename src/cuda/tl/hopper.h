@@ -71,8 +71,8 @@ TL_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetc
   TL_TMA("cp.reduce.async.bulk.tensor." rank ".global.shared::cta.add.bulk_group [%5, " point "], [%6];", "r"(shared_address(from)))
 
 // With a `Mask`, the box lands at the same place in each of those blocks, and counts on that block's barrier.
-// `Eviction` is 0 for normal, 1 for first and 2 for last.
-template <int Mask, int Eviction, class... Index>
+// `Eviction` is 0 for normal, 1 for first and 2 for last. `IsOwn` tells the simulator that the program itself issues it.
+template <int Mask, int Eviction, bool IsOwn = false, class... Index>
 TL_DEVICE void tma_fetch(void* to, const TensorMap& map, uint64_t* barrier, Index... index) {
   const int at[5] = {index...};
   uint64_t policy = 0;

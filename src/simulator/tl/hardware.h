@@ -253,8 +253,9 @@ template <int Blocks, int, class... Indices> void tma_load(sim::Address to, cons
   const int at[] = {index...};
   sim::tma_load(to, map, barrier, at, sizeof...(index), Blocks);
 }
-template <int Mask, int, class... Indices> void tma_fetch(sim::Address to, const TensorMap& map, sim::Address barrier, Indices... index) {
+template <int Mask, int, bool IsOwn = false, class... Indices> void tma_fetch(sim::Address to, const TensorMap& map, sim::Address barrier, Indices... index) {
   const int at[] = {index...};
+  if (IsOwn) sim::mark_own_mbarrier(barrier);
   if (Mask) sim::tma_multicast(to, map, barrier, at, sizeof...(index), Mask);
   else sim::tma_load(to, map, barrier, at, sizeof...(index), 1);
 }

@@ -105,6 +105,7 @@ void mbarrier_arrive(Address barrier, int rank, int expected_bytes);  // Rank -1
 void mbarrier_arrive_after_copies(Address barrier);
 void mbarrier_complete(Address barrier, int rank, int bytes);
 void mbarrier_expect(Address barrier, int bytes);
+void mark_own_mbarrier(Address barrier);
 void mbarrier_wait(Address barrier, int parity);
 void tma_load(Address to, const TensorMap& map, Address barrier, const int* at, int rank, int blocks);
 void tma_multicast(Address to, const TensorMap& map, Address barrier, const int* at, int rank, uint32_t mask,

@@ -6,7 +6,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang import tvm
-from tilelang.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from tilelang.errors import ArgumentError, DTypeError, LanguageError, ShapeError, UnsupportedError
 
 pytestmark = pytest.mark.hopper
 HALF_CODE, FLOAT_CODE = 6, 7
@@ -15,7 +15,7 @@ MAP_SWIZZLES, MATRIX_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}, {0: 0, 128: 1, 64:
 
 def matrix_map(tensor, rows, columns, swizzle=0, code=HALF_CODE):
     height, width = tensor.shape
-    size = 2 if code == HALF_CODE else 4
+    size = {0: 1, HALF_CODE: 2, 5: 8, 8: 8}.get(code, 4)
     fields = width, height, size, width * size, columns, rows, 1, 1
     return T.create_tma_descriptor(code, 2, tensor.data, *fields, 0, MAP_SWIZZLES[swizzle], 2, 0)
 
@@ -188,3 +188,160 @@ def test_a_bad_tensor_map_is_refused(change, error, message):
 def test_descriptors_need_hopper():
     with pytest.raises(UnsupportedError, match="needs sm_90a"):
         tilelang.compile(copying(), target="cuda -arch=sm_80")
+
+
+@T.macro
+def load_box(descriptor, landed, pointer, size, row=0, parity=0):
+    if T.get_thread_binding() == 0:
+        T.mbarrier_arrive_expect_tx(landed, size)
+        T.tma_load(descriptor, landed, pointer, 0, row, 0)
+    T.mbarrier_wait_parity(landed, parity)
+
+
+@T.macro
+def add_square(both, sums):
+    T.warpgroup_arrive()
+    for k in T.unroll(4):
+        operands = both.data, 2 * k, both.data, 2 * k, sums.data, 0, True
+        T.ptx_wgmma_ss("float32", "m64n64k16", True, True, "fp16", "fp16", "fp32", *operands, 1, 1)
+    T.warpgroup_commit_batch()
+    T.wait_wgmma(0)
+
+
+def squaring(place=lambda tile: tile, registers=32):
+    @T.prim_func
+    def main(A: T.Tensor((64, 192), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            sums, both = T.alloc_local(registers, "float32"), T.alloc_wgmma_desc()
+            T.annotate_layout({tile: tilelang.layout.make_swizzled_layout(tile)})
+            T.clear(sums)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(A[0, step * 64], tile)
+                if step == 0:
+                    T.initialize_wgmma_descriptor(both, place(tile).data, 1, 1, 64)
+                add_square(both, sums)
+            store_sums(sums, C, 0, T.get_thread_binding())
+
+    return main
+
+
+@pytest.mark.parametrize("place", [lambda tile: tile, lambda tile: T.view(tile, (4096,))], ids=["tile", "view"])
+def test_a_descriptor_outlives_its_iteration(on, place):
+    a = small_integers(on, 64, 192)
+    assert torch.equal(on.compile(squaring(place), [1])(a), a.float() @ a.float().T)
+
+
+def test_a_layout_that_a_view_would_drop_is_refused():
+    with pytest.raises(UnsupportedError, match="cannot keep the layout"):
+        tilelang.compile(squaring(lambda tile: T.view(tile, (64, 32), "uint32")), target="sim")
+
+
+def test_sums_must_fit_their_array():
+    with pytest.raises(ShapeError, match="32 registers of `sums`"):
+        squaring(registers=16)
+
+
+def test_a_warp_group_that_is_chosen_at_run_time_keeps_its_fences(on):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(2, threads=288) as block:
+            tile, tx = T.alloc_shared((64, 64), "float16"), T.get_thread_binding()
+            sums, both = T.alloc_local(32, "float32"), T.alloc_wgmma_desc()
+            T.annotate_layout({tile: tilelang.layout.make_swizzled_layout(tile)})
+            T.copy(A, tile)
+            if tx // 128 == block:
+                T.clear(sums)
+                T.initialize_wgmma_descriptor(both, tile.data, 1, 1, 64)
+                add_square(both, sums)
+                store_sums(sums, C, block * 64, tx % 128)
+
+    a = small_integers(on, 64, 64)
+    assert torch.equal(on.compile(main, [1])(a), (a.float() @ a.float().T).repeat(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code", "shape", "swizzle"),
+    [("float16", HALF_CODE, (64, 64), 0), ("float16", HALF_CODE, (4096,), 128), ("float8_e4m3fn", 0, (128, 128), 128)],
+)
+def test_a_gemm_reads_a_box_as_it_landed(on, dtype, code, shape, swizzle):
+    width = 64 if dtype == "float16" else 128
+
+    @T.prim_func
+    def main(A: T.Tensor((64, width), dtype), B: T.Tensor((width, width), dtype), C: T.Tensor((64, width), "float32")):
+        with T.Kernel(1, threads=128):
+            left, storage = T.alloc_shared((64, width), dtype), T.alloc_shared(shape, dtype)
+            right = storage if len(shape) == 2 else T.view(storage, (width, width))
+            sums, landed = T.alloc_fragment((64, width), "float32"), T.alloc_barrier(1)
+            T.copy(A, left)
+            load_box(matrix_map(B, width, width, swizzle, code), landed, storage.data, width * 128)
+            T.gemm(left, right, sums, clear_accum=True)
+            T.copy(sums, C)
+
+    a, b = (small_integers(on, rows, width).to(getattr(torch, dtype)) for rows in (64, width))
+    assert torch.equal(on.compile(main, [2])(a, b), a.float() @ b.float())
+
+
+def test_a_tile_is_refilled_after_its_values_are_used(on):
+    @T.prim_func
+    def main(X: T.Tensor((16, 8), "float32"), Y: T.Tensor((16, 8), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, landed = T.alloc_shared((8, 8), "float32"), T.alloc_barrier(1)
+            for step in T.serial(2):
+                load_box(matrix_map(X, 8, 8, code=FLOAT_CODE), landed, tile.data, 256, step * 8, step)
+                T.copy(tile, Y[step * 8, 0])
+
+    x = on.randn(16, 8)
+    assert torch.equal(on.compile(main, [1])(x), x)
+
+
+def adding(dtype, code, loop=T.serial):
+    @T.prim_func
+    def main(X: T.Tensor((8, 16), dtype), Y: T.Tensor((8, 16), dtype)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 16), dtype)
+            T.copy(X, tile)
+            if T.get_thread_binding() == 0:
+                for _ in loop(2):
+                    T.tma_store(matrix_map(Y, 8, 16, code=code), tile.data, 0, 0, 1, 0)
+                T.tma_store_arrive()
+                T.tma_store_wait(0)
+
+    return main
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("int32", 2), ("int32", 3), ("int64", 5)])
+def test_a_box_adds_integers(on, dtype, code):
+    x, y = (on.randint(-(2**28), 2**28, 8, 16, dtype=getattr(torch, dtype)) for _ in range(2))
+    expected = y + 2 * x
+    on.compile(adding(dtype, code))(x, y)
+    assert torch.equal(y, expected)
+
+
+def test_a_store_that_the_engine_cannot_make_is_refused():
+    with pytest.raises(UnsupportedError, match="cannot add float64"):
+        adding("float64", 8)
+    with pytest.raises(LanguageError, match=r"inside T\.Parallel"):
+        adding("float32", FLOAT_CODE, T.Parallel)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("address", "not an address"), ("size", "computed in the kernel"), ("layout", "cannot be kept exactly")],
+)
+def test_what_a_box_cannot_follow_is_refused(fault, message):
+    with pytest.raises(UnsupportedError, match=message):
+
+        @T.prim_func
+        def main(X: T.Tensor((8, 8), "float32"), numbers: T.Tensor((1,), "int64"), Y: T.Tensor((8, 8), "float32")):
+            with T.Kernel(1, threads=32):
+                tile, landed = T.alloc_shared((8, 8), "float32"), T.alloc_barrier(1)
+                source = T.make_tensor(numbers[0], (8, 8), "float32") if fault == "address" else X
+                rows = numbers[0] if fault == "size" else 8
+                fields = 8, rows, 4, 32, 8, 8, 1, 1, 0, 0, 0, 0
+                load_box(T.create_tma_descriptor(FLOAT_CODE, 2, source.data, *fields), landed, tile.data, 256)
+                if fault == "layout":
+                    T.annotate_layout({tile: lambda i, j: (j, i)})
+                T.copy(tile, Y)
+
+        tilelang.compile(main, target="sim")

@@ -101,7 +101,7 @@ class LaunchPlanner(ParameterPlanner):
         ]
         entry = {
             "parameter": self.context.positions[kernel.views.get(item.tensor, item.tensor)],
-            "dtype": dtype if item.is_summed else f"uint{dtypes.bits(dtype)}",
+            "dtype": dtype if item.is_summed and dtypes.is_float(dtype) else f"uint{dtypes.bits(dtype)}",
             "shape": [self.postfix(extent) for extent in reversed(shape)],
             "strides": [self.postfix(stride) for stride in reversed(strides[:-1])],
             "box": list(reversed(item.box)),

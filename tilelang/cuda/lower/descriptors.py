@@ -6,7 +6,8 @@ keeps its rows unless the program gives it a layout.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tilelang.cuda.lower.flatten import panel_address
@@ -14,14 +15,14 @@ from tilelang.cuda.lower.tma import TensorMap, coordinates
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.shared_memory import BULK_ALIGNMENT
 from tilelang.errors import UnsupportedError
+from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access, Region
-from tilelang.layout.shared import SWIZZLE_ROWS
+from tilelang.layout.shared import SWIZZLE_ROWS, SharedLayout
 from tilelang.transform.context import Context
 
 
@@ -40,6 +41,8 @@ class _Addressed(ops.TileOp):
     corner: Region
     """The first element in shared memory."""
     swizzle: int
+    layout: SharedLayout | None = field(default=None, kw_only=True)
+    """The one that the program counts on, unless that is plain rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ class BoxCopy(_Addressed):
         fence = [device("fence_global_proxy_async", span=span)] if self.follows_stores else []
         if self.is_load:
             operands = _first_of(self.corner, "w"), tensor_map, self.barrier
-            return [*fence, device("tma_fetch", *operands, *place, template=(0, self.eviction), span=span)]
+            return [*fence, device("tma_fetch", *operands, *place, template=(0, self.eviction, True), span=span)]
         operands = tensor_map, _first_of(self.corner, "r"), *place
         return [*fence, device("tma_store", *operands, template=(self.is_summed,), span=span)]
 
@@ -121,15 +124,66 @@ class MatrixInstruction(ops.TileOp):
         return [device(name, *operands, template=self.template, span=self.span)]
 
 
-def record_described_tiles(kernel: Kernel) -> None:
-    """A descriptor is a plain number, so each `wgmma` may read any buffer that one was made for."""
+def _rows(buffer: Buffer) -> SharedLayout:
+    return SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
 
-    def visit(stmt: Stmt) -> Stmt | None:
+
+def _through(buffer: Buffer, corner: Region) -> Region:
+    """The same element under another name of its storage, if that has the same type and is dense."""
+    if buffer.same_as(corner.buffer) or ir.dtype_of(buffer) != corner.dtype or len(buffer.ty.strides):
+        return corner
+    offset = sum(index * stride for index, stride in zip(corner.starts, ir.strides_of(corner.buffer), strict=True))
+    shape = ir.shape_of(buffer)
+    return Region(buffer, tuple(ir.unflatten(offset, shape)), (1,) * len(shape))
+
+
+def _lay_out_operands(kernel: Kernel, addressed: list[_Addressed]) -> None:
+    """A gemm's operand follows its descriptors, whichever instructions the gemm will get."""
+    operands = dict.fromkeys(side.buffer for op in ops.find(kernel.body, ops.Gemm) for side in (op.a, op.b))
+    given = kernel.storages(kernel.layouts)
+    for buffer in (buffer for buffer in operands if kernel.storage(buffer) not in given):
+        for op in (op for op in addressed if kernel.storage(op.corner.buffer).same_as(kernel.storage(buffer))):
+            rows = _rows(buffer)
+            layout = SharedLayout.swizzled(rows.shape, rows.element_bits) if op.swizzle else rows
+            if (swizzle := kernel.layouts.setdefault(buffer, layout).swizzle) != op.swizzle:
+                message = f"T.gemm reads `{buffer.name}` with a swizzle of {swizzle} bytes, but this has {op.swizzle}"
+                raise UnsupportedError(message, ir.location_of(op.span), "Give it a layout by T.annotate_layout.")
+
+
+def _check_tensor_map(op: BoxCopy, kernel: Kernel, context: Context, inner: Set[Expr]) -> None:
+    """The launcher builds it, without the variables in `inner`."""
+    view, location = op.window.buffer, ir.location_of(op.span)
+    if kernel.views[view] not in context.positions:
+        raise UnsupportedError("A tensor map needs a tensor parameter or a workspace, not an address", location)
+    for size in map(ir.as_expr, (*ir.shape_of(view), *ir.strides_of(view))):
+        if not walk.is_pure(size) or not walk.variables(size).isdisjoint(inner):
+            message = f"A tensor map is built before the launch, but its size `{size}` is computed in the kernel"
+            raise UnsupportedError(message, location, "Compute it outside T.Kernel, from sizes and scalar parameters.")
+
+
+def record_described_tiles(kernel: Kernel, context: Context) -> None:
+    """Note their layouts. A descriptor is a plain number, so each `wgmma` may read any buffer that one was made for."""
+    if not (addressed := ops.find(kernel.body, _Addressed)):
+        return
+    inner = {*walk.defined_variables(kernel.body), *kernel.block_vars, kernel.thread_var}
+    for op in ops.find(kernel.body, BoxCopy):
+        _check_tensor_map(op, kernel, context, inner)
+    _lay_out_operands(kernel, addressed)
+    laid_out = {kernel.storage(buffer): buffer for buffer, layout in kernel.layouts.items() if layout != _rows(buffer)}
+
+    def with_layout(stmt: Stmt) -> Stmt | None:
+        op = ops.tile_op(stmt)
+        if isinstance(op, _Addressed) and (buffer := laid_out.get(kernel.storage(op.corner.buffer))) is not None:
+            return op.replace(corner=_through(buffer, op.corner), layout=kernel.layouts[buffer]).to_stmt()
+        return None
+
+    def with_tiles(stmt: Stmt) -> Stmt | None:
         op = ops.tile_op(stmt)
         return op.replace(tiles=tiles).to_stmt() if isinstance(op, MatrixInstruction) else None
 
-    if tiles := tuple(dict.fromkeys(op.corner.buffer for op in ops.find(kernel.body, DescribeMatrix))):
-        kernel.body = walk.rewrite_statements(kernel.body, visit)
+    kernel.body = walk.rewrite_statements(kernel.body, with_layout)
+    tiles = tuple(dict.fromkeys(op.corner.buffer for op in ops.find(kernel.body, DescribeMatrix)))
+    kernel.body = walk.rewrite_statements(kernel.body, with_tiles)
 
 
 def plan_descriptors(kernel: Kernel, context: Context) -> None:
@@ -145,6 +199,9 @@ def plan_descriptors(kernel: Kernel, context: Context) -> None:
                 f"A descriptor of the program's own needs sm_90a, not {arch.name}", ir.location_of(stmt)
             )
         storage = kernel.storage(op.corner.buffer)
+        if op.layout is not None and op.layout != kernel.layouts.get(op.corner.buffer):
+            message = f"`{storage.name}` cannot keep the layout that this counts on, as it is also used through a view"
+            raise UnsupportedError(message, ir.location_of(stmt), "Use one buffer, in one type, with its own layout.")
         kernel.pinned |= {storage}
         kernel.alignments[storage] = max(kernel.alignments.get(storage, BULK_ALIGNMENT), op.swizzle * SWIZZLE_ROWS)
         if not isinstance(op, BoxCopy):

@@ -39,7 +39,7 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
     """Note the operands as the program wrote them, before later passes put temporaries in their place."""
     _check_cluster(kernel, context)
     _store_by_engine(kernel, context)
-    record_described_tiles(kernel)
+    record_described_tiles(kernel, context)
 
     def visit(stmt: Stmt) -> Any:
         op = ops.tile_op(stmt)

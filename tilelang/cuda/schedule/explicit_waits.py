@@ -128,6 +128,8 @@ class WaitResolver:
 
     def rewrite(self, root: Stmt, group: Group) -> Stmt:
         has_gemms = self.has_engines and group.start % WARP_GROUP == 0 and group.count % WARP_GROUP == 0
+        # Only the program knows which of these threads run its own instructions.
+        has_gemms = has_gemms or bool(ops.find(root, MatrixInstruction))
 
         def visit(stmt: Stmt) -> Any:
             name, span, inner = ir.call_name(stmt), stmt.span, Group.match(stmt)
