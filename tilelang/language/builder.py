@@ -107,8 +107,9 @@ class Builder:
         """The names of integers that were written with a minus sign."""
         self.preludes: list[str] = []
         self.loosely_laid_out: set[Buffer] = set()
-        self.described: set[Buffer] = set()
         """Buffers whose annotated layout was taken as a hint only."""
+        self.described: set[Buffer] = set()
+        """Shared storage that the program's own instructions point into."""
         self.thread_reducers: list[Any] = []
         self.random_state: Any = None
         self.explicit_branches: list[Any] = []
