@@ -15,6 +15,7 @@ import re
 import statistics
 import sys
 import tempfile
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -112,14 +113,28 @@ def by_priority(names: list[str]) -> list[str]:
     return sorted(names, key=keys.__getitem__)
 
 
-def measure_all(original: str | None, jobs: int, lock: str, options: argparse.Namespace) -> dict[str, Any]:
+class Results:
+    """Saved after each case, as a run takes minutes and may be stopped."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path, self.lock = path, threading.Lock()
+        self.found: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "ours": {}, "original": {}}
+
+    def add(self, side: str, cases: dict[str, Any]) -> None:
+        with self.lock:
+            self.found[side] |= cases
+            if self.path:
+                draft = self.path.with_name(f"{self.path.name}.part")
+                draft.write_text(json.dumps(self.found, separators=(",", ":")))
+                draft.replace(self.path)
+
+
+def measure_all(original: str | None, jobs: int, lock: str, options: argparse.Namespace, results: Results) -> None:
     names = by_priority([name for name in CASES["large"] if re.search(options.only, name)])
     work = [(name, partial(measure, name, lock)) for name in names]
-    start = partial(prepare, original)
-    return {
-        name: {"problem": result.reason, "kernels": {}} if isinstance(result, Failure) else result
-        for name, result in run_isolated(work, start, jobs, options.timeout, options.time_limit)
-    }
+    for name, result in run_isolated(work, partial(prepare, original), jobs, options.timeout, options.time_limit):
+        found = {"problem": result.reason, "kernels": {}} if isinstance(result, Failure) else result
+        results.add("original" if original else "ours", {name: found})
 
 
 def report(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
@@ -157,23 +172,22 @@ def main() -> None:
     parser.add_argument("--our-jobs", type=int, help="how many of the jobs are this compiler's; a third by default")
     parser.add_argument("--timeout", type=float, default=480, help="seconds for a case")
     parser.add_argument("--time-limit", type=float, help="seconds after which the unfinished cases are left out")
-    parser.add_argument("--results", type=Path, help="a JSON file to write")
+    parser.add_argument("--results", type=Path, help="a JSON file to write, after each case")
     options = parser.parse_args()
     load_cases(options.families)
+    results = Results(options.results)
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor() as pool:
         if Path(options.original).is_file():
-            ours = measure_all(None, options.jobs, lock.name, options)
-            theirs = json.loads(Path(options.original).read_text())["original"]
+            results.add("original", json.loads(Path(options.original).read_text())["original"])
+            measure_all(None, options.jobs, lock.name, options, results)
         else:
             share = options.our_jobs or max(1, options.jobs // 3)  # The original takes longer to compile.
-            pending = pool.submit(measure_all, None, share, lock.name, options)
-            theirs = measure_all(options.original, max(1, options.jobs - share), lock.name, options)
-            ours = pending.result()
-    results = {"gpu": torch.cuda.get_device_name(), "ours": ours, "original": theirs}
-    if options.results:
-        options.results.write_text(json.dumps(results, separators=(",", ":")))
-    report(results["ours"], results["original"])
-    print(f"{len(ours.keys() & theirs.keys())} cases on {results['gpu']}")
+            pending = pool.submit(measure_all, None, share, lock.name, options, results)
+            measure_all(options.original, max(1, options.jobs - share), lock.name, options, results)
+            pending.result()
+    gpu, ours, theirs = results.found.values()
+    report(ours, theirs)
+    print(f"{len(ours.keys() & theirs.keys())} cases on {gpu}")
 
 
 if __name__ == "__main__":

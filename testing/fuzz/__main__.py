@@ -93,6 +93,7 @@ def main() -> int:
     parser.add_argument("--time-limit", type=float, default=float("inf"), help="stop the run after this many seconds")
     parser.add_argument("--show", type=int, metavar="SEED", help="print a kernel and its NumPy twin")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the workers would outlive the run.
     os.environ["TILELANG_CHECK_PASSES"] = "1"
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Importing TVM asks torch whether there is a GPU. Asked through CUDA, forked workers could not use it.
