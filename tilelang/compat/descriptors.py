@@ -180,7 +180,7 @@ def _words(data: Any, offset: Any, dtype: str, mode: str, count: int) -> Expr:
     (first,), (size,) = pointer.args[0].indices, ir.shape_of(pointer.args[0].source)
     last = size - count * 32 // dtypes.bits(dtype)
     if last < 0 or current().facts.proves(ir.Or(ir.as_expr(first < 0), ir.as_expr(first > last))):
-        message = f"This wgmma takes {count} registers of `{buffer_behind(data).name}`, which reach outside it"
+        message = f"This wgmma takes {count} registers of `{data.args[0].source.name}`, which reach outside it"
         raise refuse(message, error=ShapeError)
     return pointer
 
