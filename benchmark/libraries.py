@@ -124,6 +124,7 @@ class Results:
         with self.lock:
             self.found[side] |= cases
             if self.path:
+                # Not `archive.write_whole`: the original's workers import this module, and must not get our package.
                 draft = self.path.with_name(f"{self.path.name}.part")
                 draft.write_text(json.dumps(self.found, separators=(",", ":")))
                 draft.replace(self.path)

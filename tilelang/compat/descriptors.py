@@ -19,7 +19,7 @@ from tilelang.language.allocate import alloc_local, make_tensor
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse
 from tilelang.language.expert.barriers import barrier_pointer
-from tilelang.language.regions import as_point, buffer_behind
+from tilelang.language.regions import buffer_behind, pointed_at
 from tilelang.language.scalars import exposed
 from tilelang.language.threads import intrinsic
 from tilelang.language.warp_mma import can_multiply, operand_type, typed_registers
@@ -53,7 +53,7 @@ def _chosen(table: dict[int, Any], code: Any, what: str) -> Any:
 
 
 def _corner(pointer: Any, what: str) -> Region:
-    element = pointer.args[0] if ir.call_name(pointer) == "address" else as_point(pointer)
+    element = pointed_at(pointer)
     if element is None or ir.space_of(element.source) != ir.SHARED:
         raise refuse(f"{what} needs a pointer to shared memory", "Use T.access_ptr.", DTypeError)
     builder, buffer = current(), ir.interned(element.source)
@@ -137,11 +137,8 @@ def alloc_wgmma_desc(dtype: Any = "uint64") -> Buffer:
 
 def _variable(descriptor: Any) -> ir.Buffer:
     variable = descriptor.var if isinstance(descriptor, Buffer) else buffer_behind(descriptor)
-    if variable is None or (ir.space_of(variable), ir.dtype_of(variable), ir.shape_of(variable)) != (
-        ir.LOCAL,
-        "uint64",
-        (1,),
-    ):
+    kind = None if variable is None else (ir.space_of(variable), ir.dtype_of(variable), ir.shape_of(variable))
+    if kind != (ir.LOCAL, "uint64", (1,)):
         raise refuse("This needs a descriptor from T.alloc_wgmma_desc", error=DTypeError)
     return variable
 

@@ -37,6 +37,11 @@ def as_point(operand: Any) -> Expr | None:
     return operand if isinstance(operand, ir.TensorLoad) else None
 
 
+def pointed_at(pointer: Any) -> Expr | None:
+    """The element that a pointer names. An element may stand for its own address."""
+    return pointer.args[0] if ir.call_name(pointer) == "address" else as_point(pointer)
+
+
 def access_mode(given: Any) -> str:
     if given not in _MODES:
         raise refuse(f"Unknown access type {given!r}", 'Use "r", "w" or "rw".')

@@ -13,7 +13,7 @@ from tilelang.language import types, values
 from tilelang.language.allocate import alloc_local, view
 from tilelang.language.buffers import Buffer
 from tilelang.language.builder import current, refuse
-from tilelang.language.regions import as_point, buffer_behind, elements_at, store
+from tilelang.language.regions import buffer_behind, elements_at, pointed_at, store
 
 _SHORT_NAMES = {
     "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "tf32": "float32", "e4m3": "float8_e4m3fn",
@@ -87,7 +87,7 @@ def ptx_mma(
 def ptx_ldmatrix(trans: Any, num: int, src_access_ptr: Any, dst_access_ptr: Any) -> None:
     """`ldmatrix` of 2 or 4 matrices of 8 rows. Each lane names 16 bytes of shared memory, and gets a word of each."""
     count, pointers = values.constant(num, "`num`"), (dst_access_ptr, src_access_ptr)
-    elements = [item.args[0] if ir.call_name(item) == "address" else as_point(item) for item in pointers]
+    elements = list(map(pointed_at, pointers))
     spaces = [None if element is None else ir.space_of(element.source) for element in elements]
     if count not in (2, 4) or spaces != [ir.LOCAL, ir.SHARED]:
         raise refuse("T.ptx_ldmatrix loads 2 or 4 matrices from shared memory into a T.alloc_local array")

@@ -172,7 +172,7 @@ def by_fields(*fields):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"coordinates": (0,)}, Exception, "a coordinate for each"),
+        ({"coordinates": (0,)}, LanguageError, "a coordinate for each"),
         ({"place": lambda tile, X: X}, DTypeError, "pointer to shared memory"),
         (by_fields(8, 8, 4, 32, 2, 8, 1, 1, 0, 0, 0, 0), ShapeError, "16-byte units"),
         (by_fields(8, 8, 4, 33, 8, 8, 1, 1, 0, 0, 0, 0), ShapeError, "whole elements"),
@@ -293,6 +293,22 @@ def test_a_tile_is_refilled_after_its_values_are_used(on):
 
     x = on.randn(16, 8)
     assert torch.equal(on.compile(main, [1])(x), x)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_box_is_fenced_from_the_kernel_s_own_stores(on, is_written):
+    @T.prim_func
+    def main(X: T.Tensor((8, 8), "float32"), Y: T.Tensor((8, 8), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, landed = T.alloc_shared((8, 8), "float32"), T.alloc_barrier(1)
+            if is_written:
+                T.fill(X, 3)
+            load_box(matrix_map(X, 8, 8, code=FLOAT_CODE), landed, tile.data, 256)
+            T.copy(tile, Y)
+
+    kernel = on.compile(main, [1])
+    assert torch.equal(kernel(on.zeros(8, 8)), on.zeros(8, 8) + 3 * is_written)
+    assert ("fence_global_proxy_async" in kernel.get_kernel_source()) == is_written
 
 
 def adding(dtype, code, loop=T.serial):

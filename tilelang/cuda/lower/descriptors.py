@@ -17,7 +17,6 @@ from tilelang.cuda.memory.shared_memory import BULK_ALIGNMENT
 from tilelang.errors import UnsupportedError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir.effects import effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -188,25 +187,13 @@ def record_described_tiles(kernel: Kernel, context: Context) -> None:
 
 def plan_descriptors(kernel: Kernel, context: Context) -> None:
     """Give their buffers memory of their own, from the start of a swizzle's pattern."""
-    ordinary = [access for access in effects_of(kernel.body).accesses if not access.asynchronous]
-
-    def visit(stmt: Stmt) -> Stmt | None:
-        op, arch = ops.tile_op(stmt), context.machine
-        if not isinstance(op, _Addressed):
-            return None
+    arch = context.machine
+    for op in ops.find(kernel.body, _Addressed):
+        storage, location = kernel.storage(op.corner.buffer), ir.location_of(op.span)
         if not (arch.has_tma if isinstance(op, BoxCopy) else arch.has_wgmma):
-            raise UnsupportedError(
-                f"A descriptor of the program's own needs sm_90a, not {arch.name}", ir.location_of(stmt)
-            )
-        storage = kernel.storage(op.corner.buffer)
+            raise UnsupportedError(f"A descriptor of the program's own needs sm_90a, not {arch.name}", location)
         if op.layout is not None and op.layout != kernel.layouts.get(op.corner.buffer):
             message = f"`{storage.name}` cannot keep the layout that this counts on, as it is also used through a view"
-            raise UnsupportedError(message, ir.location_of(stmt), "Use one buffer, in one type, with its own layout.")
+            raise UnsupportedError(message, location, "Use one buffer, in one type, with its own layout.")
         kernel.pinned |= {storage}
         kernel.alignments[storage] = max(kernel.alignments.get(storage, BULK_ALIGNMENT), op.swizzle * SWIZZLE_ROWS)
-        if not isinstance(op, BoxCopy):
-            return None
-        touched = kernel.storages(access.buffer for access in ordinary if access.is_write or not op.is_load)
-        return op.replace(follows_stores=kernel.storage(op.window.buffer) in touched).to_stmt()
-
-    kernel.body = walk.rewrite_statements(kernel.body, visit)

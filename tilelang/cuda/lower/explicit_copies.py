@@ -12,6 +12,7 @@ from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.arch import WARP
 from tilelang.cuda.expand.expand_copies import move_element, safe_value
 from tilelang.cuda.lower import tma
+from tilelang.cuda.lower.descriptors import BoxCopy
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.barriers import can_synchronise
 from tilelang.cuda.memory.lock_step import group_barrier
@@ -144,6 +145,10 @@ class CopyPlanner:
             tests += [facts.inside(window.buffer, corner) for corner in corners]
         return ir.all_of(map(facts.simplify, tests))
 
+    def follows_stores(self, op: BulkCopy | BoxCopy) -> bool:
+        touched = self.kernel.storages(access.buffer for access in self.ordinary if access.is_write or not op.is_load)
+        return self.kernel.storage(op.window.buffer) in touched
+
     def bulk(self, op: BulkCopy, group: Group) -> list[Stmt]:
         kernel, span, tile = self.kernel, op.span, op.tile
         obstacle = self.obstacle(op)
@@ -153,9 +158,7 @@ class CopyPlanner:
         if ir.static(fits) != 0:
             self.context.rely_on_alignment(kernel, op.window.buffer, 16 // dtypes.size(tile.dtype))
             self.context.decide(span, "tma_copy: TMA" + ("" if ir.static(fits) else f", when {fits}"))
-            touched = kernel.storages(access.buffer for access in self.ordinary if access.is_write or not op.is_load)
-            follows_stores = kernel.storage(op.window.buffer) in touched
-            return [leader.replace(follows_stores=follows_stores).to_stmt()]
+            return [leader.replace(follows_stores=self.follows_stores(op)).to_stmt()]
         self.context.decline(span, "tma_copy: no TMA", obstacle or "the tile or the window is misaligned or cut")
         if not op.has_helpers or not (can_synchronise(group) or group == kernel.all_threads):
             return [leader.to_stmt()]
@@ -189,6 +192,8 @@ class CopyPlanner:
 
     def visit(self, stmt: Stmt, group: Group) -> Any:
         op = ops.tile_op(stmt)
+        if isinstance(op, BoxCopy):
+            return op.replace(follows_stores=self.follows_stores(op)).to_stmt()
         if not isinstance(op, BulkCopy | ClusterCopy):
             return None
         # The engine or another block may be at work on the tile at any time, so nothing shares its memory.

@@ -15,7 +15,7 @@ from tilelang.language.builder import current, refuse, user_span
 from tilelang.language.copy_op import emit_copy
 from tilelang.language.expert.barriers import barrier_pointer
 from tilelang.language.expert.clusters import block_of_cluster, cluster_size
-from tilelang.language.regions import as_point, as_region, element_after, paired_regions
+from tilelang.language.regions import as_region, element_after, paired_regions, pointed_at
 from tilelang.language.threads import intrinsic
 
 _EVICTION_POLICIES = (None, "evict_normal", "evict_first", "evict_last")
@@ -125,7 +125,7 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
 
 def _run_from(pointer: Any, space: str, count: int, lane: Expr) -> Expr:
     """The element that lies `lane` places after the one pointed at."""
-    element = pointer.args[0] if ir.call_name(pointer) == "address" else as_point(pointer)
+    element = pointed_at(pointer)
     if element is None or ir.space_of(element.source) != space:
         raise refuse(f"T.ptx_cp_async needs a pointer to {space} memory here", "Use T.access_ptr.", DTypeError)
     return element_after(element, lane, count)
