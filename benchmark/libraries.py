@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "testing" / "compat"))
@@ -34,8 +36,8 @@ from workers import Failure, run_isolated
 
 ALL_FAMILIES = (*FAMILIES, "idioms", "fla", "sglang", "tileops")
 ORIGINAL_NUMERICS = {"tl.enable_tf32": True, "tl.enable_fp8_fast_accum": True}
-TURNS, FLUSH_BYTES, SAMPLES = 15, 256 << 20, 256
-PAUSE_CYCLES = 400_000
+ROUNDS, TURNS, FLUSH_BYTES, SAMPLES = 3, 9, 256 << 20, 256
+PAUSE_CYCLES, ROUND_GAP_SECONDS = 400_000, 0.1
 BETWEEN_COMPILERS = Case(list, None, Tolerance(0, 2**-5))
 
 
@@ -59,23 +61,30 @@ def on_gpu(lock: str, mode: int) -> Iterator[None]:
 
 
 def kernel_times(case: Case, lock: str) -> dict[str, float]:
-    """Median microseconds of each compiled kernel in a run, in launch order. L2 is flushed before each run."""
+    """Microseconds of each compiled kernel in a run, in launch order: the lowest of the rounds' medians.
+
+    A first run holds no lock, as it compiles. So another process's may slow a whole round.
+    """
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    with profile, on_gpu(lock, fcntl.LOCK_EX):
-        for _ in range(TURNS):
-            flush.zero_()
-            torch.cuda._sleep(PAUSE_CYCLES)  # Or only the quicker launch would meet the end of the flush.
-            case.run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(ROUNDS):
+            with on_gpu(lock, fcntl.LOCK_EX):
+                for _ in range(TURNS):
+                    flush.zero_()
+                    torch.cuda._sleep(PAUSE_CYCLES)  # Or only the quicker launch would meet the end of the flush.
+                    case.run()
+            time.sleep(ROUND_GAP_SECONDS)
     times = defaultdict(list)
     for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         if re.fullmatch(r"\w+_kernel(_\d+)?", event.name()):
             times[event.name()].append(event.duration_ns() / 1000)
     # A kernel that is launched several times in a run counts with its sum.
-    launches = {name: -(-len(found) // TURNS) for name, found in times.items()}
-    return {
-        name: sum(statistics.median(times[name][n::count]) for n in range(count)) for name, count in launches.items()
-    }
+    launches = {name: -(-len(found) // (ROUNDS * TURNS)) for name, found in times.items()}
+    return {name: sum(lowest_median(times[name][n::count]) for n in range(count)) for name, count in launches.items()}
+
+
+def lowest_median(times: list[float]) -> float:
+    return min(float(np.median(part)) for part in np.array_split(times, ROUNDS))
 
 
 def samples_of(results: Any) -> list[list[float]]:
@@ -86,16 +95,16 @@ def samples_of(results: Any) -> list[list[float]]:
 
 def measure(name: str, lock: str) -> dict[str, Any]:
     load_cases([name.partition(".")[0]])
-    torch.cuda.empty_cache()
     torch.manual_seed(0)
     with on_gpu(lock, fcntl.LOCK_SH):
+        torch.cuda.empty_cache()
         case = CASES["large"][name]()
     got = case.run()
     with on_gpu(lock, fcntl.LOCK_SH):
         problem = "; ".join(differences(case, got, case.reference())) if case.reference else ""
         sample = [] if case.reference else samples_of(got)
-    del got
-    torch.cuda.empty_cache()
+        del got
+        torch.cuda.empty_cache()
     return {"problem": problem, "sample": sample, "kernels": kernel_times(case, lock)}
 
 
