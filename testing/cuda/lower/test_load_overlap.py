@@ -461,6 +461,7 @@ def test_a_loop_that_holds_many_registers_loads_no_batch(on, sums, is_batched):
     kernel = on.compile(main, -1)
     assert kernel(on.zeros(8, 32) + 2)[:, 0].tolist() == [256 * j for j in range(sums)]
     assert ("X_held" in kernel.get_kernel_source()) == is_batched
+    assert ("warm_element(X" in kernel.get_kernel_source()) != is_batched
 
 
 @pytest.mark.parametrize("jump", ["break", "continue"])
@@ -504,3 +505,25 @@ def test_a_test_before_a_loop_makes_no_division_that_an_inner_loop_jumps_over(on
     assert not y.any()
     kernel(x, 8, y)
     assert torch.equal(y.flatten(), x[1024:])
+
+
+@pytest.mark.parametrize("blocks, is_hinted", [(4, True), (200, False)])
+def test_a_small_grid_hints_at_the_loads_that_follow_a_barrier(on, blocks, is_hinted):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 128)), W: T.Tensor((8, 128)), Y: T.Tensor((blocks, 128))):
+        with T.Kernel(blocks, threads=128) as bx:
+            row, top = T.alloc_fragment(128, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(X[bx, :], row)
+            T.reduce_max(row, top)
+            for j in T.Parallel(128):
+                row[j] *= W[0, j]
+            for j in T.Parallel(128):
+                Y[bx, j] = row[j] + W[T.cast(top[0], "int32"), j]
+
+    x, w, kernel = (
+        on.randint(0, 8, blocks, 128, dtype=torch.float32),
+        on.randint(0, 9, 8, 128).float(),
+        on.compile(main, 2),
+    )
+    assert torch.equal(kernel(x, w), x * w[0] + w[x.amax(1).long()])
+    assert kernel.get_kernel_source().partition("sync_threads")[0].count("warm_element(W") == is_hinted
