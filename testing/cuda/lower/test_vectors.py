@@ -436,3 +436,25 @@ def test_a_tile_that_is_updated_in_place_is_narrowed_in_pairs(on, is_read_back):
     assert torch.equal(kernel(x, gain), want.float())
     source = kernel.get_kernel_source()
     assert ("convert_pair" in source) != is_read_back and re.search(r"#pragma unroll\s+for \(int k ", source)
+
+
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_a_serial_loop_narrows_in_pairs_unless_it_reads_its_results(on, is_carried):
+    @T.prim_func
+    def main(X: T.Tensor((32, 8)), Y: T.Tensor((32, 8), "bfloat16")):
+        with T.Kernel(1, threads=32):
+            lane, total, held = T.get_thread_binding(), T.alloc_var("float32"), T.alloc_local(8, "bfloat16")
+            T.clear(held)
+            for j in T.serial(8):
+                total = (T.cast(held[(j + 7) % 8], "float32") if is_carried else total) + X[lane, j]
+                held[j] = total
+            for j in T.vectorized(8):
+                Y[lane, j] = held[j]
+
+    x, kernel = on.randn(32, 8), on.compile(main, -1)
+    total, want = on.zeros(32), []
+    for column in x.T:
+        want.append((total := total + column).bfloat16())
+        total = want[-1].float() if is_carried else total
+    assert torch.equal(kernel(x), torch.stack(want, 1))
+    assert ("convert_pair" in kernel.get_kernel_source()) != is_carried

@@ -6,8 +6,9 @@ import math
 from functools import partial
 from typing import Any
 
+from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.runs import VectorLoop
-from tilelang.cuda.lower.unrolling import unrolled_loops
+from tilelang.cuda.lower.unrolling import is_unrolled, unrolled_loops
 from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
@@ -26,6 +27,15 @@ def in_pairs(loop: VectorLoop) -> Stmt:
     before, body = _with_packed_widening(loop)
     loop = VectorLoop(loop.lanes, body, loop.span, loop.contiguity) if before else loop
     return ir.seq(before, _with_packed_arithmetic(loop) or _with_packed_narrowing(loop))
+
+
+def narrowed_in_pairs(stmt: Stmt, contiguity: Contiguity) -> Stmt:
+    """An unrolled loop's iterations need not be independent for this, as nothing in it sees the stores that wait."""
+    items = ir.statements(stmt.body) if is_unrolled(stmt) and not ir.notes_of(stmt) else []
+    is_flat = all(type(item) in (ir.BufferStore, ir.Bind) for item in items)
+    if not (is_flat and any(map(_is_narrowing, items))) or stmt.extent.value % 2 or effects_of(stmt).kinds:
+        return stmt
+    return _with_packed_narrowing(VectorLoop({stmt.loop_var: int(stmt.extent.value)}, stmt.body, stmt.span, contiguity))
 
 
 def _over_pairs(loop: VectorLoop, body: Any) -> Stmt:
@@ -113,6 +123,11 @@ def _with_packed_widening(loop: VectorLoop) -> tuple[list[Stmt], Stmt]:
     return before, ir.seq([walk.map_own_expressions(stmt, rewrite) for stmt in ir.statements(loop.body)])
 
 
+def _is_narrowing(stmt: Stmt) -> bool:
+    is_cast = type(stmt) is ir.BufferStore and type(stmt.value) is ir.Cast
+    return is_cast and ir.dtype_of(stmt.value.value) == "float32" and ir.dtype_of(stmt.value) in _NARROWED
+
+
 def _can_wait(store: Stmt, place: int, loop: VectorLoop) -> bool:
     """Whether nothing in the loop sees what the statement at `place` stores. Its lane may read the element before."""
     storage, items = loop.kernel.storage(store.buffer), ir.statements(loop.body)
@@ -128,10 +143,7 @@ def _with_packed_narrowing(loop: VectorLoop) -> Stmt:
     """The scalar loop, with narrowing from float32 done two elements at a time after it."""
     before, after, items, lanes = [], [], ir.statements(loop.body), loop.lanes
     for place, stmt in enumerate(items):
-        if type(stmt) is not ir.BufferStore or type(stmt.value) is not ir.Cast:
-            continue
-        is_narrowing = ir.dtype_of(stmt.value.value) == "float32" and ir.dtype_of(stmt.value) in _NARROWED
-        is_paired = is_narrowing and loop.is_pair_aligned(stmt.buffer, stmt.indices, list(lanes)[-1])
+        is_paired = _is_narrowing(stmt) and loop.is_pair_aligned(stmt.buffer, stmt.indices, list(lanes)[-1])
         if is_paired and _can_wait(stmt, place, loop):
             cell, items[place] = stmt.value.value, None
             is_held = type(cell) is ir.TensorLoad and loop.kernel.storage(cell.source) not in loop.written

@@ -21,7 +21,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.runs import ADD, READ, WRITE, Run, VectorLoop, is_first_test
-from tilelang.cuda.lower.pairs import in_pairs
+from tilelang.cuda.lower.pairs import in_pairs, narrowed_in_pairs
 from tilelang.cuda.lower.unrolling import unrolled_loops
 from tilelang.cuda.lower.unswitch import fast_path
 from tilelang.ir import dtypes, ops, walk
@@ -77,7 +77,7 @@ class _Vectorizer(FactsRewriter):
         if type(stmt) is ir.SeqStmt:
             return self.with_merged_additions(self.descend(stmt))
         if type(stmt) is not ir.For or not _is_vector_loop(stmt):
-            return self.descend(stmt)
+            return narrowed_in_pairs(self.descend(stmt), self.contiguity)
         lanes: dict[Expr, int] = {}
         body = stmt
         while type(body) is ir.For and _is_vector_loop(body) and (not lanes or body.kind == ir.ForKind.VECTORIZED):
