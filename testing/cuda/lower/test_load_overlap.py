@@ -232,15 +232,25 @@ def test_a_share_of_the_rows_is_tested_only_if_it_may_pass_the_end(on, past):
     assert ("if (" in kernel.get_kernel_source()) == bool(past)
 
 
-@pytest.mark.parametrize("multiplies, bounds", [(False, "(32, 1)"), (True, "(32)")])
-def test_small_blocks_that_shared_memory_limits_may_take_more_registers(multiplies, bounds):
+@pytest.mark.parametrize(
+    "threads, multiplies, is_static, bounds",
+    [
+        (128, False, True, "(128, 1)"),
+        (128, False, False, "(128)"),
+        (128, True, True, "(128)"),
+        (32, True, False, "(32, 1)"),
+    ],
+)
+def test_single_warps_and_static_grids_without_gemms_may_take_more_registers(threads, multiplies, is_static, bounds):
+    blocks = 8192 if is_static else T.dynamic("blocks")
+
     @T.prim_func
-    def main(X: T.Tensor((8192, 16, 384), "float16"), Y: T.Tensor((8192, 16, 16), "float32")):
-        with T.Kernel(8192, threads=32) as b:
-            rows, result = T.alloc_shared((16, 384), "float16"), T.alloc_fragment((16, 16), "float32")
+    def main(X: T.Tensor((blocks, 32, 32), "float16"), Y: T.Tensor((blocks, 32, 32), "float32")):
+        with T.Kernel(blocks, threads=threads) as b:
+            rows, result = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
             T.copy(X[b, :, :], rows)
-            for i, j in T.Parallel(16, 16):
-                result[i, j] = rows[j, i * 24]
+            for i, j in T.Parallel(32, 32):
+                result[i, j] = rows[j, i]
             if multiplies:
                 T.gemm(rows, rows, result, transpose_B=True)
             T.copy(result, Y[b, :, :])

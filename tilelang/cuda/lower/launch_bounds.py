@@ -31,7 +31,8 @@ def free_registers(kernel: Kernel, context: Context) -> None:
     may_spin = walk.find(kernel.body, ir.While) or effects_of(kernel.body).has(ir.Effect.FOREIGN)
     if count is not None and (kernel.is_cooperative or not may_spin):
         blocks = min(blocks, -(-count * (1 + kernel.is_cooperative) // arch.multiprocessors))
-    # An unknown grid may be small. If not, single warps lose little, and a tile's loads should all start at once.
-    may_be_few = count is None and (kernel.threads == WARP or kernel.shared_bytes >= _TILE_BYTES)
-    if (may_be_few and not (has_gemm or may_spin or kernel.is_cooperative)) or blocks <= max(room, 1):
+    # Single warps lose little, and a tile's loads should all start at once. Without one, run-time sizes lose up to
+    # a tenth, where static ones gain or stay.
+    gains = kernel.threads == WARP or (not has_gemm and (count is not None or kernel.shared_bytes >= _TILE_BYTES))
+    if (gains and not (may_spin or kernel.is_cooperative)) or blocks <= max(room, 1):
         kernel.min_blocks = max(blocks, 1) if kernel.is_cooperative else 1
