@@ -15,7 +15,7 @@ from tilelang.cuda.layouts.distribute import distribute_loops
 from tilelang.cuda.layouts.hoist_reductions import hoist_reductions
 from tilelang.cuda.layouts.infer_layouts import infer_layouts
 from tilelang.cuda.layouts.stage_fragments import stage_fragments
-from tilelang.cuda.lower.batching import batch_loads, prefetch_late_loads
+from tilelang.cuda.lower.batching import batch_loads
 from tilelang.cuda.lower.byte_transposes import use_byte_transposes
 from tilelang.cuda.lower.cache_hints import keep_common_tiles_in_l1
 from tilelang.cuda.lower.collectives import allocate_scratch
@@ -136,7 +136,6 @@ PASSES: tuple[KernelPass | FunctionPass | Contract, ...] = (
     vectorize,
     guard_bounds,
     batch_loads,
-    prefetch_late_loads,
     unswitch_loops,
     reform_loads,
     check_memory_indices,

@@ -471,7 +471,7 @@ def test_a_loop_that_holds_many_registers_loads_no_batch(on, sums, is_batched):
     kernel = on.compile(main, -1)
     assert kernel(on.zeros(8, 32) + 2)[:, 0].tolist() == [256 * j for j in range(sums)]
     assert ("X_held" in kernel.get_kernel_source()) == is_batched
-    assert ("warm_element(X" in kernel.get_kernel_source()) != is_batched
+    assert "warm_element" not in kernel.get_kernel_source()
 
 
 @pytest.mark.parametrize("jump", ["break", "continue"])
@@ -517,23 +517,27 @@ def test_a_test_before_a_loop_makes_no_division_that_an_inner_loop_jumps_over(on
     assert torch.equal(y.flatten(), x[1024:])
 
 
-@pytest.mark.parametrize("blocks, is_hinted", [(4, True), (200, False)])
-def test_a_small_grid_hints_at_the_loads_that_follow_a_barrier(on, blocks, is_hinted):
+def test_a_loop_that_holds_many_registers_hints_at_its_gathered_rows(on):
     @T.prim_func
-    def main(X: T.Tensor((blocks, 128)), W: T.Tensor((8, 128)), Y: T.Tensor((blocks, 128))):
-        with T.Kernel(blocks, threads=128) as bx:
-            row, top = T.alloc_fragment(128, "float32"), T.alloc_fragment(1, "float32")
-            T.copy(X[bx, :], row)
-            T.reduce_max(row, top)
-            for j in T.Parallel(128):
-                row[j] *= W[0, j]
-            for j in T.Parallel(128):
-                Y[bx, j] = row[j] + W[T.cast(top[0], "int32"), j]
+    def main(X: T.Tensor((16, 64)), Rows: T.Tensor((8,), "int32"), Y: T.Tensor((48, 32))):
+        with T.Kernel(1, threads=32):
+            lane, held = T.get_thread_binding(), T.alloc_local(48, "float32")
+            rows, pair = T.alloc_local(8, "int32"), T.alloc_local(2, "float32")
+            T.clear(held)
+            for k in T.unroll(8):
+                rows[k] = Rows[k]
+            for k in T.unroll(8):
+                row = rows[k]
+                if row >= 0:
+                    for j in T.vectorized(2):
+                        pair[j] = X[row, lane * 2 + j]
+                    pair[1] += 1
+                    for j in T.unroll(48):
+                        held[j] += pair[j % 2] * j
+            for j in T.unroll(48):
+                Y[j, lane] = held[j]
 
-    x, w, kernel = (
-        on.randint(0, 8, blocks, 128, dtype=torch.float32),
-        on.randint(0, 9, 8, 128).float(),
-        on.compile(main, 2),
-    )
-    assert torch.equal(kernel(x, w), x * w[0] + w[x.amax(1).long()])
-    assert kernel.get_kernel_source().partition("sync_threads")[0].count("warm_element(W") == is_hinted
+    x, rows = on.randint(0, 9, 16, 64).float(), on.tensor([3, -1, 15, 2**30, 0, 3, -7, 16], torch.int32)
+    kernel, total = on.compile(main, -1), x[[3, 15, 0, 3]].sum(0).view(32, 2)
+    assert torch.equal(kernel(x, rows), torch.stack([(total[:, j % 2] + j % 2 * 6) * j for j in range(48)]))
+    assert "warm_element(X" in kernel.get_kernel_source()

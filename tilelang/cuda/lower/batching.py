@@ -11,24 +11,23 @@ has a branch too.
 from __future__ import annotations
 
 import math
-from itertools import dropwhile, takewhile
+from collections.abc import Iterable
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.expand.shape_loops import without_dead_bindings
-from tilelang.cuda.lower.load_split import LoadSplit, loads_globally, prefetch_hints, registers_of
 from tilelang.cuda.lower.unrolling import is_unrolled, runs_straight
+from tilelang.cuda.lower.vectorize import MOVE, move
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
-from tilelang.ir.intrinsics import EFFECTS
 from tilelang.ir.kernel import Kernel
-from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.transform.context import Context
 
 _REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
 _BUSY = 40  # Registers. Beside so many of a loop's own, a batch costs one too, and hints take its place.
+_MAX_HINTED = 48  # Registers' worth.
 _ENOUGH = 8  # An iteration that loads this many gains too little from a second.
-_ORDINARY = ir.Effect.MEMORY | ir.Effect.VARYING | EFFECTS["sync_threads"]
 
 
 def batch_loads(kernel: Kernel, context: Context) -> None:
@@ -42,17 +41,12 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
         own = walk.defined_variables(loop)
         for guard in walk.find(loop, ir.IfThenElse):
             tested = walk.variables(guard.condition)
-            if tested & own and tested - counters and loads_globally(guard.then_case) and _is_branch(guard):
+            if tested & own and tested - counters and _loads(guard.then_case) and _is_branch(guard):
                 return True
         return any(_is_long_choice(expr) or (divides_exactly and _is_division(expr)) for expr in walk.expressions(loop))
 
     def visit(loop: Stmt) -> Stmt | None:
-        if (
-            not runs_straight(loop)
-            or "unroll_factor" in ir.notes_of(loop)
-            or not loads_globally(loop)
-            or not branches(loop)
-        ):
+        if not runs_straight(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
             return None
         effects = effects_of(loop)
         tensors = [buffer for buffer in effects.touched if ir.space_of(buffer) == ir.GLOBAL]
@@ -63,26 +57,12 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
     kernel.body = walk.rewrite_statements(kernel.body, visit)
 
 
-def prefetch_late_loads(kernel: Kernel, context: Context) -> None:
-    """In a small grid no other block hides the wait for a load that follows a barrier. So it is hinted at the start."""
-    blocks, effects = ir.static(math.prod(kernel.grid)), effects_of(kernel.body)
-    is_small = blocks is not None and blocks <= context.machine.multiprocessors
-    if not is_small or effects.has(~_ORDINARY) or context.on(PassConfigKey.TL_DISABLE_EARLY_LOADS):
-        return
-    items = ir.statements(kernel.body)
-    start = sum(1 for _ in takewhile(lambda stmt: type(stmt) is ir.Bind and not loads_globally(stmt), items))
-    unbound, written = walk.defined_variables(ir.seq(items[start:])), kernel.storages(effects.writes)
+def _loads(stmt: Stmt) -> bool:
+    return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
 
-    def is_known(hints: Stmt) -> bool:
-        reads = effects_of(hints).reads
-        are_arguments = all(context.is_argument(kernel, tensor) for tensor in reads)
-        return (
-            are_arguments and kernel.storages(reads).isdisjoint(written) and walk.variables(hints).isdisjoint(unbound)
-        )
 
-    late = dropwhile(lambda stmt: not effects_of(stmt).has(ir.Effect.BLOCK_BARRIER), items)
-    hints = filter(None, map(prefetch_hints, filter(loads_globally, late)))
-    kernel.body = ir.seq(items[:start], list(filter(is_known, hints)), items[start:])
+def _registers(buffers: Iterable[Buffer]) -> int:
+    return sum(-(-ir.bits_of(buffer) // 32) for buffer in buffers if ir.space_of(buffer) == ir.LOCAL)
 
 
 def _is_branch(guard: Stmt) -> bool:
@@ -103,20 +83,20 @@ def _is_long_choice(expr: Expr) -> bool:
 
 
 def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
-    trial = LoadSplit()
+    trial = _Split()
     loads, uses = trial.split(loop.body, {})
     loads = without_dead_bindings(loads)
     moves_alone = kernel.storages(effects_of(loads).reads).isdisjoint(kernel.storages(effects_of(loop).writes))
-    if loads_globally(uses) or not moves_alone or effects_of(loads).has(~ir.Effect.MEMORY):
+    if _loads(uses) or not moves_alone or effects_of(loads).has(~ir.Effect.MEMORY):
         return None
-    extent, most = int(loop.extent.value), _REGISTERS // registers_of(trial.held)
+    extent, most = int(loop.extent.value), _REGISTERS // _registers(trial.held)
     size = max((size for size in range(2, most + 1) if extent % size == 0), default=1)
-    if size == 1 or registers_of(trial.held) >= _ENOUGH or loop.loop_var not in walk.variables(loads):
+    if size == 1 or _registers(trial.held) >= _ENOUGH or loop.loop_var not in walk.variables(loads):
         return None
-    if registers_of(effects_of(loop).touched & set(kernel.buffers)) > _BUSY:
-        return ir.seq(prefetch_hints(loop), loop)
+    if _registers(effects_of(loop).touched & set(kernel.buffers)) > _BUSY:
+        return ir.seq(_hints(loop, loads, trial.held, kernel), loop)
     batch, member = ir.variable("batch") if size < extent else 0, ir.variable(loop.loop_var.name)
-    split = LoadSplit()
+    split = _Split()
     loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
 
     def over(var: Expr, count: int, body: Stmt) -> Stmt:
@@ -125,3 +105,58 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
     body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))
     return over(batch, extent // size, body) if size < extent else body
+
+
+def _hints(loop: Stmt, loads: Stmt, held: list[Buffer], kernel: Kernel) -> Stmt | None:
+    """What brings each thread's own vectors into the cache. Many hints at one address would queue in L2."""
+
+    def hint(stmt: Stmt) -> Stmt | None:
+        if ir.call_name(stmt) == MOVE and kernel.thread_var in walk.variables(source := stmt.value.args[1]):
+            return ir.when(stmt.value.args[2], ir.invoke("warm_element", source))
+        return ir.seq() if ir.call_name(stmt) == MOVE or type(stmt) is ir.BufferStore else None
+
+    hints = walk.rebuild(loop, bodies=[without_dead_bindings(walk.rewrite_statements(loads, hint))])
+    is_direct = _loads(hints) and effects_of(hints).reads.isdisjoint(held)
+    is_few = loop.extent.value * _registers(held) <= _MAX_HINTED
+    return walk.with_fresh_variables(hints) if is_direct and is_few else None
+
+
+class _Split:
+    """Cuts an iteration in two: the loads into new arrays, under the conditions that they had, and the rest."""
+
+    def __init__(self) -> None:
+        self.held: list[Buffer] = []
+
+    def cell(self, load: Expr, ranges: dict[Expr, int], count: int) -> Expr:
+        size = math.prod(ranges.values()) * count
+        self.held.append(ir.new_buffer(f"{load.source.name}_held", [size], ir.dtype_of(load), ir.LOCAL))
+        return ir.load(self.held[-1], [ir.flatten(list(ranges), list(ranges.values())) * count])
+
+    def split(self, stmt: Stmt, ranges: dict[Expr, int]) -> tuple[Stmt, Stmt]:
+        """`ranges` has the unrolled loops around it."""
+        loads, span = list[Stmt](), stmt.span
+
+        def held(expr: Expr, path: tuple[Expr, ...] = ()) -> Expr:
+            if ir.call_name(expr) == "address" or not walk.operands(expr):
+                return expr
+            expr = walk.with_operands(expr, [held(part, path + test) for part, test in walk.guarded_operands(expr)])
+            is_global = type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL
+            if not is_global or dtypes.bits(ir.dtype_of(expr)) < 8:
+                return expr
+            cell = self.cell(expr, ranges, 1)
+            loads.append(ir.when(ir.all_of(path), ir.store(cell.source, cell.indices, expr, span), span=span))
+            return cell
+
+        if ir.call_name(stmt) == MOVE and _loads(stmt) and ir.call_attrs(stmt.value).keys() == {"count"}:
+            to, source = (pointer.args[0] for pointer in stmt.value.args[:2])
+            count = ir.call_attrs(stmt.value)["count"]
+            cell = self.cell(source, ranges, count)
+            return move(cell, source, count, stmt.value.args[2], span), move(to, cell, count, True, span)
+        if walk.children(stmt) and type(stmt) not in (ir.SeqStmt, ir.IfThenElse) and not runs_straight(stmt):
+            return ir.seq(), stmt
+        stmt = walk.map_own_expressions(stmt, held)
+        inner = ranges | {stmt.loop_var: int(stmt.extent.value)} if is_unrolled(stmt) else ranges
+        parts = [self.split(child, inner) for child in walk.children(stmt)]
+        if type(stmt) in (ir.Bind, ir.SeqStmt) or any(_loads(first) for first, _ in parts):
+            loads.append(walk.rebuild(stmt, bodies=[first for first, _ in parts]))
+        return ir.seq(loads), walk.rebuild(stmt, bodies=[rest for _, rest in parts])
