@@ -56,3 +56,11 @@ def test_what_a_caller_does_to_attributes_stays_its_own():
     ir.call_attrs(call).clear()
     ir.notes_of(loop).clear()
     assert (ir.call_attrs(call), ir.notes_of(loop)) == ({"count": 4}, {"num_stages": 2})
+
+
+def test_named_values_have_the_wanted_earlier_names_written_out():
+    i, a, b, c = map(ir.variable, "iabc")
+    loaded = ir.load(ir.new_buffer("table", [8], "int32", ir.GLOBAL), [a])
+    body = ir.seq(ir.Bind(a, i + 1), ir.Bind(b, loaded), ir.Bind(c, a * b))
+    values = walk.named_values(body, lambda _, value: walk.is_pure(value))
+    assert values.keys() == {a, c} and ir.same(values[c], (i + 1) * b)

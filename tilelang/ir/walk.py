@@ -303,6 +303,16 @@ def substitute(node: Any, values: Mapping[Expr, Expr]) -> Any:
     return map_expressions(node, rewrite) if ir.derives(type(node), tirx.Stmt) else rewrite(node)
 
 
+def named_values(root: Stmt, is_wanted: Callable[[Expr, Expr], bool]) -> dict[Expr, Expr]:
+    """The names that `is_wanted(as written, value)` accepts, and their values with the earlier of them written out."""
+    values: dict[Expr, Expr] = {}
+    for bind in find(root, ir.Bind):
+        value = substitute(bind.value, {var: values[var] for var in variables(bind.value) & values.keys()})
+        if is_wanted(bind.value, value):
+            values[bind.var] = value
+    return values
+
+
 ElementMap = Callable[[Buffer, list[Expr]], "tuple[Buffer, Sequence[Expr]] | None"]
 
 

@@ -41,12 +41,11 @@ def flags_tested(stmt: Stmt, uniformity: Uniformity) -> frozenset[Buffer]:
 
 def _votes(kernel: Kernel) -> dict[Expr, Expr]:
     """The variables that hold a warp's vote, or something computed from one, and their values."""
-    votes: dict[Expr, Expr] = {}
-    for bind in walk.find(kernel.body, ir.Bind):
-        is_derived = not walk.variables(bind.value).isdisjoint(votes) and walk.is_pure(bind.value)
-        if is_derived or ir.call_name(bind.value) == "ballot":
-            votes[bind.var] = walk.substitute(bind.value, votes)
-    return votes
+
+    def is_vote(written: Expr, value: Expr) -> bool:
+        return ir.call_name(written) == "ballot" or (walk.is_pure(written) and not walk.is_pure(value))
+
+    return walk.named_values(kernel.body, is_vote)
 
 
 def _stays_in_registers(stmt: Stmt) -> bool:
