@@ -12,7 +12,7 @@ and any other size cuts them into tiles as well:
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,10 +20,10 @@ from typing import Any
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, expression_effects, own_effects
-from tilelang.ir.facts import INDEX_TYPES, is_index
+from tilelang.ir.facts import INDEX_TYPES, Facts, is_index
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
-from tilelang.ir.nest import Nest, is_parallel
+from tilelang.ir.nest import Nest, direct_effects, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
 
@@ -71,19 +71,14 @@ def _is_atomic_of_each_thread(stmt: Stmt) -> bool:
 
 def with_indices_inlined(body: Stmt) -> Stmt:
     """`body` without the names of short index expressions, so that a position is seen whole where it is used."""
-    values: dict[Expr, Expr] = {}
 
-    def visit(stmt: Stmt) -> Any:
-        if type(stmt) is ir.Bind and ir.dtype_of(stmt.var) in INDEX_TYPES and is_index(stmt.value):
-            value = walk.substitute(
-                stmt.value, {var: values[var] for var in walk.variables(stmt.value) & values.keys()}
-            )
-            if sum(1 for _ in walk.subexpressions(value)) <= _MAX_INLINED:
-                values[stmt.var] = value
-                return []
-        return None
+    def is_short(_: Expr, value: Expr) -> bool:
+        is_small = len(list(walk.subexpressions(value))) <= _MAX_INLINED
+        return is_small and ir.dtype_of(value) in INDEX_TYPES and is_index(value)
 
-    return walk.substitute(walk.rewrite_statements(body, visit), values)
+    values = walk.named_values(body, is_short)
+    body = walk.rewrite_statements(body, lambda stmt: [] if type(stmt) is ir.Bind and stmt.var in values else None)
+    return walk.substitute(body, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +142,7 @@ class TileAxes:
     def _pair_up(self, stmt: Stmt) -> None:
         op, nest = ops.tile_op(stmt), Nest.match(stmt)
         self._sizes |= nest.ranges if nest else {}
-        for access in (effects_of(stmt) if nest else own_effects(stmt)).accesses:
+        for access in direct_effects(stmt).accesses:
             for dim, index in enumerate(access.indices or () if ir.space_of(access.buffer) != ir.GLOBAL else ()):
                 self._sizes[access.buffer, dim] = ir.shape_of(access.buffer)[dim]
                 loops = walk.variables(index) & set(nest.vars if nest else ())
@@ -182,15 +177,10 @@ class TileAxes:
         if len(set(owners)) != len(owners):
             return None
         axis = Axis(members, size, step, (), not members.isdisjoint(self._combined.values()), False)
-        slopes: set[int] = set()
-
-        def note(base: Expr, slope: int, offset: Expr) -> Expr:
-            slopes.add(slope)
-            return base
-
+        rewriter = _Repositioner(self.facts, axis, size, 0)
         try:
             uses = tuple(use for stmt in self.stmts for use in self.uses(stmt, axis))
-            _Repositioner(self, axis, note).rewrite(self.kernel.body)
+            rewriter.statement(self.kernel.body, None)
         except _NotAPosition:
             return None
         written = {use.tensor for use in uses if use.is_write} & {use.tensor for use in uses if use.dim is not None}
@@ -201,7 +191,7 @@ class TileAxes:
                 return None
             if self._may_change(use.start) and not self.facts.is_multiple(use.start, size):
                 return None
-        return dataclasses.replace(axis, uses=uses, may_overrun=slopes <= {1} and self._takes_any_data())
+        return dataclasses.replace(axis, uses=uses, may_overrun=rewriter.slopes <= {1} and self._takes_any_data())
 
     def runs_along(self, stmt: Stmt, axis: Axis) -> bool:
         """Whether it is a gemm, a reduction or a scan that combines the axis's positions."""
@@ -241,7 +231,7 @@ class TileAxes:
             found = [(dim, walk.substitute(ir.as_expr(region.starts[dim]), dict.fromkeys(steps, 0))) for dim in dims]
             yield from (Use(region.buffer, field == "dst", dim, self.facts.simplify(start)) for dim, start in found)
             yield from [] if dims else [Use(region.buffer, field == "dst")]
-        for access in (effects_of(stmt) if nest else own_effects(stmt)).accesses:
+        for access in direct_effects(stmt).accesses:
             is_tensor = ir.space_of(access.buffer) == ir.GLOBAL
             slopes = [1, *(axis.size if is_tensor else 0 for _ in steps)]
             forms = enumerate(self.facts.affine(index, [*loops, *steps]) for index in access.indices or ())
@@ -270,30 +260,26 @@ class _NotAPosition(Exception):
 
 
 class _Repositioner:
-    """Rewrites each `base + slope * position` as `place(base, slope, offset)`, and the axis's extents as `size`."""
+    """Rewrites each position along an axis as `tile * size + offset`, and the axis's extents as `size`."""
 
-    def __init__(self, axes: TileAxes, axis: Axis, place: Callable[[Expr, int, Expr], Expr], size: int = 0) -> None:
-        self.facts, self.axis, self.place, self.size = axes.facts, axis, place, size or axis.size
-        self.buffers: dict[Buffer, Buffer] = {}
+    def __init__(self, facts: Facts, axis: Axis, size: int, tile: Expr) -> None:
+        self.facts, self.axis, self.size, self.tile = facts, axis, size, tile
+        self.slopes: set[int] = set()
+        """The factors that the program multiplies positions by."""
 
-    def rewrite(self, body: Stmt) -> Stmt:
-        def visit(stmt: Stmt) -> Stmt:
-            op, nest = ops.tile_op(stmt), Nest.match(stmt)
-            if op is not None:
-                scalars = {field: getattr(op, field) for field in op.scalars if getattr(op, field) is not None}
-                changes = {field: self.expression(ir.as_expr(value), None) for field, value in scalars.items()}
-                return op.replace(**changes, **{f: self.region(stmt, f, item) for f, item in _regions(op)}).to_stmt()
-            if nest is None:
-                return self.statement(walk.map_children(stmt, visit), None)
-            loop = next((var for var in nest.vars if var in self.axis.members), None)
-            extents = [self.size if var is loop else self.expression(end, None) for var, end in nest.ranges.items()]
-
-            def inside(stmt: Stmt) -> Stmt:
-                return self.statement(walk.map_children(stmt, inside), loop)
-
-            return dataclasses.replace(nest, extents=tuple(extents), body=inside(nest.body)).to_stmt()
-
-        return visit(body)
+    def statement(self, stmt: Stmt, loop: Expr | None) -> Stmt:
+        """`loop` is the index of the parallel loop along the axis, within one."""
+        if (op := ops.tile_op(stmt)) is not None:
+            scalars = {field: getattr(op, field) for field in op.scalars if getattr(op, field) is not None}
+            changes = {field: self.expression(ir.as_expr(value), None) for field, value in scalars.items()}
+            return op.replace(**changes, **{f: self.region(stmt, f, item) for f, item in _regions(op)}).to_stmt()
+        if type(stmt) is ir.BufferStore:
+            target = self.expression(ir.load(stmt.buffer, stmt.indices), loop)
+            return ir.store(stmt.buffer, target.indices, self.expression(stmt.value, loop), stmt.span)
+        if type(stmt) is ir.For and (var := stmt.loop_var) in self.axis.members:
+            return walk.rebuild(stmt, [ir.const(self.size, ir.dtype_of(var))], [self.statement(stmt.body, var)])
+        stmt = walk.map_children(stmt, lambda child: self.statement(child, loop))
+        return walk.map_own_expressions(stmt, lambda expr: self.expression(expr, loop))
 
     def region(self, stmt: Stmt, field: str, region: Region) -> Region:
         starts, extents = [], []
@@ -306,31 +292,23 @@ class _Repositioner:
             is_along = not self.axis.members.isdisjoint([(stmt, field, dim), (region.buffer, dim)])
             starts.append(start)
             extents.append(self.size if is_along else self.expression(extent, None))
-        return Region(self.buffers.get(region.buffer, region.buffer), tuple(starts), tuple(extents), region.steps)
-
-    def element(self, buffer: Buffer, indices: Any, loop: Expr | None) -> tuple[Buffer, list[Expr]]:
-        members = self.axis.members
-        moved = [at if (buffer, dim) in members else self.expression(at, loop) for dim, at in enumerate(indices)]
-        return self.buffers.get(buffer, buffer), moved
-
-    def statement(self, stmt: Stmt, loop: Expr | None) -> Stmt:
-        if type(stmt) is ir.BufferStore:
-            return ir.store(
-                *self.element(stmt.buffer, stmt.indices, loop), self.expression(stmt.value, loop), stmt.span
-            )
-        return walk.map_own_expressions(stmt, lambda expr: self.expression(expr, loop))
+        return Region(region.buffer, tuple(starts), tuple(extents), region.steps)
 
     def expression(self, expr: Expr, loop: Expr | None) -> Expr:
         if isinstance(expr, int):
             return expr
         if type(expr) is ir.TensorLoad:
-            return ir.load(*self.element(expr.source, expr.indices, loop))
+            dims, members = enumerate(expr.indices), self.axis.members
+            indices = [at if (expr.source, dim) in members else self.expression(at, loop) for dim, at in dims]
+            return ir.load(expr.source, indices)
         variables = [var for var in (loop, self.axis.step) if var is not None]
         if ir.dtype_of(expr) in INDEX_TYPES and loop is not None and not walk.variables(expr).isdisjoint(variables):
             form = self.facts.affine(expr, variables)
             if form is not None and (self.axis.step is None or form[1][1] == form[1][0] * self.axis.size):
-                base, dtype = self.expression(form[0], None), ir.dtype_of(expr)
-                return ir.cast(self.place(ir.cast(base, dtype), form[1][0], ir.cast(loop, dtype)), dtype)
+                slope, dtype = form[1][0], ir.dtype_of(expr)
+                self.slopes.add(slope)
+                position = ir.cast(self.tile, dtype) * self.size + ir.cast(loop, dtype)
+                return ir.cast(self.expression(form[0], None), dtype) + position * slope
         if type(expr) is ir.Var and expr in set(variables):
             raise _NotAPosition
         return walk.map_operands(expr, lambda operand: self.expression(operand, loop))
@@ -341,18 +319,12 @@ def resize(axes: TileAxes, axis: Axis, size: int, tile: Expr) -> dict[Buffer, Bu
 
     The caller sets the number of tiles, and joins up what runs along the axis. `axes` is outdated afterwards.
     """
-    kernel = axes.kernel
-
-    def place(base: Expr, slope: int, offset: Expr) -> Expr:
-        return base + (ir.cast(tile, ir.dtype_of(offset)) * size + offset) * slope
-
-    rewriter = _Repositioner(axes, axis, place, size)
+    kernel, new = axes.kernel, {}
     for buffer in kernel.buffers:
         if (along := axis.dim_of(buffer)) is not None:
             shape = [size if dim == along else extent for dim, extent in enumerate(ir.shape_of(buffer))]
-            rewriter.buffers[buffer] = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), ir.scope_of(buffer))
-    new = rewriter.buffers
-    kernel.body = rewriter.rewrite(kernel.body)
+            new[buffer] = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), ir.scope_of(buffer))
+    kernel.body = walk.replace_buffers(_Repositioner(axes.facts, axis, size, tile).statement(kernel.body, None), new)
     kernel.buffers = [new.get(buffer, buffer) for buffer in kernel.buffers]
     kernel.stagings = tuple(new.get(buffer, buffer) for buffer in kernel.stagings)
     kernel.own_buffers = frozenset(new.get(buffer, buffer) for buffer in kernel.own_buffers)

@@ -126,6 +126,18 @@ def test_a_copy_in_a_parallel_loop(on, tall_tiles):
     assert torch.equal(on.compile(gemm(128, 64, 64, SMALL, store=store), [2])(a, b), a.float() @ b.float().T)
 
 
+def test_an_extent_that_follows_the_row_in_its_tile_keeps_the_rows(on, tall_tiles):
+    @T.macro
+    def store(C, acc, top, left):
+        for i in T.Parallel(64):
+            for j in T.Parallel(i + 1):
+                C[top + i, left + j] = 1
+
+    c = on.zeros(128, 64)
+    on.compile(gemm(128, 64, 64, SMALL, store=store))(*operands(on, 128, 64, 64), c)
+    assert torch.equal(c.cpu(), torch.ones(64, 64).tril().repeat(2, 1))
+
+
 def test_rows_that_wrap_onto_one_tile_are_all_added(on, tall_tiles):
     @T.macro
     def store(C, acc, top, left):
