@@ -5,7 +5,8 @@ They compare their copies, stop the kernel if these differ, and go on with one t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilelang.cuda.analysis.thread_dataflow import AGREE
@@ -21,29 +22,23 @@ from tilelang.ir.region import Access, Region
 from tilelang.layout.spread import WARP
 
 
-def agreed(stmt: Stmt, kernel: Kernel, group: Group) -> Stmt:
-    """A branch or a loop, after a check that all threads of the group take the same path through it."""
-    span, (test,) = stmt.span, walk.own_expressions(stmt)
-    value = ir.maximum(test, ir.const(0, ir.dtype_of(test))) if type(stmt) is ir.For else test
-    check, common = agreement_check(value, kernel, group, span)
-    if type(stmt) is not ir.While:
-        return ir.seq(check, walk.rebuild(stmt, exprs=[common]))
-    leave = ir.when(ir.negate(common), ir.Break(span), span=span)
-    return ir.While(ir.as_expr(True), ir.seq(check, leave, stmt.body), span)
+def agreed(stmt: Stmt, values: Sequence[Expr], kernel: Kernel, group: Group) -> Stmt:
+    """A branch, a loop or a tile operation, after a check that all threads of the group give it the same `values`."""
+    span, checks, common = stmt.span, [], {}
+    for value in ir.distinct(values):
+        own = ir.maximum(value, 0) if type(stmt) is ir.For else value  # Empty loops are all alike.
+        check, common[ir.Syntax(value)] = agreement_check(own, kernel, group, span)
+        checks.append(check)
 
+    def shared(expr: Expr) -> Expr:
+        return walk.rewrite_expression(expr, lambda part: common.get(ir.Syntax(part)))
 
-def with_agreed(operation: Stmt, values: list[Expr], kernel: Kernel, group: Group) -> Stmt:
-    """A tile operation, after a check that all threads of the group give it the same `values`."""
-    checks = {ir.Syntax(value): agreement_check(value, kernel, group, operation.span) for value in ir.distinct(values)}
-    common = {key: result for key, (_, result) in checks.items()}
-    call = walk.rewrite_expression(operation.value, lambda part: common.get(ir.Syntax(part)))
-    return ir.seq([check for check, _ in checks.values()], ir.Evaluate(call, operation.span))
-
-
-def with_agreed_extent(nest: Nest, dim: int, kernel: Kernel, group: Group) -> Stmt:
-    """Parallel loops, after a check that all threads of the group give one of them the same extent."""
-    check, count = agreement_check(ir.maximum(nest.extents[dim], 0), kernel, group, nest.span)
-    return ir.seq(check, nest.with_ranges(nest.ranges | {nest.vars[dim]: count}, nest.body).to_stmt())
+    if type(stmt) is ir.While:
+        leave = ir.when(ir.negate(shared(stmt.condition)), ir.Break(span), span=span)
+        return ir.While(ir.as_expr(True), ir.seq(checks, leave, stmt.body), span)
+    if (nest := Nest.match(stmt)) is not None:
+        return ir.seq(checks, replace(nest, extents=tuple(map(shared, nest.extents))).to_stmt())
+    return ir.seq(checks, walk.map_own_expressions(stmt, shared))
 
 
 def agreement_check(value: Expr, kernel: Kernel, group: Group, span: Span) -> tuple[Stmt, Expr]:

@@ -15,7 +15,7 @@ from typing import Any
 from tilelang.cuda.analysis.divergence import EXCHANGE
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.expand.expander import serial_loops
-from tilelang.cuda.threads.agreement import agreed, with_agreed, with_agreed_extent
+from tilelang.cuda.threads.agreement import agreed
 from tilelang.cuda.threads.own_shares import flags_tested
 from tilelang.errors import LanguageError
 from tilelang.ir import nodes as ir
@@ -79,7 +79,8 @@ def _divergences(uniformity: Uniformity) -> Iterator[_Divergence]:
             flags = [flags_tested(cause, uniformity) for cause in causes]
             if not flags or not all(flags) or reach.threads.sum() < group.count:
                 fixable = next((cause for cause in causes if _may_agree(cause, uniformity)), None)
-                yield _Divergence(fixable, stmt, _MISSED, fixable and partial(agreed, fixable, kernel))
+                fix = fixable and partial(agreed, fixable, walk.own_expressions(fixable), kernel)
+                yield _Divergence(fixable, stmt, _MISSED, fix)
                 continue
             kernel.flags = kernel.flags.union(*flags)
         yield from operands
@@ -99,7 +100,7 @@ def _extents(stmt: Stmt, nest: Nest, uniformity: Uniformity) -> Iterator[_Diverg
     for dim, extent in enumerate(nest.extents):
         value = uniformity.value(extent, at=stmt)
         if value.varies and walk.variables(extent).isdisjoint(nest.vars):
-            fix = partial(with_agreed_extent, nest, dim, uniformity.kernel)
+            fix = partial(agreed, stmt, [extent], uniformity.kernel)
             yield _Divergence(stmt, stmt, _EXTENT, fix if dim or value.has(EXCHANGE) else None)
 
 
@@ -112,7 +113,7 @@ def _operands(stmt: Stmt, op: ops.TileOp, uniformity: Uniformity) -> Iterator[_D
         own = _in_each_thread(stmt, op, uniformity)
         yield _Divergence(stmt, stmt, _OPERAND, *(() if own is None else (lambda _: own, _OWN)))
     elif varying:
-        yield _Divergence(stmt, stmt, _OPERAND, partial(with_agreed, stmt, varying, uniformity.kernel))
+        yield _Divergence(stmt, stmt, _OPERAND, partial(agreed, stmt, varying, uniformity.kernel))
 
 
 def _in_each_thread(stmt: Stmt, op: ops.TileOp, uniformity: Uniformity) -> Stmt | None:
