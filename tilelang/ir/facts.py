@@ -189,6 +189,12 @@ class Facts:
         (least_a, most_a), (least_b, most_b) = self.bounds(a), self.bounds(b)
         return max(most_b - least_a, most_a - least_b)
 
+    def may_overflow(self, product: Expr) -> bool:
+        """Whether a product, or a shift to the left, may leave its type."""
+        (least, most), ends = dtypes.limits(ir.dtype_of(product)), self.bounds(product.b)
+        factors = ends if type(product) is ir.Mul else [2 ** min(ends[1], 64)]
+        return any(not least <= a * b <= most for a in self.bounds(product.a) for b in factors)
+
     def is_less(self, a: Expr, b: Expr) -> bool:
         if self.bounds(a)[1] < self.bounds(b)[0]:
             return True

@@ -73,12 +73,8 @@ class _Products(SizeBounds):
         """The products in this int32 arithmetic that are not known to fit."""
         if ir.dtype_of(expr) != "int32":
             return
-        if self.is_product(expr):
-            factors = (
-                self.facts.bounds(expr.b) if type(expr) is ir.Mul else [2 ** min(self.facts.bounds(expr.b)[1], 32)]
-            )
-            if any(not -_LIMIT <= a * b < _LIMIT for a in self.facts.bounds(expr.a) for b in factors):
-                yield expr
+        if self.is_product(expr) and self.facts.may_overflow(expr):
+            yield expr
         for term in terms_of(expr):
             yield from self.products_in(term)
 

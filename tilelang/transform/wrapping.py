@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import walk
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr
 from tilelang.transform.context import Context
@@ -19,15 +19,11 @@ def wrap_hashes(kernel: Kernel, context: Context) -> None:
     facts = kernel.facts()
     wrapped: set[Expr] = set()
 
-    def may_overflow(product: Expr) -> bool:
-        least, most = dtypes.limits(ir.dtype_of(product))
-        return any(not least <= a * b <= most for a in facts.bounds(product.a) for b in facts.bounds(product.b))
-
     def visit(expr: Expr) -> Expr:
         expr = walk.map_operands(expr, visit)
         if type(expr) not in (ir.Add, ir.Sub, ir.Mul) or ir.dtype_of(expr) not in LARGE_FACTORS:
             return expr
-        if not wrapped & {expr.a, expr.b} and not (has_large_factor(expr) and may_overflow(expr)):
+        if not wrapped & {expr.a, expr.b} and not (has_large_factor(expr) and facts.may_overflow(expr)):
             return expr
         expr = ir.wrapping(expr)
         wrapped.add(expr)
