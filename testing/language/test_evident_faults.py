@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilelang.language as T
-from tilelang.errors import LanguageError
+from tilelang.errors import LanguageError, ShapeError
 
 
 def kernel_of(body, blocks):
@@ -154,3 +154,25 @@ def test_divisions_that_avoid_zero(on):
         Y[b] = total
 
     assert on.compile(kernel_of(body, 4), -1)(on.tensor([0, 1, 1, 1], torch.int32)).tolist() == [3, 121, 112, 109]
+
+
+@pytest.mark.parametrize("kept", [lambda count: count, lambda count: T.alloc_var(T.int32, init=count)])
+def test_a_loop_that_is_empty_in_the_threads_that_would_overrun(on, kept):
+    def body(X, Y, b):
+        tile, tx = T.alloc_shared(4, T.int32), T.get_thread_binding()
+        count = kept(T.if_then_else(tx < 4, 1, 0))
+        for _ in T.serial(count):
+            tile[tx] = X[tx]
+        T.copy(tile, Y)
+
+    assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
+
+
+def test_an_overrun_in_a_loop_whose_extent_is_loaded(on):
+    def body(X, Y, b):
+        tile, count = T.alloc_shared(4, T.int32), X[b]
+        for _ in T.serial(count):
+            tile[T.get_thread_binding()] = 1
+
+    with pytest.raises(ShapeError, match="Index 31 is outside"):
+        on.compile(kernel_of(body, 1))

@@ -13,6 +13,7 @@ import numpy as np
 from tilelang.errors import ShapeError, warn
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
+from tilelang.ir.effects import expression_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -89,15 +90,22 @@ def _overruns(kernel: Kernel, access: Access, scope: Scope) -> Iterator[tuple[in
             yield dim, max(outside, key=abs)
 
 
+def _may_follow(size: Expr, index: Expr, scope: Scope) -> bool:
+    """Whether a loop's extent may change with the index's counters, through names or a thread's own variables."""
+    sources, counters = scope.sources(size), walk.variables(index)
+    reads = expression_effects(size, *(scope.bindings.get(var, var) for var in sources)).reads
+    is_sequential = bool(counters - {loop.loop_var for loop in scope.parallel_loops})
+    return not counters.isdisjoint(sources) or (is_sequential and ir.LOCAL in map(ir.space_of, reads))
+
+
 def _extremes(kernel: Kernel, index: Expr, scope: Scope) -> list[int]:
     """The least and the greatest value that the index is known to take."""
     if ir.static(index) is not None:
         return [int(ir.folded(index))]
-    extents = {loop.loop_var: ir.static(loop.extent) for loop in scope.counted_loops}
-    extents |= dict(zip(kernel.block_vars, map(ir.static, kernel.grid), strict=True))
-    extents |= {} if scope.parallel_loops else {kernel.thread_var: kernel.threads}
+    extents = {var: ir.static(size) for var, size in scope.ranges(kernel).items()}
     # A loop of run-time extent may be empty in just the threads or iterations that would overrun.
-    limits = [loop.extent > 0 for loop in scope.counted_loops if walk.variables(loop.extent) & extents.keys()]
+    sizes = (loop.extent for loop in scope.counted_loops if ir.static(loop.extent) is None)
+    limits = [size > 0 for size in sizes if walk.variables(size) & extents.keys() or _may_follow(size, index, scope)]
     tests = [*scope.conditions, *limits]
     used = walk.variables(index, *(test for test in tests if test is not None))
     if 0 in extents.values() or not all(extents.get(var) for var in used):

@@ -15,8 +15,6 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.witnesses import Scope, holds_at, sample, statements_in
 
-_MAX_NAMES = 64  # Following longer chains of named values would take quadratic time.
-
 
 def check_divisions(kernel: Kernel) -> None:
     if not any(map(walk.may_divide_by_zero, walk.expressions(kernel.body))):
@@ -44,21 +42,14 @@ def _stores_inside(stmt: Stmt) -> Iterator[Expr]:
 
 
 def _reaches_zero(kernel: Kernel, divisor: Expr, scope: Scope) -> bool:
-    ranges = {loop.loop_var: loop.extent for loop in scope.counted_loops}
-    ranges |= dict(zip(kernel.block_vars, map(ir.as_expr, kernel.grid), strict=True))
-    ranges |= {} if scope.parallel_loops else {kernel.thread_var: ir.as_expr(kernel.threads)}
+    ranges = scope.ranges(kernel)
     # A range that follows from the call's sizes is taken to start. Any other may be empty just where the divisor is 0.
     own = ChainMap(ranges, scope.bindings)
     uneven = (size for size in ranges.values() if not walk.is_pure(size) or any(v in own for v in walk.variables(size)))
     tests = [*scope.conditions, *(size > 0 for size in uneven)]
     if 0 in map(ir.static, ranges.values()):
         return False
-    used = list(walk.variables(divisor, *(test for test in tests if test is not None)))
-    for var in used:
-        if var in scope.bindings:
-            used += walk.variables(scope.bindings[var])
-        if len(used) > _MAX_NAMES:
-            return False
+    used = scope.sources(divisor, *(test for test in tests if test is not None))
     counters = set(used)
     points = sample({var: ir.static(size) or 1 for var, size in ranges.items() if var in counters})
     for name in reversed(used):

@@ -15,11 +15,13 @@ import numpy as np
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.facts import evaluate
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import is_parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access
 
 _MAX_POINTS = 1 << 14
+_MAX_NAMES = 64  # Following longer chains of named values would take quadratic time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,20 @@ class Scope:
 
     def under(self, *conditions: Expr | None) -> Scope:
         return Scope(self.loops, (*self.conditions, *conditions), self.bindings)
+
+    def ranges(self, kernel: Kernel) -> dict[Expr, Expr]:
+        """The extent of each counter. In a parallel loop the layout decides the thread's index, so that is none."""
+        ranges = {loop.loop_var: loop.extent for loop in self.counted_loops}
+        ranges |= dict(zip(kernel.block_vars, map(ir.as_expr, kernel.grid), strict=True))
+        return ranges if self.parallel_loops else ranges | {kernel.thread_var: ir.as_expr(kernel.threads)}
+
+    def sources(self, *exprs: Expr) -> list[Expr]:
+        """The variables that these are computed from. Each name comes before those in its value."""
+        found = list(walk.variables(*exprs))
+        for var in found:
+            if var in self.bindings and len(found) <= _MAX_NAMES:
+                found += walk.variables(self.bindings[var])
+        return found
 
     @property
     def counted_loops(self) -> list[Stmt]:
@@ -49,9 +65,9 @@ class Site(NamedTuple):
     scope: Scope
 
 
-def sites_in(body: Stmt, outer: Scope | None = None) -> Iterator[Site]:
+def sites_in(body: Stmt) -> Iterator[Site]:
     """Every access by index or by region, in program order."""
-    for stmt, scope in statements_in(body, outer or Scope()):
+    for stmt, scope in statements_in(body, Scope()):
         for load, pointer, tests in walk.elements(*walk.own_expressions(stmt)):
             mode, indices = pointer.get("mode", "r"), ir.items(load.indices)
             access = Access(load.source, mode != "r", None, indices, mode == "atomic", by_pointer=bool(pointer))
