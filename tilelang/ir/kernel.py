@@ -14,7 +14,7 @@ from tvm import tirx
 
 from tilelang.errors import ResourceError
 from tilelang.ir import nodes as ir
-from tilelang.ir import walk
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.facts import Facts
 from tilelang.ir.nest import holds_collective, is_collective
@@ -252,6 +252,12 @@ class Kernel:
             return walk.rewrite_statements(root, visit)
 
         self.body = within(self.body, self.all_threads)
+
+    def rewrite_ops(self, kind: Any, rewrite: Callable[[Any, Group], Any]) -> None:
+        """The same on the tile operations of this kind."""
+        self.rewrite_in_groups(
+            lambda stmt, group: rewrite(op, group) if isinstance(op := ops.tile_op(stmt), kind) else None
+        )
 
     def rewrite_roles(self, rewrite: Callable[[Stmt, Role | None], Any]) -> None:
         """Replace each role's body, or the whole body if there are no roles."""

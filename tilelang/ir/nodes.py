@@ -433,6 +433,11 @@ def bits_of(buffer: Buffer) -> Expr:
     return math.prod(shape_of(buffer)) * dtypes.bits(dtype_of(buffer))
 
 
+def bytes_in(space: str, buffers: Iterable[Buffer]) -> Expr:
+    """Of those of the buffers that are in this space, without padding."""
+    return sum(bits_of(buffer) for buffer in buffers if space_of(buffer) == space) // 8
+
+
 @lru_cache(maxsize=1024)
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     """Element strides. Products of run-time extents are 64-bit."""

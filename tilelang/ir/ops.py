@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
@@ -85,6 +86,11 @@ def tile_op(stmt: Stmt) -> TileOp | None:
 def find(root: Stmt, kind: type[_Op]) -> list[_Op]:
     """The tile operations of this kind, in program order."""
     return [op for op in map(tile_op, walk.substatements(root)) if isinstance(op, kind)]
+
+
+def rewrite(root: Stmt, kind: type[_Op], change: Callable[[_Op], Any]) -> Stmt:
+    """`walk.rewrite_statements` on the tile operations of this kind."""
+    return walk.rewrite_statements(root, lambda stmt: change(op) if isinstance(op := tile_op(stmt), kind) else None)
 
 
 def _decode(stmt: Stmt) -> TileOp:
@@ -185,6 +191,11 @@ class Gemm(TileOp):
         m, n = self.matrix_shape(self.c)
         return m, n, self.matrix_shape(self.a, self.transpose_a)[1]
 
+    @property
+    def operands(self) -> tuple[tuple[Region, bool], ...]:
+        """A and B, each with whether K is its last dim."""
+        return (self.a, not self.transpose_a), (self.b, self.transpose_b)
+
     def a_indices(self, m: Expr, k: Expr) -> list[Expr]:
         return self.a.indices((k, m) if self.transpose_a else (m, k), self.matrix_axes(self.a))
 
@@ -240,6 +251,12 @@ class Reduce(Combining):
     is_per_thread: bool = False
     """Whether each thread combines only the elements that it holds."""
 
+    @property
+    def dtype(self) -> str:
+        """What it combines in. Only a sum or an absolute value can leave the source's type."""
+        widens = self.kind.endswith("sum") or self.kind.startswith("abs")
+        return dtypes.accumulator(dtypes.promote(self.src.dtype, self.dst.dtype) if widens else self.src.dtype)
+
     def term(self, element: Expr) -> Expr:
         """What an element of `src` contributes, in the type of `dst`."""
         value, dtype = ir.cast(element, self.dst.dtype), self.dst.dtype
@@ -273,6 +290,13 @@ class Scan(Combining):
     def combiner(self) -> str:
         # As in torch, a NaN stays in a running maximum.
         return "nanmax" if self.kind == "max" else self.kind
+
+    def total(self, dst: Region) -> Reduce:
+        """The reduction that gives its last value."""
+        combine = self.combine
+        if combine is not None and self.reverse:
+            combine = self.combined(combiner_operand(1, self.src.dtype), combiner_operand(0, self.src.dtype))
+        return Reduce(self.src, dst, self.combiner, self.dim, combine=combine, identity=self.identity, span=self.span)
 
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write(), *scratch_accesses(self.scratch)]

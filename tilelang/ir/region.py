@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tilelang.ir import dtypes
 from tilelang.ir import nodes as ir
-from tilelang.ir.nodes import Buffer, Expr
+from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +79,9 @@ class Region:
 
     def load(self, offsets: Sequence[Expr], axes: Sequence[int] | None = None) -> Expr:
         return ir.load(self.buffer, self.indices(offsets, axes))
+
+    def store(self, offsets: Sequence[Expr], value: Expr, span: Span, axes: Sequence[int] | None = None) -> Stmt:
+        return ir.store(self.buffer, self.indices(offsets, axes), value, span)
 
     def read(self, asynchronous: bool = False) -> Access:
         return Access(self.buffer, False, self, asynchronous=asynchronous)

@@ -143,6 +143,11 @@ class FragmentLayout:
         shape, dims = self.shape[:dim] + self.shape[dim + 1 :], self.dims[:dim] + self.dims[dim + 1 :]
         return FragmentLayout.of(shape or (1,), dims or ((),), self.threads)
 
+    def with_dim(self, modes: Sequence[Mode]) -> FragmentLayout:
+        """With a last dim that tells apart the replicas which differ in these thread digits."""
+        size = math.prod(mode.size for mode in modes)
+        return FragmentLayout.of((*self.shape, size), (*self.dims, modes), self.threads)
+
     def _position(self, element: Sequence[Any], of_thread: bool) -> Any:
         position = 0
         for coordinate, modes, padded in zip(element, self.dims, self.padded_shape, strict=True):

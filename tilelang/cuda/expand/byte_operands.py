@@ -10,13 +10,12 @@ the right operand needs no copy, shuffles reorder the left one instead.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.layouts.gemm_plan import STEP_BYTES, plan_gemm
+from tilelang.cuda.layouts.shared_layouts import swizzle
 from tilelang.cuda.lower.byte_exchange import ByteExchange, accumulator_column, operand_place
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -25,14 +24,13 @@ from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import Nest, is_parallel, parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
-from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 from tilelang.transform.liveness import Lifetime, lifetimes
 
 
 def arrange_byte_operands(kernel: Kernel, context: Context) -> None:
     """Needs copies as parallel loops. Afterwards an 8-bit gemm has K last wherever that gets it `wgmma`."""
-    gemms = [op for op in map(ops.tile_op, walk.substatements(kernel.body)) if isinstance(op, ops.Gemm)]
+    gemms = ops.find(kernel.body, ops.Gemm)
     if any(dtypes.bits(op.a.dtype) == 8 and (_misplaced(op) or op.a.space == ir.FRAGMENT) for op in gemms):
         _Arranger(kernel, context, _like_accumulators(kernel, gemms)).run()
 
@@ -54,21 +52,10 @@ def _like_accumulators(kernel: Kernel, gemms: list[ops.Gemm]) -> set[Buffer]:
     return found
 
 
-def _bytes(buffers: Iterable[Buffer]) -> int:
-    shared = (buffer for buffer in buffers if ir.space_of(buffer) == ir.SHARED)
-    return sum(math.prod(ir.shape_of(buffer)) * dtypes.size(ir.dtype_of(buffer)) for buffer in shared)
-
-
-def _swizzle(kernel: Kernel, buffer: Buffer) -> None:
-    if ir.space_of(buffer) == ir.SHARED and not kernel.has_views(buffer):
-        kernel.layouts.setdefault(buffer, SharedLayout.swizzled(ir.shape_of(buffer), 8))
-
-
 class _Arranger:
     def __init__(self, kernel: Kernel, context: Context, like_accumulators: set[Buffer]) -> None:
         self.kernel, self.context, self.like_accumulators = kernel, context, like_accumulators
-        has_groups = any(map(Group.match, walk.substatements(kernel.body)))
-        self.lives = {} if has_groups else lifetimes(kernel, kernel.facts())
+        self.lives = {} if kernel.has_groups else lifetimes(kernel, kernel.facts())
         self.copies: dict[tuple[Buffer, bool], Buffer] = {}
         self.after: dict[Stmt, dict[Buffer, Stmt]] = defaultdict(dict)
         """For a tile's last fill, the loops that follow it, by their targets."""
@@ -114,12 +101,12 @@ class _Arranger:
             region = getattr(op, name)
             copy = trial.allocate(region.buffer.name, op.matrix_shape(region, True), region.dtype, ir.SHARED)
             op = op.replace(**{name: Region.whole(copy)})
-        if _bytes(trial.buffers) > context.machine.shared_bytes - 1024 * len(trial.buffers):
+        if ir.bytes_in(ir.SHARED, trial.buffers) > context.machine.shared_bytes - 1024 * len(trial.buffers):
             return "shared memory is short"
-        _swizzle(trial, op.a.buffer)
-        _swizzle(trial, op.b.buffer)
+        swizzle(trial, op.a.buffer)
+        swizzle(trial, op.b.buffer)
         op = op.replace(transpose_a=False, transpose_b=True)
-        return plan_gemm(context.machine, op, trial, group, context.config).declined
+        return plan_gemm(op, trial, group, context).declined
 
     def exchanged(self, op: ops.Gemm) -> list[Stmt] | None:
         """Where the right operand keeps its order, neighbouring lanes bring the left one into it."""
@@ -161,7 +148,7 @@ class _Arranger:
         if copy is None:
             copy = kernel.allocate(f"{region.buffer.name}_transposed", shape, region.dtype, ir.SHARED)
             kernel.declared_at[copy] = span
-            _swizzle(kernel, region.buffer)
+            swizzle(kernel, region.buffer)
 
         def move(n: Expr, k: Expr) -> Stmt:
             return ir.store(copy, [n, k], region.load([accumulator_column(k) if is_reordered else k, n], axes), span)
@@ -172,7 +159,7 @@ class _Arranger:
         self.copies[region.buffer, is_reordered] = copy
         self.after[[*life.fills][-1]][copy] = parallel(shape, move, span)
         staged = [buffer for buffer, own in self.lives.items() if own[0].stages > 1]
-        needed = _bytes([*kernel.buffers, *staged, *self.copies.values()]) + 1024 * len(kernel.buffers)
+        needed = ir.bytes_in(ir.SHARED, [*kernel.buffers, *staged, *self.copies.values()]) + 1024 * len(kernel.buffers)
         if life.stages > 1 and needed <= self.context.machine.shared_bytes:
             # A second slot of its own lets other warps run ahead, which gains more than a third stage.
             kernel.stages[copy] = 2

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import add, lt
+from typing import Any
 
-from tilelang.cuda.expand.expander import Expander, chunk_loops, chunk_shape, loops_over, serial_loops, within
+from tilelang.cuda.expand.expander import Chunks, Expander, chunk_shape, loops_over, serial_loops, within
 from tilelang.errors import UnsupportedError
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops
 from tilelang.ir.facts import Facts
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Region
@@ -22,19 +22,18 @@ _MAX_HELD = 1024  # Elements per thread.
 _HINTS = ("disable_tma", "eviction_policy", "coalesced_width", "unawaited")
 
 
-def expand_copy(expander: Expander, op: ops.Copy, group: Group) -> list[Stmt]:
+def expand_copy(expander: Expander, op: ops.Copy) -> Any:
     op = op.replace(per_thread=True) if op.dst.space == ir.LOCAL else op
-    shape, span = op.shape, op.span
-    if shape and expander.may_overlap(op.src, op.dst) and (staged := _overlapping_copy(expander, op, group)):
+    if op.shape and expander.may_overlap(op.src, op.dst) and (staged := _overlapping_copy(expander, op)) is not None:
         return staged
 
     def move(*at: Expr) -> Stmt:
         return move_element(op, at, expander.kernel, expander.facts)
 
     if op.per_thread:
-        return [serial_loops(shape, move, span)]
+        return serial_loops(op.shape, move, op.span)
     hints = {name: getattr(op, name) or None for name in _HINTS}
-    return [parallel(shape, move, span, preferred_layout=op.loop_layout, **hints)]
+    return parallel(op.shape, move, op.span, preferred_layout=op.loop_layout, **hints)
 
 
 def safe_value(src: Region, dst: Region, kernel: Kernel) -> Expr | None:
@@ -48,21 +47,21 @@ def move_element(op: ops.Copy, at: Sequence[Expr], kernel: Kernel, facts: Facts)
     return ir.when(within(at, op.shape, op.dst, facts), _put(op, at, value), span=op.span)
 
 
-def expand_fill(expander: Expander, op: ops.Fill, group: Group) -> Stmt:
-    loops = loops_over(op.dst.space)
-    return loops(op.dst.shape, lambda *at: ir.store(op.dst.buffer, op.dst.indices(at), op.value, op.span), op.span)
+def expand_fill(expander: Expander, op: ops.Fill) -> Stmt:
+    return expander.assign(op.dst, lambda *_: op.value)
 
 
-def _overlapping_copy(expander: Expander, op: ops.Copy, group: Group) -> list[Stmt] | None:
+def _overlapping_copy(expander: Expander, op: ops.Copy) -> Any:
     """Read each part into registers before it can be overwritten. None if no order is known to be safe."""
-    shape, span, threads = op.shape, op.span, 1 if op.per_thread else group.count
-    tile = _bounding_tile(expander, op.src if op.tile == "src" else op.dst)
+    kernel, facts, span = expander.kernel, expander.facts, op.span
+    threads = 1 if op.per_thread else expander.group.count
+    whole = op.src if op.tile == "src" else op.dst
+    tile = _bounding_tile(whole, facts)
     is_shift = (op.src.axes, op.src.steps, len(op.src.starts)) == (op.dst.axes, op.dst.steps, len(op.dst.starts))
     if not op.src.buffer.same_as(op.dst.buffer):
-        is_global = expander.kernel.storage(op.src.buffer) is ir.GLOBAL
-        if is_global and math.prod(tile) > _MAX_HELD * threads:
+        if kernel.storage(op.src.buffer) is ir.GLOBAL and math.prod(tile) > _MAX_HELD * threads:
             # Two arguments. If they are one tensor, the windows tell which way the elements move.
-            expander.context.rely_on_distance(expander.kernel, op.src.buffer, op.dst.buffer, may_coincide=is_shift)
+            expander.context.rely_on_distance(kernel, op.src.buffer, op.dst.buffer, may_coincide=is_shift)
             if not is_shift or ir.same(op.src.starts, op.dst.starts):
                 return None
         else:
@@ -71,35 +70,29 @@ def _overlapping_copy(expander: Expander, op: ops.Copy, group: Group) -> list[St
     if not is_chunked and math.prod(tile) > _MAX_HELD * threads:
         message = "The two sides of this copy may overlap, and it is too large to be held in registers"
         raise UnsupportedError(message, ir.location_of(span), "Copy through another buffer.")
-    tile = chunk_shape(shape, threads) if is_chunked else tile
-    steps, counts = expander.chunks(shape if is_chunked else tile, tile)
-    held = expander.temporary(op.src, "moved", tile, op.dst.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
-    origin = []
-    for dim, step, count, size in zip(op.src.axes, steps, counts, tile, strict=True):
-        if not isinstance(step, int):
-            # As in memmove, start at the end toward which the elements move.
-            ahead = (op.dst.starts[dim] - op.src.starts[dim]) * (op.src.steps[dim] if op.src.steps else 1)
-            step = ir.choose(expander.facts.simplify(ir.as_expr(ahead > 0)), count - 1 - step, step)
-        origin.append(step * size)
 
-    def read(*at: Expr) -> Stmt:
-        place = list(map(add, origin, at))
-        value = _get(op, place, ir.all_of(map(lt, place, op.src.shape)), expander.kernel, expander.facts)
-        return ir.store(held.buffer, at, value, span)
+    def moves_ahead(axis: int) -> Expr:
+        """As in memmove, start at the end toward which the elements move."""
+        dim = op.src.axes[axis]
+        distance = (op.dst.starts[dim] - op.src.starts[dim]) * (op.src.steps[dim] if op.src.steps else 1)
+        return facts.simplify(ir.as_expr(distance > 0))
+
+    tile = chunk_shape(op.shape, threads) if is_chunked else tile
+    chunks = Chunks(op.shape if is_chunked else tile, tile, facts, moves_ahead)
+    held = expander.temporary(op.src, "moved", tile, op.dst.dtype, ir.LOCAL if op.per_thread else ir.FRAGMENT)
+    read = expander.define(held, lambda *at: _get(op, chunks.place(at), chunks.within(at, op.src), kernel, facts))
 
     def write(*at: Expr) -> Stmt:
-        place = list(map(add, origin, at))
-        exists = ir.all_of([*map(lt, place, shape), *map(lt, place, op.dst.shape)])
-        return ir.when(exists, _put(op, place, ir.load(held.buffer, at)), span=span)
+        exists = ir.all_of([chunks.within(at, whole), chunks.within(at, op.dst)])
+        return ir.when(exists, _put(op, chunks.place(at), ir.load(held.buffer, at)), span=span)
 
-    loops = loops_over(held.space)
-    return chunk_loops(steps, counts, [loops(tile, read, span), loops(tile, write, span)], span)
+    return chunks.loops(chunks.steps, [read, loops_over(held.space)(tile, write, span)], span)
 
 
-def _bounding_tile(expander: Expander, region: Region) -> list[int]:
+def _bounding_tile(region: Region, facts: Facts) -> list[int]:
     """The greatest extents that the region can have."""
     sizes = ir.shape_of(region.buffer)
-    bounds = [expander.facts.bounds(extent)[1] for extent in region.shape]
+    bounds = [facts.bounds(extent)[1] for extent in region.shape]
     if region.space != ir.GLOBAL:
         bounds = [min(bound, sizes[dim]) for bound, dim in zip(bounds, region.axes, strict=True)]
     return [max(bound, 1) for bound in bounds]
@@ -115,4 +108,4 @@ def _get(op: ops.Copy, at: Sequence[Expr], exists: Expr, kernel: Kernel, facts: 
 def _put(op: ops.Copy, at: Sequence[Expr], value: Expr) -> Stmt:
     if op.atomic:
         return ir.Evaluate(ops.atomic(op.atomic, op.dst.load(at), value, op.memory_order), op.span)
-    return ir.store(op.dst.buffer, op.dst.indices(at), value, op.span)
+    return op.dst.store(at, value, op.span)

@@ -14,7 +14,6 @@ from tilelang.cuda.expand.expand_gemms import expand_gemm
 from tilelang.cuda.expand.expander import Expander
 from tilelang.ir import ops
 from tilelang.ir.kernel import Group, Kernel
-from tilelang.ir.nodes import Stmt
 from tilelang.transform.context import Context
 from tilelang.transform.safe_values import apply_safe_values
 from tilelang.transform.views import resolve_views
@@ -29,13 +28,11 @@ _EXPANSIONS: dict[type, Any] = {
 
 
 def expand_ops(kernel: Kernel, context: Context) -> None:
-    expander = Expander(kernel, context)
+    facts = kernel.facts()
 
-    def visit(stmt: Stmt, group: Group) -> Any:
-        op = ops.tile_op(stmt)
-        expander.span = stmt.span
-        return _EXPANSIONS[type(op)](expander, op, group) if type(op) in _EXPANSIONS else None
+    def expand(op: ops.TileOp, group: Group) -> Any:
+        return _EXPANSIONS[type(op)](Expander(kernel, context, facts, group, op.span), op)
 
-    kernel.rewrite_in_groups(visit)
+    kernel.rewrite_ops(tuple(_EXPANSIONS), expand)
     apply_safe_values(kernel)
     resolve_views(kernel, context)

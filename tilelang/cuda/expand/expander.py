@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import add, mul
 from typing import Any
 
 from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
-from tilelang.ir.kernel import Kernel
+from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Expr, Span, Stmt
 from tilelang.ir.region import Region
@@ -16,13 +18,14 @@ from tilelang.transform.context import Context
 from tilelang.transform.forward_tiles import SCAN_REGISTERS
 
 
+@dataclass(frozen=True, eq=False)
 class Expander:
-    def __init__(self, kernel: Kernel, context: Context) -> None:
-        self.kernel = kernel
-        self.context = context
-        self.facts = kernel.facts()
-        self.span = kernel.span
-        """Of the operation being expanded."""
+    kernel: Kernel
+    context: Context
+    facts: Facts
+    group: Group
+    span: Span
+    """Of the operation being expanded."""
 
     def temporary(
         self, like: Region, suffix: str, shape: Sequence[int], dtype: str, space: str = ir.FRAGMENT
@@ -38,17 +41,45 @@ class Expander:
         """Whether the regions may share elements other than at equal positions."""
         return self.kernel.may_alias(a.buffer, b.buffer) and self.facts.may_cross(a, b)
 
-    def chunks(self, shape: Sequence[Expr], tile: Sequence[int]) -> tuple[list[Expr], list[Expr]]:
-        """Along each dim, a counter of tiles, or 0 if one is enough; and how many there are."""
-        counts = [self.facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
-        return [0 if ir.static(count) == 1 else ir.variable("chunk", ir.dtype_of(count)) for count in counts], counts
+    def assign(self, dst: Region, value: Callable[..., Expr], axes: Sequence[int] | None = None) -> Stmt:
+        """Loops that set each element of `dst` to `value` of its offsets along `axes`; by default the non-unit dims."""
+        shape = dst.shape if axes is None else [dst.extents[dim] for dim in axes]
+        return loops_over(dst.space)(shape, lambda *at: dst.store(at, value(*at), self.span, axes), self.span)
 
-    def moved(self, region: Region, axes: Sequence[int], space: str, span: Span) -> tuple[Region, Stmt]:
+    def define(self, temporary: Region, value: Callable[..., Expr]) -> Stmt:
+        """The same, with an offset along every dim."""
+        return self.assign(temporary, value, range(len(temporary.extents)))
+
+    def moved(self, region: Region, axes: Sequence[int], space: str) -> tuple[Region, Stmt]:
         """A whole buffer with the region's `axes` as its dims, and the loop that fills it."""
-        shape = [region.extents[dim] for dim in axes]
-        held = self.temporary(region, "tile", shape, region.dtype, space)
-        loops = loops_over(space)
-        return held, loops(shape, lambda *at: ir.store(held.buffer, at, region.load(at, axes), span), span)
+        held = self.temporary(region, "tile", [region.extents[dim] for dim in axes], region.dtype, space)
+        return held, self.define(held, lambda *at: region.load(at, axes))
+
+
+class Chunks:
+    """A shape cut into tiles, which are taken in turn: from the last along each dim that `is_backward`."""
+
+    def __init__(self, shape: Sequence[Expr], tile: Sequence[int], facts: Facts, is_backward: Callable[[int], Expr]):
+        self.counts = [facts.simplify(ir.ceildiv(extent, size)) for extent, size in zip(shape, tile, strict=True)]
+        self.facts, self.reach, self.origin = facts, list(map(mul, self.counts, tile)), [0] * len(tile)
+        self.steps: dict[int, Expr] = {}
+        """A counter for each dim that has more than one tile."""
+        for dim, count in enumerate(self.counts):
+            if ir.static(count) != 1:
+                self.steps[dim] = step = ir.variable("chunk", ir.dtype_of(count))
+                self.origin[dim] = ir.choose(is_backward(dim), count - 1 - step, step) * tile[dim]
+
+    def place(self, at: Sequence[Expr]) -> list[Expr]:
+        """Of the element at these offsets in the current tile."""
+        return list(map(add, self.origin, at))
+
+    def within(self, at: Sequence[Expr], region: Region) -> Expr:
+        return within(self.place(at), self.reach, region, self.facts)
+
+    def loops(self, dims: Iterable[int], body: Any, span: Span) -> Any:
+        for dim in sorted(dims, reverse=True):
+            body = ir.loop(self.steps[dim], self.counts[dim], body, span=span)
+        return body
 
 
 def within(offsets: Sequence[Expr], tile: Sequence[Expr], region: Region, facts: Facts) -> Expr:
@@ -65,13 +96,6 @@ def serial_loops(extents: Sequence[Expr], body: Any, span: Span, independent: bo
         kind = ir.ForKind.UNROLLED if isinstance(extent, int) and extent <= 128 else ir.ForKind.SERIAL
         stmt = ir.loop(index, extent, stmt, kind, span, independent=independent or None)
     return stmt
-
-
-def chunk_loops(steps: Sequence[Expr], counts: Sequence[Expr], body: Any, span: Span) -> list[Stmt]:
-    """Sequential loops over those of `Expander.chunks`'s steps that are variables."""
-    for step, count in reversed(list(zip(steps, counts, strict=True))):
-        body = body if isinstance(step, int) else [ir.loop(step, count, body, span=span)]
-    return list(body)
 
 
 def loops_over(space: str) -> Callable[..., Stmt]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilelang.config import PassConfigKey
+from tilelang.cuda.layouts.shared_layouts import swizzled
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
@@ -18,7 +19,6 @@ from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest
 from tilelang.ir.nodes import Buffer, Stmt
 from tilelang.ir.region import Region
-from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
 
 _SIDE = 32  # Either dim then makes rows that `wgmma` reads at full speed.
@@ -38,7 +38,7 @@ def keep_tensor_order(kernel: Kernel, context: Context) -> None:
             continue
         if any(size % _SIDE for size in shape) or kernel.has_views(tile) or tile in kernel.safe_values:
             continue
-        if tile not in kernel.layouts or kernel.layouts[tile] == SharedLayout.swizzled(shape, 16):
+        if tile not in kernel.layouts or kernel.layouts[tile] == swizzled(tile):
             context.decide(own[0].span, f"`{tile.name}`: kept in the tensor's order, and transposed by the gemm")
             _transpose(kernel, tile)
 
@@ -67,16 +67,13 @@ def _transpose(kernel: Kernel, tile: Buffer) -> None:
     if tile in kernel.declared_at:
         kernel.declared_at[new] = kernel.declared_at[tile]
 
-    def visit(stmt: Stmt) -> Stmt | None:
-        op = ops.tile_op(stmt)
-        if not isinstance(op, ops.Gemm):
-            return None
+    def transposed(op: ops.Gemm) -> Stmt:
         if op.a.buffer.same_as(tile):
             op = op.replace(a=Region.whole(new), transpose_a=not op.transpose_a)
         if op.b.buffer.same_as(tile):
             op = op.replace(b=Region.whole(new), transpose_b=not op.transpose_b)
         return op.to_stmt()
 
-    body = walk.rewrite_statements(kernel.body, visit)
+    body = ops.rewrite(kernel.body, ops.Gemm, transposed)
     kernel.body = walk.redirect_elements(body, lambda buffer, at: (new, at[::-1]) if buffer.same_as(tile) else None)
     kernel.drop_unused_buffers()

@@ -35,14 +35,14 @@ def hold_scales(
     `rows` are a variable for a row of `layout`, and the nest's row that belongs there.
     """
     fetches: list[Stmt] = []
-    held: list[tuple[Expr, Expr]] = []
+    held: dict[ir.Syntax, Expr] = {}
 
     def from_fragment(expr: Expr) -> Expr | None:
         is_global = type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL
         if not is_global or (steady := steady_run(expr, nest, facts)) is None:
             return None
-        if (known := next((cell for load, cell in held if ir.same(load, expr)), None)) is not None:
-            return known
+        if (key := ir.Syntax(expr)) in held:
+            return held[key]
         run, load = steady
         rank, runs = 1 + (run < nest.extents[1]), nest.extents[1] // run
         shape, dims = (nest.extents[0], runs)[:rank], [layout.dims[0], [register_mode(runs, 0)]][:rank]
@@ -54,7 +54,6 @@ def hold_scales(
             return ir.store(scales, at, walk.substitute(own, {rows[0]: at[0], nest.vars[1]: at[-1]}), nest.span)
 
         fetches.append(parallel(shape, fetch, nest.span))
-        held.append((expr, ir.load(scales, [rows[0], nest.vars[1] // run][:rank])))
-        return held[-1][1]
+        return held.setdefault(key, ir.load(scales, [rows[0], nest.vars[1] // run][:rank]))
 
     return fetches, walk.rewrite_unconditional(value, from_fragment)

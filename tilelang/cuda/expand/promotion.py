@@ -7,12 +7,10 @@ adds that partial sum to its accumulator in float32.
 
 from __future__ import annotations
 
-import math
 from functools import cache
 
 from tilelang.config import PassConfigKey, has_fast_math
 from tilelang.cuda.analysis.occupancy import gemm_registers
-from tilelang.cuda.arch import Arch
 from tilelang.cuda.layouts.gemm_plan import PROMOTION_DEPTH
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
@@ -40,8 +38,12 @@ def promote_fp8_sums(kernel: Kernel, context: Context) -> None:
     lossy = {stmt for buffer in accumulators for stmt in _lossy_gemms(kernel.body, buffer)}
 
     def visit(stmt: Stmt, group: Group) -> Stmt | None:
-        gemm = _fp8_gemm(stmt) if stmt in lossy else None
-        return gemm and gemm.replace(promotion=_spare_registers(kernel, context.machine, gemms[stmt], group)).to_stmt()
+        if stmt not in lossy or (gemm := _fp8_gemm(stmt)) is None:
+            return None
+        # It may take what a thread has left beside the fragments of its loop.
+        held = ir.bytes_in(ir.FRAGMENT, effects_of(gemms[stmt]).touched) // (4 * group.count)
+        spare = gemm_registers(kernel, context.machine, group) - held
+        return gemm.replace(promotion=max(_FEWEST_REGISTERS, spare)).to_stmt()
 
     if lossy:
         kernel.rewrite_in_groups(visit)
@@ -100,10 +102,3 @@ def _is_zero_or_infinite(value: Expr) -> bool:
     if ir.is_choice(value):
         return all(map(_is_zero_or_infinite, walk.operands(value)[1:]))
     return type(value) in (ir.IntImm, ir.FloatImm) and abs(value.value) in (0, float("inf"))
-
-
-def _spare_registers(kernel: Kernel, arch: Arch, loop: Stmt, group: Group) -> int:
-    """What a thread has left beside the fragments of the gemm's loop."""
-    fragments = (buffer for buffer in effects_of(loop).touched if ir.space_of(buffer) == ir.FRAGMENT)
-    bits = sum(math.prod(ir.shape_of(buffer)) * dtypes.bits(ir.dtype_of(buffer)) for buffer in fragments)
-    return max(_FEWEST_REGISTERS, gemm_registers(kernel, arch, group) - bits // (32 * group.count))

@@ -16,15 +16,16 @@ from tilelang.cuda.analysis.contiguity import Contiguity
 from tilelang.cuda.analysis.ownership import Use, static_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.expand.shape_loops import without_dead_bindings
+from tilelang.cuda.layouts.shared_layouts import in_rows
 from tilelang.cuda.memory.barriers import can_synchronise
-from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of, expression_effects
 from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nest import Nest, holds_collective, is_parallel, parallel
 from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
 from tilelang.ir.region import Access, Region
-from tilelang.layout import FragmentLayout, SharedLayout
+from tilelang.layout import FragmentLayout
 from tilelang.layout.spread import spread
 from tilelang.transform.context import Context
 from tilelang.transform.reducers import single_use_values, update_term
@@ -158,7 +159,7 @@ class _Placer:
             if isinstance(op := ops.tile_op(stmt), Finalize):
                 self.finalizers[op.number].add(group)
         kernel.rewrite_in_groups(self.place)
-        kernel.rewrite_in_groups(self.finalize)
+        kernel.rewrite_ops(Finalize, self.finalize)
         starts = []
         for number, partials in self.partials.items():
             for layout, partial in partials.items():
@@ -198,19 +199,16 @@ class _Placer:
         if not self.finalizers[number]:
             return ir.seq()  # Nothing reads the result.
         (reducer, operator), layout = self.reducers[number], self.layout_for(update, nest, group)
-        partials, shape, dtype = self.partials[number], ir.shape_of(reducer), ir.dtype_of(term)
-        name = f"{reducer.name}_partial"
+        partials, name, dtype = self.partials[number], f"{reducer.name}_partial", ir.dtype_of(term)
         self.context.decide(span, "reducer: " + ("atomics on shared memory" if layout is None else "in registers"))
         if layout is None:
             if layout not in partials:
-                partials[None] = self.kernel.allocate(
-                    name, shape, dtype, ir.SHARED, SharedLayout(shape, dtypes.bits(dtype))
-                )
+                partials[None] = table = self.kernel.allocate(name, ir.shape_of(reducer), dtype, ir.SHARED)
+                self.kernel.layouts[table] = in_rows(table)
             element = ir.load(partials[None], indices)
             return ir.Evaluate(ops.atomic("add" if operator == "sum" else operator, element, term), span)
         if layout not in partials:
-            # A last dim tells apart the threads that hold parts of one element.
-            apart = FragmentLayout.of((*shape, layout.replicas), (*layout.dims, layout.replica_modes), group.count)
+            apart = layout.with_dim(layout.replica_modes)
             partials[layout] = self.kernel.allocate(name, apart.shape, dtype, ir.PARTIAL, apart)
         element = ir.load(partials[layout], [*indices, 0])
         stmt = ir.store(element.source, element.indices, ops.combine(operator, element, term), span)
@@ -224,19 +222,15 @@ class _Placer:
         notes = {} if ir.space_of(partial) == ir.SHARED else {"layout": self.kernel.layouts[partial]}
         return parallel(ir.shape_of(partial), lambda *at: ir.store(partial, at, neutral, span), span, **notes)
 
-    def finalize(self, stmt: Stmt, group: Group) -> list[Stmt] | None:
-        op = ops.tile_op(stmt)
-        if not isinstance(op, Finalize):
-            return None
+    def finalize(self, op: Finalize, group: Group) -> list[Stmt]:
         reducer, operator, span, result = op.reducer.buffer, self.reducers[op.number][1], op.span, []
         shape = ir.shape_of(reducer)
         for layout, partial in self.partials[op.number].items():
             total, dtype = partial, ir.dtype_of(partial)
             if layout is not None:
                 total = self.kernel.allocate(f"{reducer.name}_total", shape, dtype, ir.FRAGMENT, layout)
-                result.append(
-                    ops.Reduce(Region.whole(partial), Region.whole(total), operator, len(shape), span=span).to_stmt()
-                )
+                join = ops.Reduce(Region.whole(partial), Region.whole(total), operator, len(shape), span=span)
+                result.append(join.to_stmt())
 
             def combine(*at: Expr, total: Buffer = total) -> Stmt:
                 old = ir.cast(ir.load(reducer, at), ir.dtype_of(total))

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +18,17 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
 from tilelang.cuda.arch import WARP
 from tilelang.cuda.expand.operand_scales import hold_scales, steady_run
-from tilelang.cuda.layouts.gemm_plan import depth_per_step, plan_gemm
+from tilelang.cuda.layouts.costs import trip_counts
+from tilelang.cuda.layouts.gemm_plan import FULL_ROW, SWAP_DEPTH, depth_per_step, plan_gemm
+from tilelang.cuda.layouts.shared_layouts import swizzle
 from tilelang.cuda.lower.nibbles import UnpackNibbles, match_nibbles, paired_row, with_float_difference
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, expression_effects
-from tilelang.ir.kernel import Group, Kernel
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import Nest, is_parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
-from tilelang.layout import SharedLayout
 from tilelang.layout.matrix import TILE_ROWS, matrix_layout
 from tilelang.transform.context import Context
 from tilelang.transform.dependences import Dependences
@@ -36,8 +36,6 @@ from tilelang.transform.liveness import lifetimes
 
 _PART_REGISTERS = 32
 _MAX_TERMS = 256  # Writing out a chain of names that are each used twice would double it at every link.
-_SWAP_DEPTH = 512
-_FULL_ROW = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +48,7 @@ class _Site:
     fill: Stmt
     nest: Nest
     loop: Stmt
-    depth: float
+    depth: int
     """Of K, over all iterations."""
 
     @property
@@ -62,37 +60,15 @@ def forward_operands(kernel: Kernel, context: Context) -> None:
     """Needs copies as parallel loops, and the promotion of fp8 sums decided."""
     if not context.machine.has_wgmma or context.on(PassConfigKey.TL_DISABLE_WGMMA):
         return
-    stmts = list(walk.substatements(kernel.body))
-    computed = {
-        buffer for stmt in stmts if is_parallel(stmt) and _reads_tiles(stmt) for buffer in effects_of(stmt).writes
-    }
-    operands = (region.buffer for op in map(_gemm, stmts) if op for region in (op.a, op.b))
-    if not computed.isdisjoint(operands) and not kernel.awaits_gemms and not any(map(Group.match, stmts)):
+    fills = (stmt for stmt in walk.substatements(kernel.body) if is_parallel(stmt) and _reads_tiles(stmt))
+    operands = (region.buffer for op in ops.find(kernel.body, ops.Gemm) for region in (op.a, op.b))
+    if not effects_of(ir.seq(fills)).writes.isdisjoint(operands) and not kernel.awaits_gemms and not kernel.has_groups:
         _Forwarder(kernel, context).run()
-
-
-def _gemm(stmt: Stmt) -> ops.Gemm | None:
-    op = ops.tile_op(stmt)
-    return op if isinstance(op, ops.Gemm) else None
-
-
-def _gemms(root: Stmt) -> set[Stmt]:
-    return set(filter(_gemm, walk.substatements(root)))
 
 
 def _reads_tiles(stmt: Stmt) -> bool:
     spaces = set(map(ir.space_of, effects_of(stmt).reads))
     return ir.SHARED in spaces and spaces <= {ir.SHARED, ir.GLOBAL}
-
-
-def _in_loops(stmt: Stmt, loop: Stmt | None, trips: float) -> Iterator[tuple[Stmt, Stmt, float]]:
-    """Each gemm that is in a loop, with the innermost one and with how often it runs."""
-    if loop is not None and _gemm(stmt):
-        yield stmt, loop, trips
-    if type(stmt) in (ir.For, ir.While):
-        loop, trips = stmt, trips * ((type(stmt) is ir.For and ir.static(stmt.extent)) or math.inf)
-    for child in walk.children(stmt):
-        yield from _in_loops(child, loop, trips)
 
 
 def _stored_value(nest: Nest) -> Expr | None:
@@ -119,7 +95,10 @@ class _Forwarder:
 
     def run(self) -> None:
         kernel, context = self.kernel, self.context
-        sites = [site for found in _in_loops(kernel.body, None, 1) if (site := self.site(*found))]
+        loops = walk.find(kernel.body, ir.For, ir.While)  # An inner one comes later, and so wins.
+        gemms = {stmt: loop for loop in loops for stmt in walk.calls(loop, "gemm")}
+        trips = trip_counts(kernel.body, SWAP_DEPTH)
+        sites = [site for stmt, loop in gemms.items() if (site := self.site(stmt, loop, trips[stmt]))]
         obstacles = {site: self.obstacle(site) for site in sites}
         possible = [site for site in sites if not obstacles[site]]
         obstacles |= {site: self.joint_obstacle(site, possible) for site in possible}
@@ -138,9 +117,8 @@ class _Forwarder:
         kernel.body = walk.redirect_elements(kernel.body, transposed)
         kernel.drop_unused_buffers()
 
-    def site(self, stmt: Stmt, loop: Stmt, trips: float) -> _Site | None:
-        gemm, found = _gemm(stmt), []
-        assert gemm is not None
+    def site(self, stmt: Stmt, loop: Stmt, trips: int) -> _Site | None:
+        (gemm,), found = ops.find(stmt, ops.Gemm), []
         if gemm.a.buffer.same_as(gemm.b.buffer):  # The right operand still needs the tile.
             return None
         for swaps, region in ((False, gemm.a), (True, gemm.b)):
@@ -180,7 +158,7 @@ class _Forwarder:
         between = items[items.index(site.fill) + 1 : items.index(site.stmt)] if items else []
         if not items or not all(self.dependences.commute(site.fill, stmt) for stmt in between):
             return "its loop cannot be put off until the gemm"
-        if site.swaps and site.depth < _SWAP_DEPTH:
+        if site.swaps and site.depth < SWAP_DEPTH:
             return "K is too short to pay for storing a transposed result"
         return self.plan_obstacle(site)
 
@@ -199,18 +177,16 @@ class _Forwarder:
         other = gemm.a if site.swaps else gemm.b
         if other.space != ir.SHARED or trial.has_views(other.buffer):
             return "the other operand is no plain shared tile"
-        _swizzle(trial, other.buffer)
+        swizzle(trial, other.buffer)
         (rows, depth), count = site.nest.extents, self.parts(site)
         part = trial.allocate("part", (rows, depth // count), site.operand.dtype, ir.FRAGMENT)
         sums = trial.allocate("sums", gemm.c.extents[::-1], gemm.c.dtype, ir.FRAGMENT) if site.swaps else gemm.c.buffer
-        plan = plan_gemm(
-            self.context.machine, _partial_gemm(site, part, sums, count - 1), trial, group, self.context.config
-        )
+        plan = plan_gemm(_partial_gemm(site, part, sums, count - 1), trial, group, self.context)
         return plan.declined or ("" if plan.warps_m * WARP == group.count else "its gemm's warps go across the columns")
 
     def joint_obstacle(self, site: _Site, possible: list[_Site]) -> str:
         kernel, neighbours = self.kernel, [other for other in possible if other.loop.same_as(site.loop)]
-        if _gemms(site.loop) != {other.stmt for other in neighbours}:
+        if set(walk.calls(site.loop, "gemm")) != {other.stmt for other in neighbours}:
             return "the loop has gemms of another kind"
         touched = effects_of(site.loop).touched - {other.operand.buffer for other in neighbours}
         held = sum(self.registers(Region.whole(buffer)) for buffer in touched if ir.space_of(buffer) == ir.FRAGMENT)
@@ -224,7 +200,8 @@ class _Forwarder:
         swapped = {other.stmt for other in possible if other.swaps and other.loop.same_as(site.loop)}
         others = walk.rewrite_statements(kernel.body, lambda stmt: [] if stmt in swapped else None)
         in_tiles = {access.buffer for access in effects_of(others).accesses if access.indices is None}
-        if _gemms(others) or any(item in in_tiles or item in kernel.layouts or kernel.has_views(item) for item in sums):
+        is_fixed = any(item in in_tiles or item in kernel.layouts or kernel.has_views(item) for item in sums)
+        if is_fixed or walk.calls(others, "gemm"):
             return "that transposes the result, which other tile operations use as it is"
         return ""
 
@@ -272,9 +249,9 @@ class _Forwarder:
                 window, flip, offset = found
                 context.decide(nest.span, f"`{window.buffer.name}`: unpacked in pairs, by bit operations")
                 if not any(access.by_pointer for access in effects_of(kernel.body).accesses):
-                    _swizzle(kernel, window.buffer)
+                    swizzle(kernel, window.buffer)
                 op = UnpackNibbles(window, Region.whole(part), flip, offset, pairs_rows, span=nest.span)
-                return op.to_stmt(), _replaced(value, cast, ir.cast(element, ir.dtype_of(cast)))
+                return op.to_stmt(), walk.replace(value, cast, ir.cast(element, ir.dtype_of(cast)))
         reason = "it is turned off" if is_off else "they are not a row's 4-bit fields in order, less a constant"
         context.decline(nest.span, "integers are converted one by one", reason)
         return None, value
@@ -285,26 +262,17 @@ def _converts_integer(expr: Expr) -> bool:
     return is_float and dtypes.is_integer(ir.dtype_of(expr.value)) and not walk.is_pure(expr)
 
 
-def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
-    return walk.rewrite_unconditional(root, lambda expr: new if ir.same(expr, old) else None)
-
-
-def _swizzle(kernel: Kernel, buffer: Buffer) -> None:
-    kernel.layouts.setdefault(buffer, SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer))))
-
-
 def _partial_gemm(site: _Site, part: Buffer, sums: Buffer, number: int) -> ops.Gemm:
     """The product over one part of K, with `part` on the left."""
     gemm, depth = site.gemm, ir.shape_of(part)[1]
     other, is_k_last = (gemm.a, not gemm.transpose_a) if site.swaps else (gemm.b, gemm.transpose_b)
-    axis, starts, extents = gemm.matrix_axes(other)[is_k_last], list(other.starts), list(other.extents)
-    starts[axis], extents[axis] = starts[axis] + number * depth, depth
+    axis = gemm.matrix_axes(other)[is_k_last]
     return gemm.replace(
         a=Region.whole(part),
-        b=Region(other.buffer, tuple(starts), tuple(extents)),
+        b=other.part([number * depth], [depth], [axis]),
         c=Region.whole(sums),
         clear=ir.as_expr(False) if number else gemm.clear,
         transpose_a=False,
         transpose_b=is_k_last,
-        policy=_FULL_ROW if site.swaps else gemm.policy,
+        policy=FULL_ROW if site.swaps else gemm.policy,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from tilelang.config import Config, PassConfigKey
+from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.producer import most_threads
 from tilelang.cuda.arch import REGISTERS_PER_SM, WARP, WARP_GROUP, Arch
 from tilelang.cuda.layouts.costs import trip_counts
@@ -21,6 +21,7 @@ from tilelang.layout import FragmentLayout, SharedLayout
 from tilelang.layout.matrix import matrix_layout, warp_grid
 from tilelang.layout.shared import CHUNK_BYTES
 from tilelang.transform.allocation import round_up
+from tilelang.transform.context import Context
 
 STEP_BYTES = 32
 """Every instruction consumes this many bytes along K."""
@@ -36,9 +37,9 @@ _FAMILIES = (("float16",), ("bfloat16",), ("float32",), ("int8", "uint8"), dtype
 """The operand types that one instruction may mix."""
 WGMMA_SPARE_REGISTERS = 32
 """What ptxas needs beside a wgmma's accumulators."""
-_FULL_ROW, _FULL_COLUMN = 1, 2
+FULL_ROW, FULL_COLUMN = 1, 2
 _NARROW = 32
-_SWAP_DEPTH = 512
+SWAP_DEPTH = 512
 
 Grid = tuple[int, int]
 """How many warps go down the rows, and across the columns."""
@@ -100,12 +101,12 @@ def swapped(gemm: Gemm) -> Gemm:
     return gemm.replace(a=gemm.b, b=gemm.a, c=c, transpose_a=not gemm.transpose_b, transpose_b=not gemm.transpose_a)
 
 
-def plan_gemm(arch: Arch, gemm: Gemm, kernel: Kernel, group: Group, config: Config) -> GemmPlan:
+def plan_gemm(gemm: Gemm, kernel: Kernel, group: Group, context: Context) -> GemmPlan:
     """The fastest plan that keeps the accumulator's layout, if an earlier gemm has chosen one."""
-    known, declined = kernel.layouts.get(gemm.c.buffer), ""
+    arch, known, declined = context.machine, kernel.layouts.get(gemm.c.buffer), ""
     if known is not None and not (warp_grid(known) or warp_grid(known.transposed())):
         known = None
-    if arch.has_wgmma and not is_split(gemm) and not config.get(PassConfigKey.TL_DISABLE_WGMMA):
+    if arch.has_wgmma and not is_split(gemm) and not context.on(PassConfigKey.TL_DISABLE_WGMMA):
         declined = _wgmma_obstacle(gemm, group)
         plans = [] if declined else list(_wgmma_plans(gemm, kernel, group))
         for plan in plans:
@@ -116,8 +117,8 @@ def plan_gemm(arch: Arch, gemm: Gemm, kernel: Kernel, group: Group, config: Conf
 
     def cost(grid: Grid) -> tuple[int, int]:
         rows, columns = -(-m // (16 * grid[0])) * 16, -(-n // (8 * grid[1])) * 8
-        by_rows = gemm.policy == _FULL_ROW or gemm.a.space == ir.FRAGMENT
-        return rows * columns, rows if by_rows else columns if gemm.policy == _FULL_COLUMN else rows + columns
+        by_rows = gemm.policy == FULL_ROW or gemm.a.space == ir.FRAGMENT
+        return rows * columns, rows if by_rows else columns if gemm.policy == FULL_COLUMN else rows + columns
 
     grid = (known and warp_grid(known)) or min(_grids(group), key=cost)
     promotes = gemm.promotion > 0 and not arch.promotes_fp8_mma
@@ -141,7 +142,7 @@ def _plan(gemm: Gemm, group: Group, grid: Grid, wgmma_n: int, partials: int) -> 
 
 def _wgmma_plans(gemm: Gemm, kernel: Kernel, group: Group) -> Iterator[GemmPlan]:
     """Best first: with all warps; with swapped operands; and for a narrow tile, with warp groups that repeat it."""
-    grids = sorted(_grids(group), reverse=gemm.policy != _FULL_COLUMN)
+    grids = sorted(_grids(group), reverse=gemm.policy != FULL_COLUMN)
     full = [grid for grid in grids if grid[0] * grid[1] * WARP == group.count]
 
     def plans(form: Gemm, choices: list[Grid]) -> Iterator[GemmPlan]:
@@ -174,14 +175,14 @@ def _swap_obstacles(body: ir.Stmt) -> dict[int, str]:
     """By M. Gemms of one height swap all or none, as their results tend to meet in elementwise loops."""
     obstacles: dict[int, str] = {}
     depths: dict[int, int] = defaultdict(int)
-    for stmt, trips in trip_counts(body, _SWAP_DEPTH).items():
+    for stmt, trips in trip_counts(body, SWAP_DEPTH).items():
         if not isinstance(gemm := tile_op(stmt), Gemm):
             continue
         m, n, k = gemm.mnk
         depths[m] += k * trips
         if gemm.a.space == ir.FRAGMENT or is_split(gemm) or n % 64:
             obstacles[m] = f"a gemm of {m} rows cannot swap its operands"
-    shallow = (m for m, depth in depths.items() if depth < _SWAP_DEPTH)
+    shallow = (m for m, depth in depths.items() if depth < SWAP_DEPTH)
     return dict.fromkeys(shallow, "K is too short to pay for storing a transposed result") | obstacles
 
 
@@ -203,7 +204,7 @@ def _shape_obstacle(gemm: Gemm, kernel: Kernel, group: Group, has_plans: bool) -
 
 def _operand_obstacle(gemm: Gemm, kernel: Kernel) -> str:
     facts = _facts_of(kernel, kernel.body)
-    for region, is_k_major in ((gemm.a, not gemm.transpose_a), (gemm.b, gemm.transpose_b)):
+    for region, is_k_major in gemm.operands:
         if region.space == ir.FRAGMENT:
             continue
         if not is_k_major and dtypes.size(region.dtype) != 2:
@@ -274,7 +275,7 @@ def describe_plan(gemm: Gemm, kernel: Kernel) -> list[str]:
     if gemm.plan.partials:
         depth = PROMOTION_DEPTH if gemm.plan.wgmma_n else depth_per_step(gemm)
         lines.append(f"gemm: fp8 sums are promoted to float32 every {depth} of K, and awaited at once")
-    for region, is_k_major in ((gemm.a, not gemm.transpose_a), (gemm.b, gemm.transpose_b)):
+    for region, is_k_major in gemm.operands:
         if not gemm.plan.wgmma_n and region.space == ir.SHARED:
             obstacle = ldmatrix_obstacle(region, is_k_major, kernel, _facts_of(kernel, kernel.body))
             lines += [f"gemm: no ldmatrix, as {obstacle}"] if obstacle else []

@@ -10,7 +10,6 @@ Needs every layout. Within such a loop, the threads that hold an element of `tot
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -25,7 +24,6 @@ from tilelang.ir.kernel import Group, Kernel, statements_by_group
 from tilelang.ir.nest import Nest, direct_effects, is_parallel, parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
-from tilelang.layout import FragmentLayout
 from tilelang.transform.context import Context
 
 _COMBINERS = {"sum": (ir.Add, ir.Sub), "max": (ir.Max,), "min": (ir.Min,)}
@@ -137,8 +135,8 @@ class _Shares:
 
     def joined(self, buffer: Buffer) -> list[Stmt]:
         """A last dim tells apart the threads that hold shares of one element."""
-        shape, span = (*self.layout.shape, math.prod(mode.size for mode in self.modes)), self.op.span
-        apart = FragmentLayout.of(shape, (*self.layout.dims, self.modes), self.group.count)
+        apart = self.layout.with_dim(self.modes)
+        shape, span = apart.shape, self.op.span
         shares = self.kernel.allocate(f"{buffer.name}_shares", shape, self.op.dst.dtype, ir.FRAGMENT, apart)
         copy = parallel(shape, lambda *at: ir.store(shares, at, ir.load(buffer, at[:-1]), span), span, layout=apart)
         join = ops.Reduce(Region.whole(shares), Region.whole(buffer), self.op.combiner, len(shape) - 1, span=span)

@@ -9,11 +9,12 @@ remain are left for `stage_fragments`.
 from __future__ import annotations
 
 import contextlib
-import itertools
+import copy
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
+from itertools import islice
 from typing import Any
 
 from tilelang.cuda.analysis.contiguity import Contiguity
@@ -41,7 +42,6 @@ _CHEAP_REGISTERS = 32
 _MAX_REPLICATED = 128  # Elements. Per-thread code writes a larger fragment through shared memory.
 _MAX_PEERS = 32
 _MAX_RETRIES = 4
-_Snapshot = tuple[dict[Buffer, Any], list[FragmentLayout | None]]
 
 
 @dataclass(eq=False)
@@ -50,8 +50,6 @@ class _Loop:
     nest: Nest
     group: Group
     uses: list[Use]
-    layout: FragmentLayout | None = None
-    vectors: dict[int, int] | None = None
 
 
 def infer_layouts(kernel: Kernel, context: Context) -> None:
@@ -62,13 +60,13 @@ def infer_layouts(kernel: Kernel, context: Context) -> None:
 
 class _Inference:
     def __init__(self, kernel: Kernel, context: Context) -> None:
-        self.kernel = kernel
-        self.context = context
-        self.layouts = kernel.layouts
+        self.kernel, self.context, self.layouts = kernel, context, kernel.layouts
         self.contiguity = Contiguity(kernel, context, kernel.facts())
+        self.own_vectors = cache(lambda loop: self.contiguity.vectors([loop.nest]))
         self.counters = static_loops(kernel.body)
         self.trips = trip_counts(kernel.body)
-        self.loops: dict[Stmt, _Loop] = {}
+        self.loops: list[_Loop] = []
+        self.settled: dict[_Loop, FragmentLayout] = {}
         self.operations: list[tuple[Stmt, Any, Group]] = []
         self.homes: dict[Buffer, Group] = {}
         self.scalar_writers: dict[Buffer, set[Group]] = defaultdict(set)
@@ -77,7 +75,7 @@ class _Inference:
         self.producers: dict[Buffer, ops.Reduce] = {}
         self.combined: dict[tuple[int, ...], set[int]] = defaultdict(set)
         """The dims along which tiles of each shape are reduced or scanned."""
-        self.undecided: dict[tuple[int, ...], dict[_Loop, None]] = defaultdict(dict)
+        self.loops_by_shape: dict[tuple[int, ...], list[_Loop]] = defaultdict(list)
         self.users: dict[Buffer, list[Any]] = defaultdict(list)
         self.work: deque[Buffer] = deque()
         self.shared = SharedLayouts(kernel)
@@ -86,50 +84,46 @@ class _Inference:
         self.kernel.rewrite_in_groups(self.collect)
         self.fix_roots()
         plans = {stmt: self.plan(op, group) for stmt, op, group in self.operations if isinstance(op, ops.Gemm)}
-        for loop in self.loops.values():
+        for loop in self.loops:
             if (layout := requested_layout(loop.nest, loop.group, self.kernel, self.context)) is not None:
                 self.settle(loop, layout)
         self.propagate()
-        self.search()
-        for loop in self.loops.values():
-            self.shared.suit(loop.nest, loop.layout, partial(self.own_vectors, loop))
+        best = self.search()
+        self.layouts |= best.layouts
+        for loop in self.loops:
+            self.shared.suit(loop.nest, best.settled.get(loop), partial(self.own_vectors, loop))
         self.shared.complete()
-        for loop in self.loops.values():
-            plans[loop.stmt] = loop.nest.with_notes(layout=loop.layout).to_stmt() if loop.layout else loop.stmt
+        plans |= {loop.stmt: loop.nest.with_notes(layout=layout).to_stmt() for loop, layout in best.settled.items()}
         self.kernel.body = walk.rewrite_statements(self.kernel.body, plans.get)
 
-    def search(self) -> None:
-        fixed, loops = self.snapshot(), [loop for loop in self.loops.values() if loop.layout is None]
-        fragments = [buffer for buffer in self.scalar_reads if not self.is_decided(buffer)]
-        self.solve([])
-        conflicts: dict[Any, int] = {loop: self.staging_cost(loop) for loop in loops}
-        for buffer in fragments:
-            conflicts[buffer] = self.scalar_cost(buffer) * (math.prod(ir.shape_of(buffer)) <= _CHEAP_REGISTERS)
-        seeds = sorted(filter(conflicts.get, conflicts), key=conflicts.__getitem__, reverse=True)[:_MAX_RETRIES]
-        if not seeds:
-            return
-        leaders: list[Any] = []
-        least, best = self.total_cost(), self.snapshot()
-        for seed in seeds:
-            self.restore(fixed)
+    def search(self) -> _Inference:
+        best, leaders = self.solved([]), list[Any]()
+        conflicts: dict[Any, int] = {loop: best.staging_cost(loop) for loop in self.loops if loop not in self.settled}
+        for buffer in self.scalar_reads:
+            if not self.is_decided(buffer) and math.prod(ir.shape_of(buffer)) <= _CHEAP_REGISTERS:
+                conflicts[buffer] = best.scalar_cost(buffer)
+        for seed in sorted(filter(conflicts.get, conflicts), key=conflicts.__getitem__, reverse=True)[:_MAX_RETRIES]:
             with contextlib.suppress(ResourceError):
-                self.solve([*leaders, seed])
-                if (cost := self.total_cost()) < least:
-                    least, best, leaders = cost, self.snapshot(), [*leaders, seed]
-        self.restore(best)
+                if (trial := self.solved([*leaders, seed])).total_cost < best.total_cost:
+                    best, leaders = trial, [*leaders, seed]
+        return best
 
-    def solve(self, leaders: list[Any]) -> None:
-        """The leaders are loops that are seeded first, and fragments that every thread is to hold whole."""
-        for seed in [*leaders, *sorted(self.loops.values(), key=_precedence)]:
+    def solved(self, leaders: list[Any]) -> _Inference:
+        """A copy with all layouts. The leaders are loops that are seeded first, and fragments to be replicated."""
+        trial = copy.copy(self)
+        trial.kernel, trial.settled, trial.work = self.kernel.copy(), dict(self.settled), deque()
+        trial.layouts = trial.kernel.layouts
+        for seed in [*leaders, *sorted(self.loops, key=_precedence)]:
             if not isinstance(seed, _Loop):
-                self.replicate(seed)
-            elif seed.uses and seed.layout is None:
-                self.seed(seed)
-            self.propagate()
+                trial.replicate(seed)
+            elif seed.uses and seed not in trial.settled:
+                trial.seed(seed)
+            trial.propagate()
         for buffer in sorted(self.homes, key=lambda buffer: buffer in self.producers):
-            if buffer not in self.layouts:
-                self.assign(buffer, spread(ir.shape_of(buffer), self.homes[buffer].count, {}))
-                self.propagate()
+            if buffer not in trial.layouts:
+                trial.assign(buffer, spread(ir.shape_of(buffer), self.homes[buffer].count, {}))
+                trial.propagate()
+        return trial
 
     def is_decided(self, fragment: Buffer) -> bool:
         """Whether it has a layout, or will get that of a reduction."""
@@ -138,20 +132,8 @@ class _Inference:
     def replicate(self, fragment: Buffer) -> None:
         self.assign(fragment, FragmentLayout.replicated(ir.shape_of(fragment), self.homes[fragment].count))
 
-    def snapshot(self) -> _Snapshot:
-        return dict(self.layouts), [loop.layout for loop in self.loops.values()]
-
-    def restore(self, snapshot: _Snapshot) -> None:
-        self.work.clear()
-        self.layouts.clear()
-        self.layouts.update(snapshot[0])
-        for loop, layout in zip(self.loops.values(), snapshot[1], strict=True):
-            loop.layout = layout
-            if layout is None and loop.uses:
-                self.undecided[loop.nest.extents][loop] = None
-
     def staging_cost(self, loop: _Loop) -> int:
-        staged = misfits(loop.nest, loop.uses, loop.layout, self.kernel) if loop.layout else ()
+        staged = misfits(loop.nest, loop.uses, self.settled[loop], self.kernel) if loop.uses else ()
         return self.trips[loop.stmt] * sum(staging_cost(self.layouts[buffer]) for buffer in staged)
 
     def scalar_cost(self, fragment: Buffer) -> int:
@@ -159,22 +141,16 @@ class _Inference:
         layout = self.layouts[fragment]
         return self.scalar_reads[fragment] * staging_cost(layout) * (layout.replicas < layout.threads)
 
+    @cached_property
     def total_cost(self) -> int:
         """Roughly the instructions that a thread runs, with each statement weighed by how often it runs."""
         total = sum(map(self.scalar_cost, self.scalar_reads))
-        for loop in self.loops.values():
-            if loop.layout is not None:
-                total += self.trips[loop.stmt] * loop_cost(loop.layout, self.own_vectors(loop))
-                total += self.staging_cost(loop)
+        for loop, layout in self.settled.items():
+            total += self.trips[loop.stmt] * loop_cost(layout, self.own_vectors(loop)) + self.staging_cost(loop)
         for stmt, op, _ in self.operations:
             if isinstance(op, ops.Combining | Sort):
                 total += collective_cost(self.layouts[op.src.buffer], op.dim) * self.trips[stmt]
         return total
-
-    def own_vectors(self, loop: _Loop) -> dict[int, int]:
-        if loop.vectors is None:
-            loop.vectors = self.contiguity.vectors([loop.nest])
-        return loop.vectors
 
     def borrowed_vectors(self, loop: _Loop) -> dict[int, int]:
         """For a loop that touches no memory, the vectors of a loop that loads or stores one of its fragments."""
@@ -205,10 +181,10 @@ class _Inference:
                 elif ir.is_tile_fragment(access.buffer):
                     self.scalar_reads[access.buffer] += self.trips[stmt]
         if nest is not None:
-            self.loops[stmt] = loop = _Loop(stmt, nest, group, fragment_uses(nest, self.counters))
+            self.loops.append(loop := _Loop(stmt, nest, group, fragment_uses(nest, self.counters)))
+            self.loops_by_shape[nest.extents] += [loop] if loop.uses else []
             for use in loop.uses:
                 self.users[use.buffer].append(loop)
-                self.undecided[nest.extents][loop] = None
             return stmt
         if op is not None:
             self.operations.append((stmt, op, group))
@@ -228,11 +204,10 @@ class _Inference:
 
     def fix_roots(self) -> None:
         """Fragments that per-thread code writes in its own registers are replicated. Others keep a layout that fits."""
-        uniformity, replicated = Uniformity(self.kernel) if self.scalar_writers else None, dict[Buffer, None]()
+        uniformity, replicated = cache(lambda: Uniformity(self.kernel)), dict[Buffer, None]()
         for buffer, groups in self.scalar_writers.items():
-            assert uniformity is not None
-            is_small = buffer not in uniformity.scattered and math.prod(ir.shape_of(buffer)) <= _MAX_REPLICATED
-            if is_small or buffer in uniformity.private or groups != {self.homes[buffer]}:
+            is_small = buffer not in uniformity().scattered and math.prod(ir.shape_of(buffer)) <= _MAX_REPLICATED
+            if is_small or buffer in uniformity().private or groups != {self.homes[buffer]}:
                 replicated[buffer] = None
         for buffer in [buffer for buffer in self.layouts if ir.space_of(buffer) != ir.SHARED]:
             fits = buffer in self.homes and getattr(self.layouts[buffer], "threads", 0) == self.homes[buffer].count
@@ -246,7 +221,7 @@ class _Inference:
     def plan(self, gemm: ops.Gemm, group: Group) -> Stmt:
         self.shared.prefer_swizzle(gemm.a.buffer, is_operand=True)
         self.shared.prefer_swizzle(gemm.b.buffer, is_operand=True)
-        plan = plan_gemm(self.context.machine, gemm, self.kernel, group, self.context.config)
+        plan = plan_gemm(gemm, self.kernel, group, self.context)
         for decision in describe_plan(gemm.replace(plan=plan), self.kernel):
             self.context.decide(gemm.span, decision)
         self.assign(gemm.c.buffer, plan.c_layout)
@@ -259,9 +234,8 @@ class _Inference:
             for user in self.users[self.work.popleft()]:
                 if isinstance(user, ops.Reduce):
                     self.assign(user.dst.buffer, self.layouts[user.src.buffer].without_dim(user.dim))
-                elif user.layout is None:
-                    options = self.candidates(user, [use for use in user.uses if use.is_one_to_one])
-                    if options:
+                elif user not in self.settled:
+                    if options := self.candidates(user, [use for use in user.uses if use.is_one_to_one]):
                         self.settle(user, options[0])
 
     def candidates(self, loop: _Loop, uses: list[Use]) -> list[FragmentLayout]:
@@ -278,8 +252,7 @@ class _Inference:
         return options
 
     def settle(self, loop: _Loop, layout: FragmentLayout) -> None:
-        loop.layout = layout
-        self.undecided[loop.nest.extents].pop(loop, None)
+        self.settled[loop] = layout
         for use in sorted(loop.uses, key=lambda use: not use.is_write):
             if not self.is_decided(use.buffer):
                 pushed = use.pushed(layout)
@@ -293,9 +266,9 @@ class _Inference:
             if source is not None and use.buffer not in self.layouts:
                 self.assign(source.src.buffer, spread(source.src.extents, threads, {}, [source.dim]))
                 self.propagate()
-        if loop.layout is not None:
+        if loop in self.settled:
             return
-        peers = list(itertools.islice(self.undecided[extents], _MAX_PEERS))
+        peers = list(islice((peer for peer in self.loops_by_shape[extents] if peer not in self.settled), _MAX_PEERS))
         vectors = self.contiguity.vectors([peer.nest for peer in peers], [self.trips[peer.stmt] for peer in peers])
         vectors = vectors or self.borrowed_vectors(loop)
         default = spread(extents, threads, vectors, self.combined[extents])

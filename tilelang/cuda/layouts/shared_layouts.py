@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from tilelang.ir import dtypes, walk
@@ -15,15 +16,25 @@ from tilelang.layout.matrix import warp_grid
 from tilelang.layout.shared import SWIZZLE_ROWS
 
 
-def _swizzled(buffer: Buffer) -> SharedLayout:
+def in_rows(buffer: Buffer) -> SharedLayout:
+    return SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
+
+
+def swizzled(buffer: Buffer) -> SharedLayout:
     return SharedLayout.swizzled(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
+
+
+def swizzle(kernel: Kernel, buffer: Buffer) -> None:
+    """Settle on a swizzle before layouts are inferred, for a shared buffer without views."""
+    if ir.space_of(buffer) == ir.SHARED and not kernel.has_views(buffer):
+        kernel.layouts.setdefault(buffer, swizzled(buffer))
 
 
 def _swizzle_alike(owner: Buffer, view: Buffer) -> bool:
     """Whether the view only regroups the owner's rows, so that both swizzles put each element in the same place."""
     if len(view.ty.strides) or not all(isinstance(size, int) for size in (*ir.shape_of(owner), *ir.shape_of(view))):
         return False
-    a, b = _swizzled(owner), _swizzled(view)
+    a, b = swizzled(owner), swizzled(view)
     if not (a.swizzle and b.swizzle) or (a.element_bits, a.shape[-1]) != (b.element_bits, b.shape[-1]):
         return False
     is_one_panel = a.pitch == a.shape[-1]
@@ -40,26 +51,22 @@ class SharedLayouts:
         self.kernel = kernel
         accesses = effects_of(kernel.body).accesses
         self.addressed = {access.buffer for access in accesses if access.by_pointer and access.indices is None}
-        self.aliases: dict[Buffer, list[Buffer]] = {}
-        for view in dict.fromkeys(
-            a.buffer for a in accesses if a.buffer in kernel.views and ir.space_of(a.buffer) == ir.SHARED
-        ):
-            self.aliases.setdefault(kernel.views[view], [kernel.views[view]]).append(view)
-        self.in_rows = set(kernel.views)
-        for owner, names in self.aliases.items():
-            is_free = all(_swizzle_alike(owner, name) and name not in self.addressed for name in names)
-            self.in_rows = self.in_rows - set(names) if is_free else self.in_rows | {owner}
+        self.views: dict[Buffer, list[Buffer]] = defaultdict(list)
+        for buffer in dict.fromkeys(access.buffer for access in accesses if access.buffer in kernel.views):
+            self.views[kernel.views[buffer]].append(buffer)
         for buffer, layout in list(kernel.layouts.items()):
-            is_aliased = buffer in kernel.views or buffer in self.aliases
+            is_aliased = buffer in kernel.views or self.views[buffer]
             if ir.space_of(buffer) == ir.SHARED and (is_aliased or not isinstance(layout, SharedLayout)):
                 del kernel.layouts[buffer]
 
     def prefer_swizzle(self, buffer: Buffer, is_operand: bool = False) -> None:
+        owner = self.kernel.views.get(buffer, buffer)
+        names = [owner, *self.views[owner]]
         # CUDA code that is given a pointer expects rows, except in a gemm's operand, which is always swizzled.
-        is_free = buffer not in self.in_rows and (is_operand or buffer not in self.addressed)
-        if ir.space_of(buffer) == ir.SHARED and is_free:
-            for name in self.aliases.get(self.kernel.views.get(buffer, buffer), [buffer]):
-                self.kernel.layouts.setdefault(name, _swizzled(name))
+        is_free = self.addressed.isdisjoint(names) or (is_operand and len(names) == 1)
+        if ir.space_of(buffer) == ir.SHARED and is_free and all(_swizzle_alike(owner, view) for view in names[1:]):
+            for name in names:
+                self.kernel.layouts.setdefault(name, swizzled(name))
 
     def suit(self, nest: Nest, layout: FragmentLayout | None, contiguous_dims: Callable[[], Iterable[int]]) -> None:
         """Swizzle a buffer if a warp's threads reach down its columns in this loop."""
@@ -74,5 +81,4 @@ class SharedLayouts:
     def complete(self) -> None:
         for buffer in self.kernel.buffers:
             if ir.space_of(buffer) == ir.SHARED:
-                rows = SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
-                self.kernel.layouts.setdefault(buffer, rows)
+                self.kernel.layouts.setdefault(buffer, in_rows(buffer))
