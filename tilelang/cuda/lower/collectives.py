@@ -28,48 +28,42 @@ _WARP_REDUCTIONS = ("sum", "max", "min")
 _MANY_SUMS, _MANY_STEPS = 8, 3
 
 
-def _compact(thread: Expr, dropped: Sequence[Mode]) -> Expr:
-    """The thread's index without the dropped digits."""
+def _compact(index: Expr, dropped: Sequence[Mode]) -> Expr:
+    """A thread's or a register's index without the dropped digits."""
     for mode in sorted(dropped, key=lambda mode: -mode.stride):
-        thread = thread // (mode.stride * mode.size) * mode.stride + thread % mode.stride
-    return thread
+        index = index // (mode.stride * mode.size) * mode.stride + index % mode.stride
+    return index
 
 
-def _exchanges(op: Any, layout: FragmentLayout, group: Group) -> list[tuple[int, int]]:
-    """(registers, threads) of each table that the operation passes through shared memory."""
-    levels = levels_of(layout, op.dim, group)
-    commutes = isinstance(op, ops.Reduce) and op.combine is None
-    if commutes:
-        levels = sorted(levels, key=lambda level: level[0] == "shared")
-    tables, registers, threads = [], layout.registers, layout.threads
-    for kind, mode in levels:
-        tables += [(registers, threads)] if kind == "shared" else []
-        registers //= 1 if mode.is_thread else mode.size
-        threads //= mode.size if mode.is_thread else 1
-    return tables[:1] if commutes else tables
+def _table_size(op: ops.Combining, layout: FragmentLayout, group: Group) -> int:
+    """Each level in shared memory has a table of what is left of the tile. If the terms commute, one table does."""
+    levels, commutes = levels_of(layout, op.dim, group), isinstance(op, ops.Reduce) and op.combine is None
+    sizes, left = [], layout.registers * layout.threads
+    for kind, mode in sorted(levels, key=lambda level: commutes and level[0] == "shared"):
+        sizes += [left] if kind == "shared" else []
+        left //= mode.size
+    return sum(sizes[:1] if commutes else sizes)
 
 
 def allocate_scratch(kernel: Kernel, context: Context) -> None:
-    def visit(stmt: Stmt, group: Group) -> Stmt | None:
-        op = ops.tile_op(stmt)
-        if not isinstance(op, ops.Combining | Sort) or getattr(op, "is_per_thread", False):
+    def visit(op: Any, group: Group) -> Stmt | None:
+        if getattr(op, "is_per_thread", False):
             return None
         source, dtype = kernel.layouts[op.src.buffer], (op.src if isinstance(op, Sort) else op.dst).dtype
-        tables = [(scratch_size(op, source, group),)] if isinstance(op, Sort) else _exchanges(op, source, group)
-        size = sum(map(math.prod, tables))
+        size = scratch_size(op, source, group) if isinstance(op, Sort) else _table_size(op, source, group)
         way = "across warps through shared memory" if size else "in registers and shuffles"
         context.decide(op.span, f"{op.name}: {way}")
         if not size:
-            return stmt
+            return None
         if group != kernel.all_threads and not can_synchronise(group):
             last = group.start + group.count - 1
             message = f"Threads {group.start} to {last} cannot reduce, scan or sort on their own"
             hint = "Select whole warps, or the whole block: here, and wherever a tile operation uses these fragments."
-            raise UnsupportedError(message, ir.location_of(stmt), hint)
+            raise UnsupportedError(message, ir.location_of(op.span), hint)
         layout = SharedLayout((size,), dtypes.bits(dtype))
         return op.replace(scratch=Region.whole(kernel.allocate("scratch", (size,), dtype, ir.SHARED, layout))).to_stmt()
 
-    kernel.rewrite_in_groups(visit)
+    kernel.rewrite_ops(ops.Combining | Sort, visit)
 
 
 def _result_register(op: ops.Scan | ops.Reduce, at: Lowering, register: Expr) -> Expr:
@@ -107,7 +101,7 @@ def lower_reduce(op: ops.Reduce, at: Lowering) -> list[Stmt]:
         stmts += _across_lanes(kind, sums, distances, at, span)
     if op.scratch is None:
         return stmts
-    table, (_, width) = op.scratch.buffer, _exchanges(op, source, at.group)[0]
+    table, width = op.scratch.buffer, source.threads // math.prod(mode.size for mode in shuffled)
     first = thread - sum(mode.digit(thread, source.threads) * mode.stride for mode in distant)
 
     def cell(register: Expr, owner: Expr) -> list[Expr]:

@@ -10,13 +10,14 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from tilelang.cuda.layouts.shared_layouts import in_rows, swizzled
 from tilelang.cuda.lower.flatten import panel_address
 from tilelang.cuda.lower.tma import TensorMap, coordinates
 from tilelang.cuda.lowering import Lowering, device
 from tilelang.cuda.memory.shared_memory import BULK_ALIGNMENT
 from tilelang.errors import UnsupportedError
-from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
+from tilelang.ir import ops, walk
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
@@ -123,10 +124,6 @@ class MatrixInstruction(ops.TileOp):
         return [device(name, *operands, template=self.template, span=self.span)]
 
 
-def _rows(buffer: Buffer) -> SharedLayout:
-    return SharedLayout(ir.shape_of(buffer), dtypes.bits(ir.dtype_of(buffer)))
-
-
 def _through(buffer: Buffer, corner: Region) -> Region:
     """The same element under another name of its storage, if that has the same type and is dense."""
     if buffer.same_as(corner.buffer) or ir.dtype_of(buffer) != corner.dtype or len(buffer.ty.strides):
@@ -142,8 +139,7 @@ def _lay_out_operands(kernel: Kernel, addressed: list[_Addressed]) -> None:
     given = kernel.storages(kernel.layouts)
     for buffer in (buffer for buffer in operands if kernel.storage(buffer) not in given):
         for op in (op for op in addressed if kernel.storage(op.corner.buffer).same_as(kernel.storage(buffer))):
-            rows = _rows(buffer)
-            layout = SharedLayout.swizzled(rows.shape, rows.element_bits) if op.swizzle else rows
+            layout = swizzled(buffer) if op.swizzle else in_rows(buffer)
             if (swizzle := kernel.layouts.setdefault(buffer, layout).swizzle) != op.swizzle:
                 message = f"T.gemm reads `{buffer.name}` with a swizzle of {swizzle} bytes, but this has {op.swizzle}"
                 raise UnsupportedError(message, ir.location_of(op.span), "Give it a layout by T.annotate_layout.")
@@ -168,21 +164,16 @@ def record_described_tiles(kernel: Kernel, context: Context) -> None:
     for op in ops.find(kernel.body, BoxCopy):
         _check_tensor_map(op, kernel, context, inner)
     _lay_out_operands(kernel, addressed)
-    laid_out = {kernel.storage(buffer): buffer for buffer, layout in kernel.layouts.items() if layout != _rows(buffer)}
+    laid_out = {kernel.storage(item): item for item, layout in kernel.layouts.items() if layout != in_rows(item)}
 
-    def with_layout(stmt: Stmt) -> Stmt | None:
-        op = ops.tile_op(stmt)
-        if isinstance(op, _Addressed) and (buffer := laid_out.get(kernel.storage(op.corner.buffer))) is not None:
-            return op.replace(corner=_through(buffer, op.corner), layout=kernel.layouts[buffer]).to_stmt()
-        return None
+    def with_layout(op: _Addressed) -> Stmt | None:
+        if (buffer := laid_out.get(kernel.storage(op.corner.buffer))) is None:
+            return None
+        return op.replace(corner=_through(buffer, op.corner), layout=kernel.layouts[buffer]).to_stmt()
 
-    def with_tiles(stmt: Stmt) -> Stmt | None:
-        op = ops.tile_op(stmt)
-        return op.replace(tiles=tiles).to_stmt() if isinstance(op, MatrixInstruction) else None
-
-    kernel.body = walk.rewrite_statements(kernel.body, with_layout)
+    kernel.body = ops.rewrite(kernel.body, _Addressed, with_layout)
     tiles = tuple(dict.fromkeys(op.corner.buffer for op in ops.find(kernel.body, DescribeMatrix)))
-    kernel.body = walk.rewrite_statements(kernel.body, with_tiles)
+    kernel.body = ops.rewrite(kernel.body, MatrixInstruction, lambda op: op.replace(tiles=tiles).to_stmt())
 
 
 def plan_descriptors(kernel: Kernel, context: Context) -> None:

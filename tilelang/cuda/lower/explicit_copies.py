@@ -53,12 +53,8 @@ class LeaderCopy(BulkCopy):
         by_hand += [device("fence_proxy_async", span=span)] if self.has_engine and self.is_load else []
         work = [ir.when(self.fits, self.by_engine(at) if ir.static(self.fits) != 0 else [], by_hand, span)]
         work += [device("tma_store_commit", span=span)] if self.has_engine and not self.is_load else []
-        if (
-            self.is_load
-            and self.has_helpers
-            and ir.static(self.fits) == 1
-            and not (self.leader | at.group.count) % WARP
-        ):
+        has_whole_warps = self.has_helpers and not (self.leader | at.group.count) % WARP
+        if self.is_load and has_whole_warps and ir.static(self.fits) == 1:
             # Under a test of the thread's index, ptxas puts a loop over the lanes around each of the engine's copies.
             elected = ir.when(ir.call("elect_one", [], "bool"), work, span=span)
             return [ir.when(ir.equals(at.block_warp, self.leader // WARP), [elected, device("sync_warp")], span=span)]
@@ -153,8 +149,7 @@ class CopyPlanner:
         kernel, span, tile = self.kernel, op.span, op.tile
         obstacle = self.obstacle(op)
         fits = ir.as_expr(False) if obstacle else ir.as_expr(self.fits(op))
-        fields = {item.name: getattr(op, item.name) for item in dataclasses.fields(op)}
-        leader = LeaderCopy(**fields, fits=ir.cast(fits, "bool"), has_engine=self.has_engine)
+        leader = LeaderCopy(**vars(op), fits=ir.cast(fits, "bool"), has_engine=self.has_engine)
         if ir.static(fits) != 0:
             self.context.rely_on_alignment(kernel, op.window.buffer, 16 // dtypes.size(tile.dtype))
             self.context.decide(span, "tma_copy: TMA" + ("" if ir.static(fits) else f", when {fits}"))

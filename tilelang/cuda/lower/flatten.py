@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from tilelang.cuda.arch import WARP
 from tilelang.cuda.codegen.c_arithmetic import CArithmetic
 from tilelang.cuda.lower.index_checks import with_check, without_check
@@ -78,7 +76,7 @@ class _Flattener(FactsRewriter):
         if ir.space_of(array) != ir.LOCAL or is_constant or ir.static(condition) != 1 or attrs.get("adds"):
             return move
         size, owner = attrs["count"] * dtypes.bits(ir.dtype_of(array)) // 8, self.kernel.views.get(array, array)
-        choices, rest = divmod(math.prod(ir.shape_of(owner)) * dtypes.bits(ir.dtype_of(owner)) // 8, size)
+        choices, rest = divmod(ir.bits_of(owner) // 8, size)
         if rest or choices > _MAX_CHOICES:
             return move
         operands = [to, ir.address(ir.load(array, [0]), "r"), ir.cast(offset // attrs["count"], "int32")]

@@ -6,7 +6,7 @@ is `tl::checked(offset, is_inside, name)`, which costs nothing on a GPU and whic
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
@@ -21,20 +21,32 @@ _CHECKED = "checked"
 
 def check_fragment_indices(kernel: Kernel, context: Context) -> None:
     """Needs layouts. Marks the indices that choose a register at run time; any other is known to fit."""
-    kernel.body = _FragmentChecks(kernel).rewrite(kernel.body)
+    unrolled = {loop.loop_var for loop in walk.find(kernel.body, ir.For) if ir.static(loop.extent) is not None}
+
+    def chooses_register(buffer: Buffer, dim: int, index: Expr) -> bool:
+        is_own = ir.space_of(buffer) == ir.FRAGMENT and kernel.layouts[buffer].is_thread_local(dim)
+        return is_own and not (walk.is_pure(index) and walk.variables(index) <= unrolled)
+
+    kernel.body = _Checks(kernel, chooses_register).rewrite(kernel.body)
 
 
 def check_memory_indices(kernel: Kernel, context: Context) -> None:
-    """Needs per-thread code. Marks an element of shared memory or of a local array, on its first index."""
-    kernel.body = _MemoryChecks(kernel).rewrite(kernel.body)
+    """Needs per-thread code. Marks an element of shared memory or of a local array."""
+
+    def has_neighbours(buffer: Buffer, dim: int, index: Expr) -> bool:
+        is_one_row = len(ir.shape_of(buffer)) == 1 and buffer not in kernel.stages and buffer not in kernel.views
+        return ir.space_of(buffer) in (ir.SHARED, ir.LOCAL) and not is_one_row
+
+    kernel.body = _Checks(kernel, has_neighbours).rewrite(kernel.body)
 
 
 def without_check(indices: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
     """The plain indices of an element, and the other operands of its mark, if it has one."""
-    if not indices or ir.call_name(indices[0]) != _CHECKED:
-        return list(indices), []
-    first, *check = walk.operands(indices[0])
-    return [first, *indices[1:]], check
+    for dim, index in enumerate(indices):
+        if ir.call_name(index) == _CHECKED:
+            plain, *check = walk.operands(index)
+            return [*indices[:dim], plain, *indices[dim + 1 :]], check
+    return list(indices), []
 
 
 def with_check(offset: Expr, check: Sequence[Expr | str]) -> Expr:
@@ -42,32 +54,26 @@ def with_check(offset: Expr, check: Sequence[Expr | str]) -> Expr:
 
 
 class _Checks(FactsRewriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel.facts())
-        self.kernel = kernel
-        accesses = effects_of(kernel.body).accesses
-        self.suspects = {at.buffer for at in accesses if at.indices and self.may_land_inside(at.buffer, at.indices)}
+    """Marks an element on its first index that `matters` and is not proved to fit."""
 
-    def may_land_inside(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-        raise NotImplementedError
+    def __init__(self, kernel: Kernel, matters: Callable[[Buffer, int, Expr], bool]) -> None:
+        super().__init__(kernel.facts())
+        self.matters, accesses = matters, effects_of(kernel.body).accesses
+        self.suspects = {at.buffer for at in accesses if at.indices and self.unproved_dims(at.buffer, at.indices)}
+
+    def unproved_dims(self, buffer: Buffer, indices: Sequence[Expr]) -> list[int]:
+        shape, bounds = ir.shape_of(buffer), self.facts.bounds
+        reaches = ((dim, *bounds(index)) for dim, index in enumerate(indices) if self.matters(buffer, dim, index))
+        return [dim for dim, least, most in reaches if least < 0 or most >= bounds(shape[dim])[0]]
 
     def checked(self, buffer: Buffer, indices: Sequence[Expr]) -> list[Expr]:
         indices = [self.expression(index) for index in indices]
-        if buffer not in self.suspects or not self.may_land_inside(buffer, indices):
-            return indices
-        is_inside = self.facts.inside(buffer, indices)
-        # The test evaluates the indices again.
-        if ir.static(is_inside) == 1 or any(map(ir.is_impure_call, walk.subexpressions(is_inside))):
-            return indices
-        place = self.marked_dim(buffer, indices)
-        return [*indices[:place], with_check(indices[place], [is_inside, buffer.name]), *indices[place + 1 :]]
-
-    def marked_dim(self, buffer: Buffer, indices: Sequence[Expr]) -> int:
-        return 0
-
-    def is_unproved(self, index: Expr, extent: Expr) -> bool:
-        least, most = self.facts.bounds(index)
-        return least < 0 or most >= self.facts.bounds(extent)[0]
+        if buffer in self.suspects and (dims := self.unproved_dims(buffer, indices)):
+            is_inside = self.facts.inside(buffer, indices)
+            # The test evaluates the indices again.
+            if ir.static(is_inside) != 1 and not any(map(ir.is_impure_call, walk.subexpressions(is_inside))):
+                indices[dims[0]] = with_check(indices[dims[0]], [is_inside, buffer.name])
+        return indices
 
     def expression(self, expr: Expr) -> Expr:
         name = ir.call_name(expr)
@@ -89,33 +95,3 @@ class _Checks(FactsRewriter):
             indices = self.checked(stmt.buffer, stmt.indices)
             return ir.store(stmt.buffer, indices, self.expression(stmt.value), stmt.span)
         return walk.map_own_expressions(self.descend(stmt), self.expression)
-
-
-class _FragmentChecks(_Checks):
-    def __init__(self, kernel: Kernel) -> None:
-        self.unrolled = {loop.loop_var for loop in walk.find(kernel.body, ir.For) if ir.static(loop.extent) is not None}
-        super().__init__(kernel)
-
-    def run_time_dims(self, buffer: Buffer, indices: Sequence[Expr]) -> list[int]:
-        return [
-            dim
-            for dim, (index, extent) in enumerate(zip(indices, ir.shape_of(buffer), strict=True))
-            if not (walk.is_pure(index) and walk.variables(index) <= self.unrolled)
-            and self.kernel.layouts[buffer].is_thread_local(dim)
-            and self.is_unproved(index, extent)
-        ]
-
-    def may_land_inside(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-        return ir.space_of(buffer) == ir.FRAGMENT and bool(self.run_time_dims(buffer, indices))
-
-    def marked_dim(self, buffer: Buffer, indices: Sequence[Expr]) -> int:
-        return self.run_time_dims(buffer, indices)[0]
-
-
-class _MemoryChecks(_Checks):
-    def may_land_inside(self, buffer: Buffer, indices: Sequence[Expr]) -> bool:
-        if ir.space_of(buffer) not in (ir.SHARED, ir.LOCAL):
-            return False
-        if len(indices) == 1 and buffer not in self.kernel.stages and buffer not in self.kernel.views:
-            return False
-        return any(map(self.is_unproved, indices, ir.shape_of(buffer)))

@@ -47,49 +47,35 @@ def lane_offsets(lane: Expr) -> tuple[Expr, Expr]:
 
 
 @dataclass(frozen=True, eq=False)
-class MatrixStore(ops.TileOp):
-    names = ("matrix_store",)
+class MatrixMove(ops.TileOp):
+    """From a whole fragment to a window of shared memory, or the other way."""
+
+    names = ("matrix_move",)
     src: Region
     dst: Region
     warps: tuple[int, int]
     meets: bool
     """Whether the warp meets before and after, for a program that counts on a thread moving its own elements."""
+    is_transposed: bool = False
 
     def accesses(self) -> list[Access]:
         return [self.src.read(), self.dst.write()]
 
     def lower(self, at: Lowering) -> list[Stmt]:
-        layout, (down, across) = at.kernel.layouts[self.src.buffer], lane_offsets(at.lane)
+        tile, window = (self.src, self.dst) if self.dst.space == ir.SHARED else (self.dst, self.src)
+        registers, (down, across), span = at.registers[tile.buffer], lane_offsets(at.lane), self.span
 
         def block(number: Expr) -> Stmt:
-            row, column = piece_origin(at, self.src, self.warps, BLOCK_COLUMNS, number)
-            target = ir.load(self.dst.buffer, self.dst.indices([row + down, column + across]))
-            return store_block(target, ir.load(at.registers[self.src.buffer], [number * BLOCK_REGISTERS]), self.span)
-
-        return self.in_step(unrolled(layout.registers // BLOCK_REGISTERS, block, self.span))
-
-    def in_step(self, stmt: Stmt) -> list[Stmt]:
-        meeting = [device("sync_warp", span=self.span)] if self.meets else []
-        return [*meeting, stmt, *meeting]
-
-
-@dataclass(frozen=True, eq=False)
-class MatrixLoad(MatrixStore):
-    names = ("matrix_load",)
-    is_transposed: bool
-
-    def lower(self, at: Lowering) -> list[Stmt]:
-        layout, (down, across) = at.kernel.layouts[self.dst.buffer], lane_offsets(at.lane)
-
-        def block(number: Expr) -> Stmt:
-            row, column = piece_origin(at, self.dst, self.warps, BLOCK_COLUMNS, number)
-            line = down % _ROW_ELEMENTS
+            row, column = piece_origin(at, tile, self.warps, BLOCK_COLUMNS, number)
+            line, first = down % _ROW_ELEMENTS, ir.load(registers, [number * BLOCK_REGISTERS])
             place = [column + across + line, row + down - line] if self.is_transposed else [row + down, column + across]
-            to = ir.address(ir.load(at.registers[self.dst.buffer], [number * BLOCK_REGISTERS]), "w")
-            source = ir.address(self.src.load(place), "r")
-            return device("load_matrices", to, source, template=(4, self.is_transposed), span=self.span)
+            if tile is self.src:
+                return store_block(window.load(place), first, span)
+            pointers = ir.address(first, "w"), ir.address(window.load(place), "r")
+            return device("load_matrices", *pointers, template=(4, self.is_transposed), span=span)
 
-        return self.in_step(unrolled(layout.registers // BLOCK_REGISTERS, block, self.span))
+        meeting = [device("sync_warp", span=span)] if self.meets else []
+        return [*meeting, unrolled(ir.shape_of(registers)[0] // BLOCK_REGISTERS, block, span), *meeting]
 
 
 def with_tiles_loaded(nest: Nest, fetch: Callable[[Expr], ops.TileOp | None]) -> tuple[list[Stmt], Nest]:
@@ -129,7 +115,7 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
             and facts.is_multiple(window.starts[-1], _ROW_ELEMENTS)
         )
 
-    def fetch(nest: Nest, warps: tuple[int, int], load: Expr) -> MatrixLoad | None:
+    def fetch(nest: Nest, warps: tuple[int, int], load: Expr) -> MatrixMove | None:
         """From a tile that the loop leaves as it is."""
         buffer, layout = load.source, nest.notes["layout"]
         if ir.space_of(buffer) != ir.SHARED or kernel.storage(buffer) in kernel.storages(effects_of(nest.body).writes):
@@ -147,7 +133,7 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
         # A plain copy needs no registers of its own.
         if tile is None or not nest.body.value.same_as(load) or kernel.layouts.get(tile) != layout:
             tile = kernel.allocate(f"{buffer.name}_tile", layout.shape, window.dtype, ir.FRAGMENT, layout)
-        return MatrixLoad(window, Region.whole(tile), warps, meets, not upright, span=nest.span)
+        return MatrixMove(window, Region.whole(tile), warps, meets, not upright, span=nest.span)
 
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
@@ -165,6 +151,6 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
             return [loads, nest.to_stmt()] if loads else stmt
         context.decide(stmt.span, f"`{store.window.buffer.name}`: written by stmatrix")
         compute, result = store.into_registers(kernel)
-        return [loads, compute, MatrixStore(result, store.window, warps, meets, span=stmt.span).to_stmt()]
+        return [loads, compute, MatrixMove(result, store.window, warps, meets, span=stmt.span).to_stmt()]
 
     kernel.rewrite_in_groups(visit)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tilelang.cuda.layouts.shared_layouts import in_rows
 from tilelang.cuda.lower.flatten import panel_address
 from tilelang.cuda.lowering import Lowering, device, unrolled
 from tilelang.cuda.memory.shared_memory import BULK_ALIGNMENT
@@ -90,23 +91,19 @@ def tensor_obstacle(window: Region, kernel: Kernel, context: Context, facts: Fac
     bits, shape = dtypes.bits(window.dtype), ir.shape_of(window.buffer)
     if bits not in (8, 16, 32, 64) or len(shape) > _MAX_RANK or any(ir.dtype_of(extent) != "int32" for extent in shape):
         return "the tensor's type, rank or size is beyond TMA"
-    if any(
-        ir.dtype_of(start) not in INDEX_TYPES
-        and not -(2**31) <= facts.bounds(start)[0] <= facts.bounds(start)[1] < 2**31
-        for start in window.starts
-    ):
+    unsigned = (facts.bounds(start) for start in window.starts if ir.dtype_of(start) not in INDEX_TYPES)
+    if not all(-(2**31) <= least <= most < 2**31 for least, most in unsigned):
         return "an unsigned index may not fit TMA's coordinates"
     if window.axes[-1:] != (len(shape) - 1,):
         return "the tile does not run along the tensor's last dim"
-    if not context.can_align(kernel, window.buffer, 128 // bits, facts) or not facts.is_multiple(
-        window.starts[-1], 128 // bits
-    ):
+    run = 128 // bits
+    if not context.can_align(kernel, window.buffer, run, facts) or not facts.is_multiple(window.starts[-1], run):
         return "the rows do not start at multiples of 16 bytes"
     return ""
 
 
 def layout_of(kernel: Kernel, tile: Region) -> Any:
-    return kernel.layouts.get(tile.buffer) or SharedLayout(ir.shape_of(tile.buffer), dtypes.bits(tile.dtype))
+    return kernel.layouts.get(tile.buffer) or in_rows(tile.buffer)
 
 
 def box_of(tile: Region, layout: SharedLayout) -> tuple[int, ...]:
