@@ -20,7 +20,7 @@ from tilelang.cuda.lowering import device
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.kernel import Kernel, statements_by_group
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import parallel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
@@ -35,11 +35,7 @@ _MAX_GRID_YZ = 65535
 
 
 def _words(buffer: Buffer) -> int:
-    return math.prod(ir.shape_of(buffer)) * dtypes.bits(ir.dtype_of(buffer)) // 32
-
-
-def _shared_bytes(kernel: Kernel) -> int:
-    return 4 * sum(_words(buffer) for buffer in kernel.buffers if ir.space_of(buffer) == ir.SHARED)
+    return ir.bits_of(buffer) // 32
 
 
 def spread_over_clusters(kernel: Kernel, context: Context) -> None:
@@ -47,8 +43,8 @@ def spread_over_clusters(kernel: Kernel, context: Context) -> None:
     largest = max(fragments, key=_words, default=None)
     if largest is None or _words(largest) <= _TOO_LARGE or largest not in effects_of(kernel.body).touched:
         return
-    has_gemm = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(kernel.body))
-    if has_gemm or not context.machine.has_clusters or context.on(PassConfigKey.TL_DISABLE_CLUSTER_TILES):
+    has_clusters = context.machine.has_clusters and not context.on(PassConfigKey.TL_DISABLE_CLUSTER_TILES)
+    if not has_clusters or ops.find(kernel.body, ops.Gemm):
         return
     trial, shape, span = kernel.copy(), ir.shape_of(largest), kernel.declared_at.get(largest, kernel.span)
     trial.body = with_indices_inlined(kernel.body)
@@ -62,12 +58,13 @@ def spread_over_clusters(kernel: Kernel, context: Context) -> None:
         return
     blocks = next((size for size in sizes if _words(largest) <= size * _BLOCK_WORDS), sizes[-1])
     _Spreader(trial, blocks).run(axes, axis)
-    if _shared_bytes(trial) > max(context.machine.shared_bytes, _shared_bytes(kernel)):
+    room = max(context.machine.shared_bytes, ir.bytes_in(ir.SHARED, kernel.buffers))
+    if ir.bytes_in(ir.SHARED, trial.buffers) > room:
         context.decline(span, f"`{largest.name}`: in one block", "shared memory is short for the blocks' totals")
         return
     trial.threads = min(1024, WARP << (ir.ceildiv(_words(largest), blocks * WARP * _WORDS_PER_THREAD) - 1).bit_length())
     # While one block waits for its neighbours, another should be loading.
-    words = sum(_words(buffer) for buffer in trial.buffers if ir.space_of(buffer) == ir.FRAGMENT)
+    words = ir.bytes_in(ir.FRAGMENT, trial.buffers) // 4
     fitting = REGISTERS_PER_SM // (words + _SPARE_REGISTERS * trial.threads)
     trial.min_blocks = max(2, min(3, fitting)) if trial.threads * _WORDS_PER_THREAD <= _BLOCK_WORDS else None
     vars(kernel).update(vars(trial))
@@ -110,8 +107,7 @@ class _Spreader:
         # Resizing keeps the statements in their order.
         kinds = [(axes.runs_along(stmt, axis), _stores_once(axes, axis, stmt)) for stmt in axes.stmts]
         resize(axes, axis, axis.size // self.blocks, self.rank)
-        stmts = (stmt for stmt, _ in statements_by_group(kernel.body, kernel.all_threads))
-        found = dict(zip(stmts, kinds, strict=True))
+        found = dict(zip(kernel.outer_statements(), kinds, strict=True))
 
         def visit(stmt: Stmt) -> Any:
             (is_along, is_once), op = found.get(stmt, (False, False)), ops.tile_op(stmt)
@@ -125,10 +121,8 @@ class _Spreader:
         names = [ir.Bind(kernel.block_vars[0], block // self.blocks), ir.Bind(self.rank, block % self.blocks)]
         kernel.ranges[kernel.block_vars[0]] = 0, kernel.grid[0]
         kernel.body = ir.seq(names, walk.rewrite_statements(kernel.body, visit))
-        kernel.block_vars, kernel.grid = (
-            (block, *kernel.block_vars[1:]),
-            (kernel.grid[0] * self.blocks, *kernel.grid[1:]),
-        )
+        kernel.block_vars = block, *kernel.block_vars[1:]
+        kernel.grid = kernel.grid[0] * self.blocks, *kernel.grid[1:]
         kernel.cluster = self.blocks, 1, 1
 
     def in_first_block(self, stmt: Stmt) -> Stmt:
@@ -137,8 +131,8 @@ class _Spreader:
     def buffer(self, name: str, shape: Any, dtype: str, space: str) -> Region:
         return Region.whole(self.kernel.allocate(name, shape, dtype, space))
 
-    def totals(self, op: ops.Combining, kind: str, dtype: str, combine: Expr) -> tuple[list[Stmt], Region]:
-        """Each block's total of `op.src`, by rank, in every block."""
+    def totals(self, op: ops.Reduce, dtype: str) -> tuple[list[Stmt], Region]:
+        """Each block's own result of the reduction, by rank, in every block."""
         shape, span = [extent for dim, extent in enumerate(op.src.extents) if dim != op.dim and extent != 1], op.span
         own = self.buffer("own_total", shape or [1], dtype, ir.SHARED)
         table = self.buffer("totals", [self.blocks, *shape], dtype, ir.SHARED)
@@ -152,30 +146,22 @@ class _Spreader:
             pointers = ir.address(table.load([self.rank, *at]), "w", 1), ir.address(own.load(at), "r", 1)
             return device("send_to_block", *pointers, barrier, rank, template=(size,), span=span)
 
-        total = ops.Reduce(op.src, own, kind, op.dim, combine=combine, identity=op.identity, span=span)
-        total = total.replace(field_types=op.field_types) if isinstance(op, ops.Reduce) else total
+        total = op.replace(dst=own, clear=True).to_stmt()
         expect = device("mbarrier_arrive_expecting", barrier, math.prod(table.shape) * size, span=span)
-        meeting = [
-            ir.when(ir.equals(self.kernel.thread_var, 0), expect),
-            device("mbarrier_wait", barrier, 0, span=span),
-        ]
-        return [total.to_stmt(), parallel([self.blocks, *shape], send, span), *meeting], table
+        meeting = ir.when(ir.equals(self.kernel.thread_var, 0), expect), device("mbarrier_wait", barrier, 0, span=span)
+        return [total, parallel([self.blocks, *shape], send, span), *meeting], table
 
     def reduce(self, op: ops.Reduce, is_once: bool) -> list[Stmt]:
-        widens = op.kind.endswith("sum") or op.kind.startswith("abs")
-        dtype = dtypes.accumulator(dtypes.promote(op.src.dtype, op.dst.dtype) if widens else op.src.dtype)
-        stmts, table = self.totals(op, op.kind, dtype, op.combine)
+        stmts, table = self.totals(op, op.dtype)
         last = op.replace(src=table, dim=0, kind=op.combiner).to_stmt()
         return [*stmts, self.in_first_block(last) if is_once else last]
 
     def scan(self, op: ops.Scan) -> list[Stmt]:
-        combine, span, dim = op.combine, op.span, op.src.axes.index(op.dim)
-        if combine is not None and op.reverse:
-            combine = op.combined(ops.combiner_operand(1, op.dtype), ops.combiner_operand(0, op.dtype))
+        span, dim = op.span, op.src.axes.index(op.dim)
         # The results are rounded once, after what the other blocks carry in is added.
         values = self.buffer("running", op.src.shape, op.dtype, ir.FRAGMENT)
         local = op.replace(src=values, dst=values, dim=dim)
-        stmts, table = self.totals(local, op.combiner, op.dtype, combine)
+        stmts, table = self.totals(local.total(values), op.dtype)
         carry = self.buffer("carry", table.shape[1:] or [1], op.dtype, ir.FRAGMENT)
 
         def gather(*at: Expr) -> Iterator[Stmt]:
@@ -185,11 +171,10 @@ class _Spreader:
                 value = op.combined(value, ir.choose(precedes, table.load([rank, *at]), op.neutral(op.dtype)))
                 yield ir.Bind(name := ir.variable("carried", op.dtype), value, span)
                 value = name
-            yield ir.store(carry.buffer, carry.indices(at), value, span)
+            yield carry.store(at, value, span)
 
         def finish(*at: Expr) -> Stmt:
-            value = op.combined(carry.load(at[:dim] + at[dim + 1 :]), values.load(at))
-            return ir.store(op.dst.buffer, op.dst.indices(at), value, span)
+            return op.dst.store(at, op.combined(carry.load(at[:dim] + at[dim + 1 :]), values.load(at)), span)
 
         load = ops.Copy(op.src, values, span=span).to_stmt()
         ends = parallel(carry.shape, gather, span), parallel(values.shape, finish, span)

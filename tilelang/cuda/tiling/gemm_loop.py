@@ -54,9 +54,8 @@ class GemmLoop:
         if found is None or not all(found._takes(stmt, facts) for stmt in ir.statements(found.loop.body)):
             return None
         rest = ir.seq(stmt for stmt in items if not stmt.same_as(found.loop))
-        has_gemms = any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(rest))
         sums = {gemm.c.buffer for gemm in found.gemms}
-        is_apart = found.fills.keys().isdisjoint(effects_of(rest).touched | sums) and not has_gemms
+        is_apart = found.fills.keys().isdisjoint(effects_of(rest).touched | sums) and not ops.find(rest, ops.Gemm)
         is_alike = len({gemm.mnk for gemm in found.gemms}) == 1 and len(sums) == len(found.gemms)
         return found if is_apart and is_alike else None
 
@@ -147,7 +146,7 @@ class GemmLoop:
 
         def size_of(buffers: Sequence[Buffer], unit: int) -> Callable[[Tiling], int]:
             """Their size in units of so many bytes. The search asks for it hundreds of times."""
-            sizes = [math.prod(ir.shape_of(item)) * dtypes.bits(ir.dtype_of(item)) / 8 for item in buffers]
+            sizes = [ir.bits_of(item) / 8 for item in buffers]
             olds = [[axis and axis.dim_of(item) is not None and axis.size for axis in axes[:2]] for item in buffers]
 
             def scaled(size: float, old: list[Any], new: Tiling) -> float:

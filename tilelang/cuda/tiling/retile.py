@@ -83,7 +83,7 @@ def choose_parts(found: GemmLoop, product: Product, context: Context) -> int:
 
 def _retiled(kernel: Kernel, context: Context, may_split: bool, workspaces: list[Buffer]) -> list[Kernel]:
     """The launches that take the kernel's place; none if it stays."""
-    if not any(isinstance(ops.tile_op(stmt), ops.Gemm) for stmt in walk.substatements(kernel.body)):
+    if not ops.find(kernel.body, ops.Gemm):
         return []
     kernel.body = with_indices_inlined(kernel.body)
     found = GemmLoop.match(kernel)
@@ -137,14 +137,9 @@ def _with_tiling(kernel: Kernel, product: Product, tiling: Tiling, part: Expr) -
         resize(found.axes, axis, tiling.depth, axis.step)
     loop = _matched(kernel).loop
     body = walk.substitute(loop.body, {loop.loop_var: part * steps + loop.loop_var} if tiling.parts > 1 else {})
-
-    def by_rows(stmt: Stmt) -> Stmt | None:
-        op = ops.tile_op(stmt)
-        return op.replace(policy=0).to_stmt() if isinstance(op, ops.Gemm) and is_new else None
-
-    notes = ir.notes_of(loop) | {"num_stages": tiling.stages}
-    new = ir.loop(loop.loop_var, steps, walk.rewrite_statements(body, by_rows), loop.kind, loop.span, **notes)
-    kernel.body = ir.seq(new if stmt.same_as(loop) else stmt for stmt in ir.statements(kernel.body))
+    body = ops.rewrite(body, ops.Gemm, lambda gemm: gemm.replace(policy=0).to_stmt()) if is_new else body
+    new = ir.loop(loop.loop_var, steps, body, loop.kind, loop.span, **ir.notes_of(loop) | {"num_stages": tiling.stages})
+    kernel.body = walk.rewrite_statements(kernel.body, {loop: new}.get)
     kernel.threads, kernel.keeps_registers = tiling.threads, False
     return kernel
 
@@ -192,7 +187,7 @@ class _Splitter:
             return parallel(c.shape, add, span)
 
         adds = [adding(number, gemm.c) for number, gemm in enumerate(found.gemms)]
-        kernel.body = ir.seq(adds if stmt.same_as(found.loop) else stmt for stmt in ir.statements(kernel.body))
+        kernel.body = walk.rewrite_statements(kernel.body, {found.loop: adds}.get)
         kernel.drop_unused_buffers()
         sums = found.gemms[0].c.buffer
         # Shared tiles are only known to fit at the size that the program gave them.
