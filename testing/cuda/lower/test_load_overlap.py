@@ -541,3 +541,22 @@ def test_a_loop_that_holds_many_registers_hints_at_its_gathered_rows(on):
     kernel, total = on.compile(main, -1), x[[3, 15, 0, 3]].sum(0).view(32, 2)
     assert torch.equal(kernel(x, rows), torch.stack([(total[:, j % 2] + j % 2 * 6) * j for j in range(48)]))
     assert "warm_element(X" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("fills_registers", [False, True])
+def test_long_batches_share_their_code_unless_each_has_its_own_registers(on, fills_registers):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4, 32)), Y: T.Tensor((32, 32, 32))):
+        with T.Kernel(1, threads=32):
+            lane, held = T.get_thread_binding(), T.alloc_local(32, "float32")
+            for k in T.unroll(32):
+                at = k if fills_registers else 0
+                held[at] = (X[k, 0, lane] + X[k, 1, lane]) / (X[k, 2, lane] + X[k, 3, lane])
+                for j in tuple(range(32)):
+                    Y[k, j, lane] = held[at] * j
+
+    x, kernel = on.randint(1, 9, 32, 4, 32).float(), on.compile(main, -1)
+    want = (x[:, :2].sum(1) / x[:, 2:].sum(1))[:, None] * on.tensor(range(32))[:, None]
+    assert torch.equal(kernel(x), want)
+    pragma = re.search(r"(#pragma .*)\s+for \(int batch ", kernel.get_kernel_source())[1]
+    assert pragma == ("#pragma unroll" if fills_registers else "#pragma unroll 1")

@@ -26,6 +26,7 @@ from tilelang.transform.context import Context
 
 _REGISTERS = 24  # For the loads in flight. More would often cost a resident block.
 _BUSY = 40  # Registers. Beside so many of a loop's own, a batch costs one too, and hints take its place.
+_LONG = 1024  # Statements, once unrolled.
 _MAX_HINTED = 48  # Registers' worth.
 _ENOUGH = 8  # An iteration that loads this many gains too little from a second.
 
@@ -104,7 +105,19 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
 
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
     body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))
-    return over(batch, extent // size, body) if size < extent else body
+    if size == extent:
+        return body
+    # No load passes from one batch into another, so many copies would only fill the instruction cache.
+    if extent * len(list(walk.substatements(body))) > _LONG and _indexes_registers_alike(body):
+        return ir.loop(batch, extent // size, body, span=loop.span, **ir.notes_of(loop) | {"keep_rolled": True})
+    return over(batch, extent // size, body)
+
+
+def _indexes_registers_alike(body: Stmt) -> bool:
+    """Whether only the counters of its own loops choose among registers."""
+    counters = {loop.loop_var for loop in walk.find(body, ir.For)}
+    local = (access for access in effects_of(body).accesses if ir.space_of(access.buffer) == ir.LOCAL)
+    return all(access.indices is not None and walk.variables(*access.indices) <= counters for access in local)
 
 
 def _hints(loop: Stmt, loads: Stmt, held: list[Buffer], kernel: Kernel) -> Stmt | None:
