@@ -30,7 +30,7 @@ class BulkStore(ops.TileOp):
     dst: Region
     warps: tuple[int, int]
     staging: Buffer
-    """Of shape (warps, 16, panel), in one or more slots."""
+    """Of shape (warps, 16, panel), in as many slots as each warp has strips."""
     is_summed: bool = False
     is_awaited: bool = False
     """Whether the block relies on its having landed."""
@@ -50,9 +50,11 @@ class BulkStore(ops.TileOp):
         count, together = self.batches(at.kernel)
 
         def batch(number: Expr) -> list[Stmt]:
-            def each(step: Callable[[Lowering, Expr], Stmt]) -> Stmt:
+            def each(step: Callable[[Lowering, Expr, Expr], Stmt]) -> Stmt:
                 def one(chunk: Expr) -> Stmt:
-                    return in_slot([self.staging], chunk % slots, step(at, chunk))
+                    # A warp's strips lie side by side. With one in each slot, atomic adds were up to 13% slower.
+                    place, warps = at.warp * slots + chunk % slots, ir.shape_of(self.staging)[0]
+                    return in_slot([self.staging], place // warps, step(at, chunk, place % warps))
 
                 return unrolled(together, lambda offset: one(number * together + offset), span)
 
@@ -67,13 +69,13 @@ class BulkStore(ops.TileOp):
 
         return [unrolled(count, batch, span)] if self.only is None else batch(ir.folded(self.only))
 
-    def stage(self, at: Lowering, chunk: Expr) -> Stmt:
-        """Put 16 rows of one panel in the chunk's slot."""
+    def stage(self, at: Lowering, chunk: Expr, strip: Expr) -> Stmt:
+        """Put 16 rows of one panel in a strip."""
         panel = ir.shape_of(self.staging)[-1]
         lane, first, span = at.lane, chunk * (panel // 2), self.span
 
         def slot(row: Expr, column: Expr) -> Expr:
-            return ir.load(self.staging, [at.warp, row, column])
+            return ir.load(self.staging, [strip, row, column])
 
         def held(register: Expr) -> Expr:
             return ir.load(at.registers[self.src.buffer], [first + register])
@@ -108,8 +110,8 @@ class BulkStore(ops.TileOp):
             return unrolled(panel // BLOCK_COLUMNS, matrices, span)
         return unrolled(panel // 4, pair_of_words if size == 4 and panel > 8 else pair, span)
 
-    def send(self, at: Lowering, chunk: Expr) -> Stmt:
+    def send(self, at: Lowering, chunk: Expr, strip: Expr) -> Stmt:
         panel = ir.shape_of(self.staging)[-1]
-        strip = Region(self.staging, (at.warp, 0, 0), (1, TILE_ROWS, panel))
-        window = self.dst.part(piece_origin(at, self.src, self.warps, panel, chunk), strip.shape)
-        return ir.seq(EngineCopy(strip, window, is_summed=self.is_summed, span=self.span).lower(at))
+        rows = Region(self.staging, (strip, 0, 0), (1, TILE_ROWS, panel))
+        window = self.dst.part(piece_origin(at, self.src, self.warps, panel, chunk), rows.shape)
+        return ir.seq(EngineCopy(rows, window, is_summed=self.is_summed, span=self.span).lower(at))
