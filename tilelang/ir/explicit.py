@@ -7,9 +7,14 @@ from typing import ClassVar
 
 from tilelang.ir import nodes as ir
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.nodes import Expr
+from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.ops import TileOp
 from tilelang.ir.region import Access, Region
+
+
+def mbarrier_of(call: Stmt) -> Expr:
+    """The element on which an arrival or a wait acts."""
+    return call.value.args[0].args[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -199,6 +199,10 @@ class Kernel:
             self.layouts[buffer] = layout
         return buffer
 
+    def scalar(self, name: str, dtype: str = "int32") -> Expr:
+        """The load of a new mutable scalar, of which each thread has its own."""
+        return ir.load(self.allocate(name, (1,), dtype, ir.LOCAL), [0])
+
     def replace_by_fragment(self, buffer: Buffer, shape: Sequence[Expr] = ()) -> Buffer:
         """Send all accesses of a buffer to a new fragment, by default of the same shape."""
         fragment = self.allocate(buffer.name, shape or ir.shape_of(buffer), ir.dtype_of(buffer), ir.FRAGMENT)
@@ -215,6 +219,10 @@ class Kernel:
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
         return self.storage(a) in {self.storage(b)}
+
+    def may_change(self, buffer: Buffer) -> bool:
+        """Whether the kernel writes this buffer, or one that may share memory with it."""
+        return self.storage(buffer) in self.storages(effects_of(self.body).writes)
 
     def has_views(self, buffer: Buffer) -> bool:
         return buffer in self.views or buffer in set(self.views.values())

@@ -418,6 +418,10 @@ def space_of(buffer: Buffer) -> str:
     return _SPACES.get(scope) or scope.partition(".")[0]
 
 
+def in_space(buffers: Iterable[Buffer], *spaces: str) -> set[Buffer]:
+    return {buffer for buffer in buffers if space_of(buffer) in spaces}
+
+
 def is_tile_fragment(buffer: Buffer) -> bool:
     """Whether this is a fragment whose elements mean the same in every thread that holds them."""
     return space_of(buffer) == FRAGMENT and scope_of(buffer) != PARTIAL
@@ -470,6 +474,11 @@ def address(element: Expr, mode: str, count: int | None = None, is_declared: boo
 
 def store(buffer: Buffer, indices: Iterable[Expr], value: Expr, span: Span = None) -> Stmt:
     return BufferStore(buffer, cast(value, dtype_of(buffer)), [as_expr(index) for index in indices], span)
+
+
+def assign(element: Expr, value: Expr, span: Span = None) -> Stmt:
+    """A store to the element that `element` loads."""
+    return store(element.source, element.indices, value, span)
 
 
 def statements(stmt: Any) -> list[Stmt]:

@@ -24,6 +24,7 @@ from tilelang.cuda.memory.lock_step import LockStep, group_barrier, has_barrier
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
+from tilelang.ir.explicit import mbarrier_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
@@ -129,7 +130,7 @@ class _Placer:
         effects = ir.call_effect(first), ir.call_effect(second)
         if effects != (Effect.MBARRIER | Effect.SIGNALS, Effect.MBARRIER | Effect.WAITS):
             return False
-        arrived, awaited = (stmt.value.args[0].args[0] for stmt in (first, second))
+        arrived, awaited = mbarrier_of(first), mbarrier_of(second)
         counts = self.kernel.arrive_counts.get(arrived.source, (0,))
         return ir.same(arrived, awaited) and min(counts) >= group.count and not self.hazards.uniformity.varies(arrived)
 

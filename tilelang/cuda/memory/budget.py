@@ -56,15 +56,12 @@ class Budget:
                 live[buffer] = min(first, live[buffer][0]), max(last, live[buffer][1])
         sizes = {buffer: total_bytes(kernel, buffer) for buffer in kernel.buffers if buffer in live}
         overlays = self.may_overlay and sum(sizes.values()) > _NOT_WORTH_SHARING
-        requests = [
-            (
-                buffer,
-                Request(size, self.alignment(kernel, buffer), live[buffer] if overlays and size > apart else ALWAYS),
-            )
+        requests = {
+            buffer: Request(size, self.alignment(kernel, buffer), live[buffer] if overlays and size > apart else ALWAYS)
             for buffer, size in sizes.items()
-        ]
-        requests.sort(key=lambda item: (-item[1].alignment, -item[1].size))
-        kernel.offsets, kernel.shared_bytes = place(dict(requests))
+        }
+        order = sorted(requests.items(), key=lambda item: (-item[1].alignment, -item[1].size))
+        kernel.offsets, kernel.shared_bytes = place(dict(order))
         return kernel
 
     def final(self, options: Sequence[Option]) -> Kernel:

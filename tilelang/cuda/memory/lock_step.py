@@ -22,7 +22,7 @@ from tilelang.ir import walk
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import is_parallel
-from tilelang.ir.nodes import Buffer, Expr, Span, Stmt
+from tilelang.ir.nodes import Expr, Span, Stmt
 
 BARRIER = "group_barrier"
 """A barrier for the threads of the innermost group around it. Given a pointer to a flag, it ORs their flags."""
@@ -42,10 +42,10 @@ class LockStep:
     def __init__(self, kernel: Kernel, uniformity: Uniformity) -> None:
         self.kernel, self.uniformity = kernel, uniformity
 
-    def cell(self, name: str, dtype: str) -> Buffer:
-        cell = self.kernel.allocate(name, (1,), dtype, ir.LOCAL)
-        self.uniformity.add_varying(cell)
-        return cell
+    def scalar(self, name: str, dtype: str = "bool") -> Expr:
+        scalar = self.kernel.scalar(name, dtype)
+        self.uniformity.add_varying(scalar.source)
+        return scalar
 
     def tensors_passed(self, loop: Stmt) -> set[Any]:
         """The storages in global memory through which threads in this loop may pass data to each other."""
@@ -66,49 +66,49 @@ class LockStep:
 
         `with_barriers` gets one thread's iteration, free of jumps. If it gives None, the loop stays as it is.
         """
-        span, running = loop.span, ir.load(self.cell("running", "bool"), [0])
-        body = self.without_jumps(loop.body, running.source, span)
+        span, running = loop.span, self.scalar("running")
+        body = self.without_jumps(loop.body, running, span)
         if type(loop) is ir.While:
             start, first, again = [], loop.condition, loop.condition
         else:
-            limit = ir.load(self.cell("trips", ir.dtype_of(loop.extent)), [0])
-            start, first, again = [ir.store(limit.source, [0], loop.extent, span)], limit > 0, loop.loop_var + 1 < limit
-        body = with_barriers(ir.seq(body, ir.store(running.source, [0], ir.And(running, ir.as_expr(again)), span)))
+            limit = self.scalar("trips", ir.dtype_of(loop.extent))
+            start, first, again = [ir.assign(limit, loop.extent, span)], limit > 0, loop.loop_var + 1 < limit
+        body = with_barriers(ir.seq(body, ir.assign(running, ir.And(running, ir.as_expr(again)), span)))
         if body is None:
             return loop
         repeated = ir.seq(self.vote(running, span), self.cut(self.without_bindings(body), running, None, span))
         most = min(self.uniformity.facts.bounds(loop.extent)[1], 2**31 - 1) if type(loop) is ir.For else None
         return ir.seq(
-            ir.scoped(_EVERYONE, 0, ir.store(running.source, [0], False, span), span=span),
+            ir.scoped(_EVERYONE, 0, ir.assign(running, False, span), span=span),
             start,
-            ir.store(running.source, [0], first, span),
+            ir.assign(running, first, span),
             ir.While(ir.as_expr(True), repeated, span)
             if most is None
             else ir.loop(loop.loop_var, most, repeated, span=span),
         )
 
-    def without_jumps(self, body: Stmt, running: Buffer, span: Span) -> Stmt:
+    def without_jumps(self, body: Stmt, running: Expr, span: Span) -> Stmt:
         """A loop body in which a jump clears a flag that guards the rest, and a `break` clears `running` too."""
-        busy = self.cell("busy", "bool")
+        busy = self.scalar("busy")
 
         def guarded(block: Any) -> Stmt:
             items = ir.statements(block)
             for place, stmt in enumerate(items):
                 if walk.leaves_early(stmt):
                     cleared = {ir.Break: (busy, running), ir.Continue: (busy,)}.get(type(stmt), ())
-                    head = [ir.store(cell, [0], False, span) for cell in cleared] or walk.map_children(stmt, guarded)
-                    return ir.seq(items[:place], head, ir.when(ir.load(busy, [0]), guarded(items[place + 1 :])))
+                    head = [ir.assign(flag, False, span) for flag in cleared] or walk.map_children(stmt, guarded)
+                    return ir.seq(items[:place], head, ir.when(busy, guarded(items[place + 1 :])))
             return ir.seq(items)
 
-        return ir.seq(ir.store(busy, [0], True, span), guarded(body)) if walk.leaves_early(body) else body
+        return ir.seq(ir.assign(busy, True, span), guarded(body)) if walk.leaves_early(body) else body
 
     def vote(self, running: Expr, span: Span) -> Stmt:
         """All threads leave the loop if none is running."""
-        any_running = self.kernel.allocate("any", (1,), "bool", ir.LOCAL)
+        any_running = self.kernel.scalar("any", "bool")
         steps = [
-            ir.store(any_running, [0], running, span),
-            ir.invoke(BARRIER, ir.address(ir.load(any_running, [0]), "rw", 1), span=span),
-            ir.when(ir.Not(ir.load(any_running, [0])), ir.Break(span), span=span),
+            ir.assign(any_running, running, span),
+            ir.invoke(BARRIER, ir.address(any_running, "rw", 1), span=span),
+            ir.when(ir.Not(any_running), ir.Break(span), span=span),
         ]
         return ir.scoped(_EVERYONE, 0, steps, span=span)
 
@@ -143,9 +143,8 @@ class LockStep:
         def visit(stmt: Stmt) -> Any:
             if type(stmt) is not ir.Bind:
                 return stmt if is_parallel(stmt) else None
-            cell = self.cell(stmt.var.name, ir.dtype_of(stmt.var))
-            held[stmt.var] = ir.load(cell, [0])
-            return ir.store(cell, [0], stmt.value, stmt.span)
+            held[stmt.var] = self.scalar(stmt.var.name, ir.dtype_of(stmt.var))
+            return ir.assign(held[stmt.var], stmt.value, stmt.span)
 
         return walk.substitute(walk.rewrite_statements(body, visit), held)
 

@@ -25,9 +25,9 @@ from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import Effects, effects_of
 from tilelang.ir.intrinsics import Effect
-from tilelang.ir.kernel import Group, Kernel, Role
+from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective
-from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.nodes import Stmt
 from tilelang.transform.channels import Acquire, ChannelOp, Release, in_slot
 from tilelang.transform.context import Context
 
@@ -48,11 +48,7 @@ def take_turns(kernel: Kernel, context: Context) -> None:
         return
     context.decide(step.loop.span, "two warp groups take turns at the first gemm and its arithmetic")
     turns = {step.loop: step.in_turns()}
-
-    def visit(body: Stmt, role: Role | None) -> Stmt:
-        return walk.rewrite_statements(body, _warmed if role == kernel.roles[0] else turns.get)
-
-    kernel.rewrite_roles(visit)
+    kernel.body = walk.rewrite_statements(kernel.body, lambda stmt: turns.get(stmt) or _warmed(stmt))
 
 
 def _warmed(loop: Stmt) -> Stmt | None:
@@ -68,10 +64,6 @@ def _warmed(loop: Stmt) -> Stmt | None:
 
 def _effects(stmts: Iterable[Stmt]) -> Effects:
     return effects_of(ir.seq(stmts))
-
-
-def _is_in(buffers: Iterable[Buffer], *spaces: str) -> bool:
-    return any(ir.space_of(buffer) in spaces for buffer in buffers)
 
 
 class Step:
@@ -114,13 +106,13 @@ class Step:
         work = _effects(stmt for stmt in self.items if not isinstance(ops.tile_op(stmt), ChannelOp))
         if (
             effects.has(~_HARMLESS)
-            or _is_in(work.writes - handed, ir.SHARED, ir.GLOBAL, ir.LOCAL)
-            or kernel.storages(work.reads) & kernel.storages(item for item in written if ir.space_of(item) == ir.GLOBAL)
+            or ir.in_space(work.writes - handed, ir.SHARED, ir.GLOBAL, ir.LOCAL)
+            or kernel.storages(work.reads) & kernel.storages(ir.in_space(written, ir.GLOBAL))
             or not fetched.isdisjoint(work.writes)
         ):
             return "the threads store, synchronise or exchange values in the loop"
         if (
-            _is_in(around.touched | _effects(self.binds).touched, ir.SHARED, ir.FRAGMENT)
+            ir.in_space(around.touched | _effects(self.binds).touched, ir.SHARED, ir.FRAGMENT)
             or any(map(walk.leaves_early, self.items))
             or not handed.isdisjoint(_effects(self.tail).writes)
             or any(holds(stmt, (ChannelOp, ops.Gemm)) and walk.children(stmt) for stmt in self.tail)
@@ -140,9 +132,8 @@ class Step:
         kernel, var, span, head = self.kernel, self.loop.loop_var, self.loop.span, self.head
         ring = Ring.stored_by(kernel, kernel.handed, FIRST)
         reserve, publish, acquire, release = ring.signals(span=span)
-        cell = kernel.allocate("previous", (1,), ir.dtype_of(var), ir.LOCAL)
-        previous, forget = ir.load(cell, [0]), ir.store(cell, [0], -1)
-        is_odd, note = previous >= 0, ir.store(cell, [0], var)
+        previous = kernel.scalar("previous", ir.dtype_of(var))
+        is_odd, note, forget = previous >= 0, ir.assign(previous, var), ir.assign(previous, -1)
         first_write = next(at for at, stmt in enumerate(self.middle) if set(ring.buffers) & effects_of(stmt).writes)
         middle = [*self.middle[:first_write], reserve, *self.middle[first_write:], publish]
         # The other group passes its slots on, and keeps its cursors in step.

@@ -56,9 +56,7 @@ def _allow_registers(kernel: Kernel, arch: Arch) -> None:
     nests = (nest for loop in loops for nest in map(Nest.match, walk.substatements(loop)) if nest)
     if not kernel.min_blocks and any(reads_tensors(nest.body) and not nest.notes.get("unawaited") for nest in nests):
         blocks = arch.blocks_by_shared_memory(kernel.shared_bytes)
-        has_arrays = any(
-            ir.space_of(buffer) == ir.LOCAL and math.prod(ir.shape_of(buffer)) > 1 for buffer in kernel.buffers
-        )
+        has_arrays = any(math.prod(ir.shape_of(buffer)) > 1 for buffer in ir.in_space(kernel.buffers, ir.LOCAL))
         needed = max(_USEFUL_REGISTERS, Occupancy(kernel, arch, False).needed)
         kernel.min_blocks = blocks if blocks * kernel.threads * needed <= REGISTERS_PER_SM and not has_arrays else 0
 

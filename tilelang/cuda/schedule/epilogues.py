@@ -143,20 +143,18 @@ class _Overlapper:
             load = None
         if not (site or load):
             return ir.seq(prologue, scope, epilogue)
-        cursor = kernel.allocate("piece", (1,), "int32", ir.LOCAL)
-        step, replaced, stores = ir.load(cursor, [0]), dict[Stmt, Any](), 0
+        step, replaced, stores = kernel.scalar("piece"), dict[Stmt, Any](), 0
         if site:
             self.context.decide(site.span, "store: made during the next tile's loop")
-            cells = [kernel.allocate("origin", (1,), ir.dtype_of(start), ir.LOCAL) for start in store.dst.starts]
-            later = store.replace(dst=dataclasses.replace(store.dst, starts=tuple(ir.load(c, [0]) for c in cells)))
+            origin = tuple(kernel.scalar("origin", ir.dtype_of(start)) for start in store.dst.starts)
+            later = store.replace(dst=dataclasses.replace(store.dst, starts=origin))
             stores = later.batches(kernel)[0]
-            saved = [ir.store(cell, [0], start) for cell, start in zip(cells, store.dst.starts, strict=True)]
-            replaced[site] = [saved, ir.store(cursor, [0], 0)]
+            replaced[site] = [*map(ir.assign, origin, store.dst.starts), ir.assign(step, 0)]
             self.after = [ir.when(ir.equals(step, 0), later.to_stmt())]
         loads, trips = copy.pieces(kernel) if load else [], ir.static(loop.extent) or 0
         count = stores + len(loads)
         gap = next((gap for gap in _GAPS if gap * count <= trips), 1)
-        idle = ir.store(cursor, [0], stores * gap)
+        idle = ir.assign(step, stores * gap)
         if load:
             self.context.decide(load.span, f"`{copy.src.buffer.name}`: loaded during the loop")
             self.loaded.add(copy.src.buffer)
@@ -171,7 +169,7 @@ class _Overlapper:
             return [site and unrolled(stores, batch, None), *moves]
 
         due = ir.when(ir.equals(step % gap, 0), pieces(ir.equals)) if gap > 1 else pieces(ir.equals)
-        advanced = ir.when(step < count * gap, [due, ir.store(cursor, [0], step + 1)])
+        advanced = ir.when(step < count * gap, [due, ir.assign(step, step + 1)])
         is_long = trips >= count and not walk.leaves_early(loop.body)
         rest = [] if is_long else pieces(operator.le)
         replaced[loop] = [walk.rebuild(loop, bodies=[[loop.body, advanced]]), rest, idle]

@@ -17,7 +17,7 @@ from tilelang.errors import ResourceError, UnsupportedError
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
-from tilelang.ir.explicit import BulkCopy, ClusterCopy
+from tilelang.ir.explicit import BulkCopy, ClusterCopy, mbarrier_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nodes import Stmt
@@ -29,10 +29,6 @@ EXPLICIT_HEADER = "#include <tl/explicit.h>"
 _EXPLICIT = (
     Effect.CONTROLS | Effect.MBARRIER | Effect.CLUSTER | Effect.ACQUIRES | Effect.AWAITS_LAUNCH | Effect.ALLOWS_LAUNCH
 )
-
-
-def _is_explicit(kernel: Kernel) -> bool:
-    return effects_of(kernel.body).has(_EXPLICIT)
 
 
 def record_explicit_operands(kernel: Kernel, context: Context) -> None:
@@ -81,7 +77,7 @@ def _store_by_engine(kernel: Kernel, context: Context) -> None:
 
 def plan_explicit_work(kernel: Kernel, context: Context) -> None:
     """Choose how each copy is made, and tell each wait what it ends."""
-    if _is_explicit(kernel):
+    if effects_of(kernel.body).has(_EXPLICIT):
         plan_descriptors(kernel, context)
         kernel.rewrite_in_groups(CopyPlanner(kernel, context).visit)
         kernel.body = walk.rewrite_blocks(kernel.body, settle_gemms)
@@ -92,10 +88,10 @@ def plan_explicit_work(kernel: Kernel, context: Context) -> None:
 
 def lower_explicit_calls(kernel: Kernel, context: Context) -> None:
     """Pick this GPU's form of each of the program's calls."""
-    if not _is_explicit(kernel):
-        return
     arch, effects = context.machine, effects_of(kernel.body)
-    after_copies = set(map(_barrier_of, walk.calls(kernel.body, "mbarrier_arrive_after_copies")))
+    if not effects.has(_EXPLICIT):
+        return
+    after_copies = {mbarrier_of(stmt).source for stmt in walk.calls(kernel.body, "mbarrier_arrive_after_copies")}
     feeds_engines = arch.has_tma and any(access.asynchronous for access in effects.accesses)
 
     def visit(stmt: Stmt) -> Any:
@@ -106,7 +102,7 @@ def lower_explicit_calls(kernel: Kernel, context: Context) -> None:
             return []
         if name == "mbarrier_wait":
             # The threads that started copies for this barrier went on, and so could not fence them.
-            needs_fence = feeds_engines and _barrier_of(stmt) in after_copies
+            needs_fence = feeds_engines and mbarrier_of(stmt).source in after_copies
             fence = device("fence_proxy_async", span=span) if needs_fence else None
             return [device("mbarrier_poll", *stmt.value.args, span=span), fence]
         if name == "proxy_fence":
@@ -118,10 +114,6 @@ def lower_explicit_calls(kernel: Kernel, context: Context) -> None:
     kernel.body = walk.rewrite_statements(kernel.body, visit)
     kernel.prelude = (EXPLICIT_HEADER, *kernel.prelude)
     kernel.is_dependent = arch.has_dependent_launch and effects.has(Effect.AWAITS_LAUNCH)
-
-
-def _barrier_of(stmt: Stmt) -> ir.Buffer:
-    return stmt.value.args[0].args[0].source
 
 
 def _pin(buffer: ir.Buffer, kernel: Kernel, span: ir.Span) -> list[Stmt]:

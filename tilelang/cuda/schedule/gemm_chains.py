@@ -16,7 +16,7 @@ shared buffers of `Kernel.handed`. That is right as it stands, and `chain_turns.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile
@@ -28,7 +28,7 @@ from tilelang.cuda.schedule.loads import EngineLoads, Lives, awaits_loads
 from tilelang.cuda.schedule.loop_body import LoopBody
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
-from tilelang.ir.effects import effects_of
+from tilelang.ir.effects import Effects, effects_of
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
 from tilelang.ir.nest import holds_collective, is_parallel, parallel
@@ -68,7 +68,18 @@ def _bytes(buffer: Buffer) -> int:
 
 
 def _tiles(buffers: Iterable[Buffer]) -> set[Buffer]:
-    return {buffer for buffer in buffers if ir.space_of(buffer) in (ir.FRAGMENT, ir.SHARED)}
+    return ir.in_space(buffers, ir.FRAGMENT, ir.SHARED)
+
+
+def _linked(seeds: Iterable[Stmt], stmts: list[Stmt], links: Callable[[Effects], Set[Buffer]]) -> set[Stmt]:
+    """The seeds, and those of `stmts` that touch what `links` picks from the effects of all that are found."""
+    found = set(seeds)
+    while True:
+        buffers = links(effects_of(ir.seq(found)))
+        more = {stmt for stmt in stmts if buffers & effects_of(stmt).touched}
+        if more <= found:
+            return found
+        found |= more
 
 
 class _Chain:
@@ -78,9 +89,12 @@ class _Chain:
         self.last, self.step = ops.find(loop, ops.Gemm)[-1], LoopBody(loop).items
         parts = walk.outermost(kernel.body, lambda stmt: not self.is_common(stmt))
         self.work = [stmt for stmt in parts if not (self.is_common(stmt) or self.is_fetched(stmt))]
-        consumed = self.spread({self.last.c.buffer}, [stmt for stmt in self.work if not self.is_movable(stmt)])
-        self.fed = self.connected([stmt for stmt in self.work if stmt not in consumed])
-        """The statements of the first half."""
+        fixed = (stmt for stmt in self.work if not self.is_movable(stmt))
+        consumed = _linked(fixed, self.work, lambda found: _tiles(found.writes) | {self.last.c.buffer})
+        free = [stmt for stmt in self.work if stmt not in consumed]
+        gemms = (stmt for stmt in free if isinstance(ops.tile_op(stmt), ops.Gemm))
+        self.fed = _linked(gemms, free, lambda found: found.touched & effects_of(ir.seq(free)).writes)
+        """The first half: those gemms, and the statements that pass values to them or take values from them."""
         self.made = effects_of(ir.seq(self.fed)).writes
         self.sent = {stmt: own for stmt in self.work if stmt not in self.fed and (own := self.made_for(stmt))}
         inside = [stmt for stmt in self.step if stmt in self.fed]
@@ -110,25 +124,6 @@ class _Chain:
         is_private = is_known and effects.writes == _tiles(effects.writes)
         return is_plain and is_private and self.engine.slicer.can_run(stmt, _tiles(effects.touched))
 
-    def spread(self, buffers: set[Buffer], stmts: list[Stmt]) -> set[Stmt]:
-        """These statements, and all that touch these buffers or what any of them write."""
-        while True:
-            buffers |= _tiles(effects_of(ir.seq(stmts)).writes)
-            more = [stmt for stmt in self.work if stmt not in set(stmts) and buffers & effects_of(stmt).touched]
-            if not more:
-                return set(stmts)
-            stmts = stmts + more
-
-    def connected(self, stmts: list[Stmt]) -> dict[Stmt, None]:
-        """The gemms among these, and those that pass values to them or take values from them."""
-        found = [stmt for stmt in stmts if isinstance(ops.tile_op(stmt), ops.Gemm)]
-        while True:
-            own = effects_of(ir.seq(found)).touched & effects_of(ir.seq(stmts)).writes
-            more = [stmt for stmt in stmts if own & effects_of(stmt).touched]
-            if len(more) == len(found):
-                return dict.fromkeys(found)
-            found = more
-
     def made_for(self, stmt: Stmt) -> list[Buffer]:
         return list(dict.fromkeys(item.buffer for item in effects_of(stmt).accesses if item.buffer in self.made))
 
@@ -152,12 +147,12 @@ class _Chain:
 
     def obstacle(self) -> str:
         kernel, step = self.kernel, set(self.step)
-        if self.last.a.buffer not in self.made or not any(ops.tile_op(stmt) for stmt in step & self.fed.keys()):
+        if self.last.a.buffer not in self.made or not any(ops.tile_op(stmt) for stmt in step & self.fed):
             return "it depends on the last gemm or on single threads, or does not feed that gemm"
         hints = [ir.notes_of(stmt) for stmt in walk.find(kernel.body, ir.For)]
         if (
             any((kernel.reducers, kernel.flags, kernel.keeps_registers, (kernel.min_blocks or 1) > 1))
-            or any(ir.space_of(buffer) == ir.FRAGMENT for buffer in kernel.layouts)
+            or ir.in_space(kernel.layouts, ir.FRAGMENT)
             or any(key.endswith("layout") for notes in hints for key in notes)
             or _tiles(kernel.views)
         ):
@@ -177,12 +172,12 @@ class _Chain:
         if buffer not in effects_of(self.loop).writes:
             return True
         lives = self.lives.get(buffer, ())
-        is_once = len(lives) == 1 and set(lives[0].fills) <= set(self.step) & self.fed.keys()
-        return is_once and self.fed.keys().isdisjoint(lives[0].users) and buffer not in effects_of(reader).writes
+        is_once = len(lives) == 1 and set(lives[0].fills) <= set(self.step) & self.fed
+        return is_once and self.fed.isdisjoint(lives[0].users) and buffer not in effects_of(reader).writes
 
     def resource_obstacle(self) -> str:
         kernel, machine = self.kernel, self.context.machine
-        sizes = {item: _bytes(item) for item in effects_of(kernel.body).touched if ir.space_of(item) == ir.SHARED}
+        sizes = {item: _bytes(item) for item in ir.in_space(effects_of(kernel.body).touched, ir.SHARED)}
         stage = sum(sizes[buffer] for buffer, own in self.engine.lives.items() if own[0].stages)
         once, stages = sum(sizes.values()), ir.notes_of(self.loop)["num_stages"]
         if machine.blocks_by_shared_memory(once + (stages - 1) * stage) > _MOST_BLOCKS:
@@ -190,7 +185,7 @@ class _Chain:
         sent = sum(_bytes(item) for own in (*self.sent.values(), self.state) for item in own if item not in sizes)
         if stages < 2 or once + stage + sent + _ROOM > machine.shared_bytes:
             return "there is no room for two stages"
-        held = (buffer for buffer in effects_of(self.loop).touched if ir.space_of(buffer) == ir.FRAGMENT)
+        held = ir.in_space(effects_of(self.loop).touched, ir.FRAGMENT)
         needed = sum(_bytes(buffer) // 4 // (WARP_GROUP if buffer in self.made else kernel.threads) for buffer in held)
         most = RegisterFile(machine, kernel.threads, bool(self.engine.gathers)).most()
         return "" if needed + OVERHEAD_REGISTERS <= most else "registers are short"

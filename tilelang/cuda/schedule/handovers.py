@@ -16,7 +16,7 @@ from tilelang.config import PassConfigKey
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
-from tilelang.ir.explicit import BulkCopy
+from tilelang.ir.explicit import BulkCopy, mbarrier_of
 from tilelang.ir.facts import Facts
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import Group, Kernel
@@ -48,10 +48,6 @@ class _Side:
         """1 if it waits for the other side's last iteration, and 0 if for the same one."""
         parity = self.wait.value.args[1]
         return next((lag for lag in (0, 1) if facts.proves(ir.equals(parity, (loop.loop_var + lag) % 2))), None)
-
-
-def _barrier(pointer: ir.Expr) -> Buffer:
-    return pointer.args[0].source
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +103,16 @@ def _handover(kernel: Kernel, loop: Stmt, sides: list[_Side], before: list[Stmt]
     if by_lag.keys() != {0, 1}:
         return None
     user, loader = by_lag[0], by_lag[1]
-    full, free = (_barrier(side.arrival.value.args[0]) for side in (loader, user))
+    full, free = (mbarrier_of(side.arrival).source for side in (loader, user))
     loads = [ops.tile_op(stmt) for stmt in loader.work if type(stmt) is not ir.Bind]
     copies = [op for op in loads if isinstance(op, BulkCopy) and op.is_load and not op.cluster_mask]
-    tiles = {op.tile.buffer for op in copies if op.tile.is_whole and _barrier(op.barrier).same_as(full)}
+    tiles = {op.tile.buffer for op in copies if op.tile.is_whole and op.barrier.args[0].source.same_as(full)}
     buffers, using = (*(op.tile.buffer for op in copies), full, free), effects_of(ir.seq(user.work))
     written = kernel.storages(effects_of(kernel.body).writes)
     others = {item for item in effects_of(loop).touched - set(buffers) if kernel.storage(item) in written}
     later_groups = (Group.match(stmt) for stmt in walk.substatements(ir.seq(after)))
     is_closed = (
-        all(_barrier(side.wait.value.args[0]).same_as(own) for side, own in ((user, full), (loader, free)))
+        all(mbarrier_of(side.wait).source.same_as(own) for side, own in ((user, full), (loader, free)))
         and [kernel.arrive_counts[item] for item in (full, free)] == [(loader.group.count,), (user.group.count,)]
         and len(tiles) == len(loads)
         and not any(map(kernel.has_views, buffers))

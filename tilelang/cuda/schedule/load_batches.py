@@ -28,9 +28,9 @@ class LoadBatches:
         return first is not None and second is not None and self.facts.are_apart(first, second)
 
     def loads_of(self, root: Stmt) -> list[Stmt]:
-        """The loads of a loop or a branch that does nothing else, such as one that gathers pages. Otherwise none."""
+        """A load, or those of a loop or a branch that does nothing else, such as one that gathers pages."""
         if type(root) not in (ir.For, ir.IfThenElse) or is_parallel(root):
-            return []
+            return [root] if is_plain_load(root) else []
         effects, loads = effects_of(root), []
         if effects.kinds or self.kernel.storages(effects.reads) & self.kernel.storages(effects.writes):
             return []

@@ -99,11 +99,8 @@ class EngineLoads:
         return True
 
     def slicer_of_body(self) -> Slicer:
-        kernel, effects = self.kernel, effects_of(self.kernel.body)
-        written = kernel.storages(effects.writes)
-        stable = {
-            item for item in effects.reads if ir.space_of(item) == ir.GLOBAL and kernel.storage(item) not in written
-        }
+        kernel, tensors = self.kernel, ir.in_space(effects_of(self.kernel.body).reads, ir.GLOBAL)
+        stable = {tensor for tensor in tensors if not kernel.may_change(tensor)}
         return Slicer(kernel, kernel.body, stable.__contains__, True)
 
     def match(self, life: Lifetime) -> dict[Stmt, tma.TileLoad | None] | str:
@@ -159,9 +156,9 @@ class EngineLoads:
             src=Region(last.src.buffer, tuple(map(self.facts.simplify, origins[-1])), extents), dst=tile
         )
 
-    def tiles_to_warm(self) -> dict[Stmt, list[Region]]:
-        """The large windows that the consumers load themselves between loops, with nothing to hide the wait."""
-        found: dict[Stmt, list[Region]] = defaultdict(list)
+    def warmings(self) -> dict[Stmt, list[Stmt]]:
+        """For the large windows that the consumers load themselves between loops, with nothing to hide the wait."""
+        found: dict[Stmt, list[Stmt]] = defaultdict(list)
         for stmt in walk.outermost(self.kernel.body, ir.is_loop):
             for window in () if stmt in self.loads or stmt in self.gathers else _windows_read(stmt, self.facts):
                 if window is None or len(window.axes) != 2 or window.bytes < _WORTH_WARMING:
@@ -169,7 +166,9 @@ class EngineLoads:
                 is_box = window.shape[1] <= tma.MAX_BOX and window.bytes // window.shape[0] % 16 == 0
                 is_known = is_box and self.slicer.can_compute_at(stmt, *window.starts)
                 if is_known and not tma.tensor_obstacle(window, self.kernel, self.context, self.facts):
-                    found[stmt].append(window)
+                    self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
+                    self.context.decide(stmt.span, f"`{window.buffer.name}`: brought into L2 by the producer")
+                    found[stmt].append(tma.Warm(window, span=stmt.span).to_stmt())
         return found
 
     def with_eviction(self, load: tma.TileLoad) -> tma.TileLoad:

@@ -31,7 +31,7 @@ from tilelang.ir.effects import effects_of, own_effects
 from tilelang.ir.intrinsics import Effect
 from tilelang.ir.kernel import SLOT, Group, Kernel, statements_by_group
 from tilelang.ir.nest import Nest
-from tilelang.ir.nodes import Buffer, Expr, Stmt
+from tilelang.ir.nodes import Expr, Stmt
 from tilelang.transform.context import Context
 
 _MAX_REGISTERS, _MAX_SHUFFLES = 32, 4
@@ -41,7 +41,7 @@ def look_ahead(kernel: Kernel, context: Context) -> None:
     """Needs barriers, as the thread analysis cannot tell that a shuffled value is the same in all warps."""
     if context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS) or context.on(PassConfigKey.TL_DISABLE_EARLY_LOADS):
         return
-    uniformity, written = cache(lambda: Uniformity(kernel)), kernel.storages(effects_of(kernel.body).writes)
+    uniformity = cache(lambda: Uniformity(kernel))
 
     def visit(loop: Stmt) -> Any:
         if type(loop) is not ir.For or loop.kind != ir.ForKind.SERIAL:
@@ -51,7 +51,7 @@ def look_ahead(kernel: Kernel, context: Context) -> None:
         if not is_wanted or any(own_effects(stmt).has(Effect.ACQUIRES | Effect.AWAITS_LAUNCH) for stmt in stmts):
             return None
         loop = walk.rebuild(loop, bodies=[walk.rewrite_statements(loop.body, visit)])
-        return _Loop(kernel, context, loop, written, uniformity).rewritten()
+        return _Loop(kernel, context, loop, uniformity).rewritten()
 
     kernel.body = walk.rewrite_statements(kernel.body, visit)
 
@@ -69,22 +69,18 @@ class _Early:
     """For a value of each element of a small fragment. Otherwise it is a scalar."""
     now: Expr
     """What takes the load's place."""
-    cell: Buffer
+    cell: Expr
     lanes: int
     """How many neighbours share it, and so for how many iterations it is loaded at once."""
 
-    def each(self, body: Callable[[Expr], Any]) -> Any:
+    def each(self, body: Any) -> Any:
         """`body` for each of a thread's cells."""
-        if self.nest is None:
-            return body(ir.load(self.cell, [0]))
-        return walk.with_fresh_variables(self.nest.with_body(body(ir.load(self.cell, self.nest.vars))).to_stmt())
+        return body if self.nest is None else walk.with_fresh_variables(self.nest.with_body(body).to_stmt())
 
 
 class _Loop:
-    def __init__(
-        self, kernel: Kernel, context: Context, loop: Stmt, written: set[Any], uniformity: Callable[[], Uniformity]
-    ) -> None:
-        self.kernel, self.context, self.loop, self.written, self.uniformity = kernel, context, loop, written, uniformity
+    def __init__(self, kernel: Kernel, context: Context, loop: Stmt, uniformity: Callable[[], Uniformity]) -> None:
+        self.kernel, self.context, self.loop, self.uniformity = kernel, context, loop, uniformity
         self.inner, self.facts = walk.defined_variables(loop.body), kernel.facts()
         own = (stmt for stmt, group in statements_by_group(loop, Group(0, 0)) if not group.count)
         self.has_wgmma = any(map(async_gemm, own))
@@ -115,7 +111,7 @@ class _Loop:
         place = next(at for at, stmt in enumerate(old) if not items[at].same_as(stmt) or walk.leaves_early(stmt))
         body = [items[:place], list(map(self.current, self.found)), list(map(self.renewed, moving)), items[place:]]
         # Lanes past the loop's end load nothing, but still take part in the shuffles.
-        zeros = [item.each(lambda cell: _stored(cell, 0)) for item in self.found if item.lanes > 1]
+        zeros = [item.each(ir.assign(item.cell, 0)) for item in self.found if item.lanes > 1]
         return [zeros, [self.fetch(item, 0) for item in self.found], walk.rebuild(loop, bodies=[body])]
 
     def fills_few_registers(self, nest: Nest) -> bool:
@@ -127,7 +123,7 @@ class _Loop:
         if type(expr) is ir.TensorLoad and ir.space_of(expr.source) == ir.GLOBAL:
             load, own = walk.substitute(expr, self.known), set(nest.vars if nest else ())
             is_free = all(map(walk.is_pure, load.indices)) and walk.variables(load).isdisjoint(self.inner - own)
-            if is_free and self.kernel.storage(expr.source) not in self.written:
+            if is_free and not self.kernel.may_change(expr.source):
                 load = load if is_certain else self.facts.speculated(load)
                 return self.value_of(load, None if own.isdisjoint(walk.variables(load)) else nest)
         return walk.map_operands(expr, lambda operand: self.early(operand, nest, is_certain and not walk.is_lazy(expr)))
@@ -145,13 +141,13 @@ class _Loop:
         is_shared = is_moving and not self.uniformity().varies(walk.substitute(load, dict.fromkeys(own, 0)))
         word = "int32" if dtypes.bits(dtype) < 32 and not dtypes.is_float(dtype) else dtype
         if nest is None:
-            now, cell = ir.variable(f"{name}_now", dtype), kernel.allocate(f"{name}_next", (1,), word, ir.LOCAL)
+            now, cell = ir.variable(f"{name}_now", dtype), kernel.scalar(f"{name}_next", word)
             lanes = WARP
         else:
             self.room -= layout.registers
             self.context.decide(nest.span, f"`{name}`: loaded an iteration early")
             now = ir.load(kernel.allocate(f"{name}_now", layout.shape, dtype, ir.FRAGMENT, layout), own)
-            cell = kernel.allocate(f"{name}_next", layout.shape, word, ir.FRAGMENT, layout)
+            cell = ir.load(kernel.allocate(f"{name}_next", layout.shape, word, ir.FRAGMENT, layout), own)
             replicas = next((mode.size for mode in layout.replica_modes if mode.stride == 1), 1)
             lanes = math.gcd(WARP, replicas) if layout.registers <= _MAX_SHUFFLES else 1
         self.found.append(_Early(load, nest, now, cell, lanes if is_shared else 1))
@@ -160,7 +156,7 @@ class _Loop:
     def fetch(self, item: _Early, first: Expr) -> Stmt:
         at = first + (self.kernel.thread_var % item.lanes if item.lanes > 1 else 0)
         load = walk.substitute(item.load, {self.loop.loop_var: at})
-        return ir.when(at < self.loop.extent, item.each(lambda cell: _stored(cell, load)), span=self.loop.span)
+        return ir.when(at < self.loop.extent, item.each(ir.assign(item.cell, load)), span=self.loop.span)
 
     def renewed(self, item: _Early) -> Any:
         var = self.loop.loop_var
@@ -168,20 +164,12 @@ class _Loop:
             return ir.when(ir.equals((var + 1) % item.lanes, 0), self.fetch(item, var + 1))
         # Loading the last value twice costs less than a branch.
         load = walk.substitute(item.load, {var: ir.minimum(var + 1, self.loop.extent - 1)})
-        return item.each(lambda cell: _stored(cell, load))
+        return item.each(ir.assign(item.cell, load))
 
     def current(self, item: _Early) -> Any:
         first = self.kernel.thread_var % WARP // item.lanes * item.lanes
         source = first + ir.cast(self.loop.loop_var % item.lanes, "int32")
-
-        def take(cell: Expr) -> Any:
-            value = ir.cast(shuffle("shuffle", cell, source) if item.lanes > 1 else cell, ir.dtype_of(item.now))
-            # Unless it is hidden, the CUDA compiler tests or moves each value as soon as it has asked for it.
-            hidden = device("keep_value", ir.address(cell, "r", 1)) if item.lanes == 1 else None
-            return [hidden, ir.Bind(item.now, value) if item.nest is None else _stored(item.now, value)]
-
-        return item.each(take)
-
-
-def _stored(element: Expr, value: Expr) -> Stmt:
-    return ir.store(element.source, element.indices, value)
+        value = ir.cast(shuffle("shuffle", item.cell, source) if item.lanes > 1 else item.cell, ir.dtype_of(item.now))
+        # Unless it is hidden, the CUDA compiler tests or moves each value as soon as it has asked for it.
+        hidden = device("keep_value", ir.address(item.cell, "r", 1)) if item.lanes == 1 else None
+        return item.each([hidden, ir.Bind(item.now, value) if item.nest is None else ir.assign(item.now, value)])

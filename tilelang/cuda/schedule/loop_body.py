@@ -40,34 +40,30 @@ class LoopBody:
 
         return walk.rebuild(self.loop, bodies=[visit(self.loop.body)])
 
-    def counter(self, kernel: Kernel, name: str) -> Expr:
-        """A new cell for a value of the loop's variable, or -1 for none."""
-        return ir.load(kernel.allocate(name, (1,), ir.dtype_of(self.loop.loop_var), ir.LOCAL), [0])
-
     def peeled(self, kernel: Kernel, previous: Expr, items: Callable[[bool], Any]) -> list[Stmt]:
         """Two loops of `items(is_first)`. The second resumes once the first has set `previous`."""
-        loop, var, resume = self.loop, self.loop.loop_var, self.counter(kernel, "resume")
+        loop, var, resume = self.loop, self.loop.loop_var, kernel.scalar("resume", ir.dtype_of(self.loop.loop_var))
         start = ir.variable("start", ir.dtype_of(var))
         kernel.ranges[start] = 0, ir.maximum(loop.extent, 0) + 1
-        leave = ir.when(previous >= 0, [assign(resume, var), ir.Break(loop.span)])
+        leave = ir.when(previous >= 0, [ir.assign(resume, var), ir.Break(loop.span)])
         first = walk.with_fresh_variables(walk.rebuild(loop, bodies=[[leave, self.with_items(items(True)).body]]))
         steady = walk.substitute(self.with_items(items(False)).body, {var: var + start})
         rest = walk.rebuild(loop, [loop.extent - start], [steady])
-        return [assign(resume, ir.maximum(loop.extent, 0)), first, ir.Bind(start, resume), rest]
+        return [ir.assign(resume, ir.maximum(loop.extent, 0)), first, ir.Bind(start, resume), rest]
 
     def searching(self, kernel: Kernel, opening: list[Stmt], step: Callable[[bool, list[Stmt]], Any]) -> list[Stmt]:
         """A loop over only the iterations that get past `opening`, the first items, which must have no effect.
 
         `step(is_first, search)` is given the search for the next such iteration, to hide behind its gemms.
         """
-        loop, var, found = self.loop, self.loop.loop_var, self.counter(kernel, "next")
+        loop, var, found = self.loop, self.loop.loop_var, kernel.scalar("next", ir.dtype_of(self.loop.loop_var))
         bindings = [*self.bindings, *(stmt for stmt in opening if type(stmt) is ir.Bind)]
-        trial = self.with_items([opening, assign(found, var), ir.Break(loop.span)]).body
+        trial = self.with_items([opening, ir.assign(found, var), ir.Break(loop.span)]).body
 
         def search(first: Expr) -> list[Stmt]:
             ahead = ir.variable("ahead", ir.dtype_of(var))
             body = walk.substitute(walk.with_fresh_variables(trial), {var: ahead + first})
-            return [assign(found, -1), ir.loop(ahead, loop.extent - first, body, span=loop.span)]
+            return [ir.assign(found, -1), ir.loop(ahead, loop.extent - first, body, span=loop.span)]
 
         def visit(is_first: bool) -> Stmt:
             now = ir.variable(var.name, ir.dtype_of(var))
@@ -76,7 +72,3 @@ class LoopBody:
             return ir.seq(ir.Bind(now, found), walk.substitute(body, {var: now}))
 
         return [*search(0), ir.when(found >= 0, [visit(True), ir.While(found >= 0, visit(False), loop.span)])]
-
-
-def assign(cell: Expr, value: Expr) -> Stmt:
-    return ir.store(cell.source, [0], value)

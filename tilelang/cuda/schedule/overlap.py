@@ -25,9 +25,9 @@ from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.expand.masks import split_where_unmasked
 from tilelang.cuda.lower.operand_waits import operand_fills, with_operand_waits
 from tilelang.cuda.memory.shared_memory import dependences_of
-from tilelang.cuda.schedule.loop_body import LoopBody, assign
+from tilelang.cuda.schedule.loop_body import LoopBody
 from tilelang.cuda.schedule.turns import FIRST_TURN_BARRIER, Turn
-from tilelang.cuda.schedule.waits import are_chained, async_gemm, holds, overlaps_gemms, started
+from tilelang.cuda.schedule.waits import are_chained, async_gemm, async_gemms, holds, overlaps_gemms, started
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
 from tilelang.ir.effects import effects_of
@@ -40,9 +40,8 @@ from tilelang.transform.context import Context
 
 def overlap_gemms(kernel: Kernel, context: Context) -> None:
     """Needs roles, channels and addresses. It awaits the gemms that cross a back edge; `place_waits` does the rest."""
-    has_gemms = any(map(async_gemm, walk.substatements(kernel.body)))
     # Groups that take turns at a chain already hide each other's waits.
-    if not (has_gemms and overlaps_gemms(kernel, context)) or kernel.handed:
+    if not (async_gemms(kernel.body) and overlaps_gemms(kernel, context)) or kernel.handed:
         return
 
     def visit(body: Stmt, role: Role | None) -> Any:
@@ -55,14 +54,6 @@ def overlap_gemms(kernel: Kernel, context: Context) -> None:
 
 def _is(stmt: Stmt, kind: Any) -> bool:
     return isinstance(ops.tile_op(stmt), kind)
-
-
-def _channel_ops(stmts: list[Stmt], kind: type[ChannelOp] = ChannelOp) -> list[ChannelOp]:
-    return [op for stmt in stmts for op in ops.find(stmt, kind)]
-
-
-def _gemms(stmts: list[Stmt]) -> list[Stmt]:
-    return [inner for stmt in stmts for inner in walk.substatements(stmt) if async_gemm(inner)]
 
 
 def _leaves(stmt: Stmt) -> list[Stmt]:
@@ -84,7 +75,7 @@ class _Stager:
     def statement(self, stmt: Stmt) -> Any:
         if not holds(stmt, ops.Gemm):
             return stmt
-        if type(stmt) is ir.For and _gemms([stmt]):
+        if type(stmt) is ir.For and async_gemms(stmt):
             body = LoopBody(stmt)
             staged = self.delay_releases(body) if self.is_recurrence(body) else self.delay_last_gemm(body)
             if not isinstance(staged, str):
@@ -116,7 +107,7 @@ class _Stager:
 
     def is_recurrence(self, body: LoopBody) -> bool:
         """Whether no edge leaves or reaches the loop's gemms, but those of their channels, operands and sums."""
-        gemms, fills = _gemms(body.items), operand_fills(body.items, self.kernel)
+        gemms, fills = async_gemms(body.items), operand_fills(body.items, self.kernel)
         for gemm, other in itertools.product(gemms, (leaf for leaf in _leaves(body.loop.body) if leaf not in fills)):
             a, b = async_gemm(gemm), async_gemm(other)
             if not (_is(other, ChannelOp) or (a and b and are_chained(a, b))) and self.dependences.depends(other, gemm):
@@ -125,12 +116,12 @@ class _Stager:
         return True
 
     def delay_releases(self, body: LoopBody) -> list[Stmt] | str:
-        loop, items, gemms = body.loop, with_operand_waits(body.items, self.kernel), _gemms(body.items)
+        loop, items, gemms = body.loop, with_operand_waits(body.items, self.kernel), async_gemms(body.items)
         read = effects_of(ir.seq(gemms)).reads
-        own = [op for op in _channel_ops([loop], Release) if not read.isdisjoint(op.channel.buffers)]
+        own = [op for op in ops.find(loop, Release) if not read.isdisjoint(op.channel.buffers)]
         releases = [stmt for stmt in items if _is(stmt, Release) and ops.tile_op(stmt) in own]
-        end = 1 + max(place for place, stmt in enumerate(items) if _gemms([stmt]) or stmt in set(releases))
-        start = min(place for place, stmt in enumerate(items) if _gemms([stmt]))
+        end = 1 + max(place for place, stmt in enumerate(items) if async_gemms(stmt) or stmt in set(releases))
+        start = min(place for place, stmt in enumerate(items) if async_gemms(stmt))
         if len({op.channel for op in own}) != len(own) or len(releases) != len(own):
             return "a tile is filled twice in an iteration, or in an inner block"
         if any(map(walk.leaves_early, items[start:end])):
@@ -151,14 +142,14 @@ class _Stager:
         if body.always_runs or not releases:
             steady = body.with_items([issue, wait, ir.when(loop.loop_var > 0, releases), items[end:]])
             return [settle, steady, drain, ir.when(self.runs(loop), releases)]
-        previous = body.counter(self.kernel, "previous")
+        previous = self.kernel.scalar("previous", ir.dtype_of(loop.loop_var))
         owed = ir.when(previous >= 0, releases)
-        steady = body.with_items([issue, wait, owed, assign(previous, loop.loop_var), items[end:]])
-        return [settle, assign(previous, -1), steady, drain, owed]
+        steady = body.with_items([issue, wait, owed, ir.assign(previous, loop.loop_var), items[end:]])
+        return [settle, ir.assign(previous, -1), steady, drain, owed]
 
     def issued(self, stmt: Stmt) -> tuple[Stmt, int | None]:
         """`stmt` with its gemms only started, and a count of groups that leaves all earlier gemms before them."""
-        if async_gemm(stmt) or not _gemms([stmt]):
+        if async_gemm(stmt) or not async_gemms(stmt):
             return (started(stmt), 1) if async_gemm(stmt) else (stmt, 0)
         parts, counts = map(list, zip(*map(self.issued, walk.children(stmt)), strict=True))
         trips = ir.static(stmt.extent) if type(stmt) is ir.For else None if type(stmt) is ir.While else 1
@@ -192,7 +183,7 @@ class _Stager:
         tail_end = past(places[-1], 1, Release) + 1
         head, tail, trailing = items[start:head_end], items[tail_start:tail_end], items[tail_end:end]
         middle, around = items[head_end:tail_start] + trailing, [*body.around, *items[:start], *items[end:]]
-        if end < tail_end or _channel_ops(around):
+        if end < tail_end or ops.find(ir.seq(around), ChannelOp):
             return "the loop may end between its gemms"
         if not middle or not all(async_gemm(stmt) or _is(stmt, ChannelOp) for stmt in items[places[0] : head_end]):
             return "the arithmetic is not all between the last two gemms"
@@ -226,10 +217,10 @@ class _Stager:
                 rest = split_where_unmasked(rest, self.facts)
             stages = [at(0, step(None)), rest if ir.static(loop.extent) != 1 else None, at(loop.extent - 1, tail)]
             return [ir.when(self.runs(loop), stages, span=loop.span)]
-        previous = body.counter(self.kernel, "previous")
+        previous = self.kernel.scalar("previous", ir.dtype_of(loop.loop_var))
 
         def noted(is_first: bool, search: Sequence[Stmt] = ()) -> list[Stmt]:
-            return [*step(None if is_first else previous, search), assign(previous, var)]
+            return [*step(None if is_first else previous, search), ir.assign(previous, var)]
 
         control = body.with_items(items[:start])
         only_steers = not (effects_of(control).writes or effects_of(control).kinds or items[end:]) and body.is_last
@@ -237,16 +228,15 @@ class _Stager:
             loops = body.searching(self.kernel, items[:start], noted)
         else:
             loops = body.peeled(self.kernel, previous, lambda is_first: [items[:start], noted(is_first), items[end:]])
-        return [assign(previous, -1), *loops, ir.when(previous >= 0, at(previous, tail))]
+        return [ir.assign(previous, -1), *loops, ir.when(previous >= 0, at(previous, tail))]
 
     def could_starve(self, head: list[Stmt], middle: list[Stmt], tail: list[Stmt]) -> bool:
         """Whether a tile could be awaited while the producer is stuck on a slot that is released later."""
-        channels = [op.channel for op in _channel_ops([*head, *middle, *tail], Acquire)]
+        early, between, late = (ops.find(ir.seq(part), Acquire) for part in (head, middle, tail))
+        channels = [op.channel for op in (*early, *between, *late)]
         # A refill needs a release from the same iteration, which turns and late arithmetic put off.
-        return len(set(channels)) != len(channels) or any(
-            self.slots(delayed) == 1 and delayed.order < awaited.order
-            for delayed, awaited in itertools.product(_channel_ops(tail, Acquire), _channel_ops(head, Acquire))
-        )
+        is_stuck = any(self.slots(op) == 1 and op.order < awaited.order for op in late for awaited in early)
+        return is_stuck or len(set(channels)) != len(channels)
 
     def may_take_turns(self, arithmetic: list[Stmt]) -> bool:
         is_private = all(ir.space_of(item) in (ir.FRAGMENT, ir.LOCAL) for item in effects_of(ir.seq(arithmetic)).writes)
@@ -259,6 +249,6 @@ class _Stager:
         self.kernel.named_barriers |= {FIRST_TURN_BARRIER + group for group in range(self.groups)}
         places = [place for place, stmt in enumerate(issue) if async_gemm(stmt)]
         first, last = places[0], places[-1] + 1
-        guarded = tuple(access for access in effects_of(ir.seq(_gemms(issue))).accesses if access.asynchronous)
+        guarded = tuple(access for access in effects_of(ir.seq(async_gemms(issue))).accesses if access.asynchronous)
         take, give = Turn("take", guarded).to_stmt(), Turn("pass").to_stmt()
         return [*issue[:first], take, *issue[first:last], give, *issue[last:]]

@@ -7,7 +7,6 @@ released it. Each side keeps a cursor of (slot, phase).
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -196,16 +195,14 @@ def _rings(body: Stmt, kind: type[ChannelOp]) -> list[Ring]:
 
 def _trade_registers(kernel: Kernel) -> None:
     """All warps of a group must do so by one instruction, so the producer and a relay share a branch."""
-    items, roles = ir.statements(kernel.body), list[Role]()
-    for _, same in itertools.groupby(kernel.roles, lambda role: role.name == "consumers"):
-        first, *others = same
-        place = [Group.match(stmt) for stmt in items].index(first.group)
-        body = items[place : place + 1 + len(others)] if others else items[place].body
-        role = dataclasses.replace(first, group=Group(first.group.start, WARP_GROUP)) if others else first
-        trade = ir.invoke("set_registers", count=role.registers) if role.registers else None
-        items[place : place + 1 + len(others)] = [role.group.run([trade, body])]
-        roles.append(role)
-    kernel.body, kernel.roles = ir.seq(items), tuple(roles)
+    producer, *relay, consumers = kernel.roles
+    if relay:
+        items, both = ir.statements(kernel.body), Group(producer.group.start, WARP_GROUP)
+        place = [*map(Group.match, items)].index(producer.group)
+        items[place : place + 2] = [both.run(items[place : place + 2])]
+        kernel.body, kernel.roles = ir.seq(items), (dataclasses.replace(producer, group=both), consumers)
+    if consumers.registers:
+        kernel.rewrite_roles(lambda body, role: [role and ir.invoke("set_registers", count=role.registers), body])
 
 
 def lower_roles(kernel: Kernel, context: Context) -> None:

@@ -16,14 +16,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, Occupancy
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.analysis.uniformity import Uniformity
 from tilelang.cuda.arch import WARP, WARP_GROUP
-from tilelang.cuda.lower.tma import Warm
 from tilelang.cuda.memory.borrowing import borrow_shared_memory
 from tilelang.cuda.memory.budget import Budget, Option
 from tilelang.cuda.memory.shared_memory import require_room, total_bytes
@@ -40,7 +38,7 @@ from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group, Kernel, Role
-from tilelang.ir.nodes import Buffer, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Region
 from tilelang.transform.allocation import ALWAYS
 from tilelang.transform.channels import Message, Publish, Reserve, bundled, connect, in_slot
@@ -227,17 +225,12 @@ class _Scheduler:
         self.context.decide(load.span, f"copy: TMA from a producer warp, {self.kernel.stages[ring.full]} stages{text}")
         return op.to_stmt()
 
-    def warm(self, stmt: Stmt, window: Region) -> Stmt:
-        self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
-        self.context.decide(stmt.span, f"`{window.buffer.name}`: brought into L2 by the producer")
-        return Warm(window, span=stmt.span).to_stmt()
-
     def split_roles(self) -> None:
         """The producer and a relay get their work and the control flow that leads to it. The consumers get the rest."""
         kernel = self.kernel
         kernel.min_blocks = self.registers.resident_blocks(kernel.shared_bytes)
         relay = Relay(self.engine, self.rings, self.lives)
-        hints = {stmt: list(map(partial(self.warm, stmt), own)) for stmt, own in self.engine.tiles_to_warm().items()}
+        hints = self.engine.warmings()
         kernel.body = connect(kernel.body, dict([*self.rings.items(), *relay.channels.items()]))
         lives = ((ring, life) for ring, messages in self.rings.items() for message in messages for life in message)
         produced = {fill: self.fetch(fill, ring) for ring, life in lives for fill in life.fills}
@@ -250,9 +243,9 @@ class _Scheduler:
         starts = []
         for buffer in self.alternating:
             if buffer in kernel.stages and not any(buffer.same_as(ring.buffers[0]) for ring in relay.channels):
-                cursor = kernel.allocate(f"{buffer.name}_stage", (1,), "int32", ir.LOCAL)
+                cursor = kernel.scalar(f"{buffer.name}_stage")
                 # It is set outside the roles, so that the turns go on from one tile of a persistent block to the next.
-                starts.append(ir.store(cursor, [0], 0))
+                starts.append(ir.assign(cursor, 0))
                 consumers = self.alternated(consumers, buffer, cursor)
         fewer, more = self.registers.trade(kernel.min_blocks, 0 if relay.channels else OVERHEAD_REGISTERS)
         # Only a whole warp group can give up its registers.
@@ -265,9 +258,9 @@ class _Scheduler:
         kernel.roles, kernel.threads = tuple(bodies), sum(role.group.count for role in bodies)
         kernel.body = ir.seq(starts, (role.group.run(body) for role, body in bodies.items()))
 
-    def alternated(self, body: Stmt, buffer: Buffer, cursor: Buffer) -> Stmt:
-        firsts, slot = [next(iter(life.fills)) for life in self.lives[buffer]], ir.load(cursor, [0])
+    def alternated(self, body: Stmt, buffer: Buffer, cursor: Expr) -> Stmt:
+        firsts = [next(iter(life.fills)) for life in self.lives[buffer]]
         self.context.decide(firsts[0].span, f"`{buffer.name}`: two stages in turn, which saves a barrier")
         self.kernel.alternating += (buffer,)
-        turned = {stmt: [ir.store(cursor, [0], 1 - slot, stmt.span), stmt] for stmt in firsts}
-        return in_slot([buffer], slot, walk.rewrite_statements(body, turned.get))
+        turned = {stmt: [ir.assign(cursor, 1 - cursor, stmt.span), stmt] for stmt in firsts}
+        return in_slot([buffer], cursor, walk.rewrite_statements(body, turned.get))

@@ -180,9 +180,8 @@ class EngineStores:
 
     def can_branch_on(self, test: Expr) -> bool:
         """Whether the test may hold, and all threads find the same whenever they evaluate it."""
-        written = self.kernel.storages(effects_of(self.kernel.body).writes)
-        read = [(ir.space_of(buffer), self.kernel.storage(buffer)) for buffer in expression_effects(test).reads]
-        may_change = any(space == ir.FRAGMENT or (space == ir.GLOBAL and item in written) for space, item in read)
+        read = expression_effects(test).reads
+        may_change = ir.in_space(read, ir.FRAGMENT) or any(map(self.kernel.may_change, ir.in_space(read, ir.GLOBAL)))
         return ir.static(test) is None and not may_change and not self.uniformity.varies(test)
 
     def options(self) -> list[list[Option]]:

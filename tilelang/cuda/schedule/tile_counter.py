@@ -21,7 +21,7 @@ from tilelang.cuda.lowering import device
 from tilelang.cuda.schedule.rings import Ring
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
-from tilelang.ir.kernel import Kernel, Role
+from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.layout import SharedLayout
 from tilelang.transform.context import Context
@@ -34,18 +34,18 @@ class Drawing:
     ring: Ring
     """It carries the next tile's index."""
     blocks: Expr
-    cell: Buffer
+    cell: Expr
     """It holds the tile, so that no pass takes a block's next tile to be this one's neighbour."""
 
     @staticmethod
     def create(kernel: Kernel) -> Drawing:
         ticket = kernel.allocate("next_tile", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
         ring = Ring.create(kernel, (ticket,), 1, is_touched=True, is_stored=True)
-        return Drawing(ring, ir.variable("launched_blocks"), kernel.allocate("drawn", (1,), "int32", ir.LOCAL))
+        return Drawing(ring, ir.variable("launched_blocks"), kernel.scalar("drawn"))
 
     def over_tiles(self, tile: Expr, total: Expr, body: Stmt) -> Stmt:
         turn = ir.variable("turn")
-        steps = [ir.store(self.cell, [0], turn), ir.Bind(tile, ir.load(self.cell, [0])), body]
+        steps = [ir.assign(self.cell, turn), ir.Bind(tile, self.cell), body]
         return ir.loop(turn, total, steps, keep_rolled=True, drawn=self)
 
 
@@ -54,14 +54,13 @@ def draw_tiles(func: ir.PrimFunc, context: Context) -> ir.PrimFunc:
 
     def visit(stmt: Stmt) -> Any:
         kernel = Kernel.match(stmt)
-        if kernel is None or not kernel.is_persistent:
-            return kernel and stmt
-        loop = next((loop for loop in walk.find(kernel.body, ir.For) if "drawn" in ir.notes_of(loop)), None)
-        if loop is None:
+        if kernel is None:
+            return None
+        if not (loops := [loop for loop in walk.find(kernel.body, ir.For) if "drawn" in ir.notes_of(loop)]):
             return stmt
         # With no more tiles than multiprocessors, the first launch would be all cost.
         is_counted = ir.as_expr(kernel.facts().simplify(kernel.grid[0] > context.machine.multiprocessors))
-        _lower(kernel, ir.notes_of(loop)["drawn"], counter, is_counted)
+        _lower(kernel, loops, counter, is_counted)
         clearings.append(_clearing(kernel, counter, context).to_stmt())
         return [ir.when(is_counted, clearings[-1]), kernel.to_stmt()]
 
@@ -77,24 +76,20 @@ def _clearing(user: Kernel, counter: Buffer, context: Context) -> Kernel:
     return kernel
 
 
-def _lower(kernel: Kernel, drawing: Drawing, counter: Buffer, is_counted: Expr) -> None:
-    ring, (ticket,), cell = drawing.ring, drawing.ring.buffers, drawing.cell
-    own, is_first = ir.load(cell, [0]), ir.equals(kernel.thread_var % WARP, 0)
-    reserve, publish, acquire, release = ring.signals()
-    taken = ir.store(cell, [0], ops.atomic("add", ir.load(counter, [0]), 1))
-    drawn = [ir.when(is_counted, taken), ir.store(cell, [0], own + drawing.blocks), ir.store(ticket, [0], own)]
-    sending = [reserve, ir.when(is_first, drawn), publish]
-    receiving = [acquire, ir.store(cell, [0], ir.load(ticket, [0])), release]
+def _lower(kernel: Kernel, loops: list[Stmt], counter: Buffer, is_counted: Expr) -> None:
+    """There is a loop for each role, and the first is the producer's."""
+    drawing = ir.notes_of(loops[0])["drawn"]
+    tile, ticket = drawing.cell, ir.load(drawing.ring.buffers[0], [0])
+    reserve, publish, acquire, release = drawing.ring.signals()
+    taken = ir.assign(tile, ops.atomic("add", ir.load(counter, [0]), 1))
+    drawn = [ir.when(is_counted, taken), ir.assign(tile, tile + drawing.blocks), ir.assign(ticket, tile)]
+    sending = [reserve, ir.when(ir.equals(kernel.thread_var % WARP, 0), drawn), publish]
+    receiving = [acquire, ir.assign(tile, ticket), release]
 
-    def in_role(body: Stmt, role: Role | None) -> Stmt:
-        def visit(loop: Stmt) -> Any:
-            if type(loop) is not ir.For or "drawn" not in ir.notes_of(loop):
-                return None
-            work = (stmt for stmt in ir.statements(loop.body) if loop.loop_var not in walk.variables(stmt))
-            uniform = ir.store(cell, [0], ir.call("warp_uniform", [own], "int32"))
-            steps = ir.seq(work, sending if role == kernel.roles[0] else receiving, uniform)
-            return [ir.store(cell, [0], kernel.block_vars[0]), ir.While(own < loop.extent, steps, loop.span)]
+    def repeated(loop: Stmt) -> list[Stmt]:
+        work = (stmt for stmt in ir.statements(loop.body) if loop.loop_var not in walk.variables(stmt))
+        uniform = ir.assign(tile, ir.call("warp_uniform", [tile], "int32"))
+        steps = ir.seq(work, sending if loop is loops[0] else receiving, uniform)
+        return [ir.assign(tile, kernel.block_vars[0]), ir.While(tile < loop.extent, steps, loop.span)]
 
-        return walk.rewrite_statements(body, visit)
-
-    kernel.rewrite_roles(in_role)
+    kernel.body = walk.rewrite_statements(kernel.body, {loop: repeated(loop) for loop in loops}.get)

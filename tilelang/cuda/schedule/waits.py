@@ -12,7 +12,6 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import fragment_registers
 from tilelang.cuda.memory.shared_memory import dependences_of
 from tilelang.cuda.schedule.load_batches import LoadBatches
-from tilelang.cuda.schedule.loads import is_plain_load
 from tilelang.cuda.schedule.turns import Turn
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -72,6 +71,10 @@ def async_gemm(stmt: Stmt) -> ops.Gemm | None:
     return op if isinstance(op, ops.Gemm) and op.plan.asynchronous else None
 
 
+def async_gemms(body: Any) -> list[Stmt]:
+    return [stmt for item in ir.statements(body) for stmt in walk.substatements(item) if async_gemm(stmt)]
+
+
 def holds(stmt: Stmt, kind: Any) -> bool:
     return not is_parallel(stmt) and bool(ops.find(stmt, kind))
 
@@ -83,8 +86,7 @@ def are_chained(a: ops.Gemm, b: ops.Gemm) -> bool:
 
 def keeps_gemms_in_flight(loop: Stmt) -> bool:
     """Whether the loop starts gemms, and none of its waits is for all of them."""
-    has_gemms = any(map(async_gemm, walk.substatements(loop)))
-    return has_gemms and all(wait.pending for wait in ops.find(loop, ops.Await) if wait.work == "gemm")
+    return bool(async_gemms(loop)) and all(wait.pending for wait in ops.find(loop, ops.Await) if wait.work == "gemm")
 
 
 def overlaps_gemms(kernel: Kernel, context: Context) -> bool:
@@ -120,13 +122,6 @@ def place_waits(kernel: Kernel, context: Context) -> None:
     """
     dependences, has_gemms = dependences_of(kernel), overlaps_gemms(kernel, context)
     has_copies, batches = context.on(PassConfigKey.TL_ENABLE_ASYNC_COPY, True), LoadBatches(kernel, dependences)
-    started_batches: set[Stmt] = set()
-
-    def start_batch(stmt: Stmt) -> Stmt | None:
-        if not (loads := batches.loads_of(stmt) if has_copies else []):
-            return stmt if is_parallel(stmt) else None
-        started_batches.add(batch := walk.rewrite_statements(stmt, {load: started(load) for load in loads}.get))
-        return batch
 
     def must_wait(flight: _Flight, stmt: Stmt) -> bool:
         gemm = async_gemm(stmt)
@@ -141,8 +136,8 @@ def place_waits(kernel: Kernel, context: Context) -> None:
         owed = [channel.buffers[0] for flight in flights for channel in flight.releases.values()]
         return any(owed.count(buffer) >= kernel.stages[buffer] for buffer in owed) and holds(stmt, Acquire)
 
-    def block(items: list[Stmt]) -> list[Stmt]:
-        result: list[Stmt] = []
+    def block(body: Stmt) -> Stmt:
+        items, result = ir.statements(body), list[Stmt]()
         flights: list[_Flight] = []
         loads: list[Stmt] = []
         commits = 0
@@ -168,7 +163,8 @@ def place_waits(kernel: Kernel, context: Context) -> None:
             loads.clear()
 
         for stmt in items:
-            op = ops.tile_op(stmt)
+            op, batch = ops.tile_op(stmt), batches.loads_of(stmt) if has_copies else []
+            stmt = stmt if batch or is_parallel(stmt) else walk.map_children(stmt, block)
             blocking = max((place + 1 for place, flight in enumerate(flights) if must_wait(flight, stmt)), default=0)
             if blocking and isinstance(op, Release):
                 flights[blocking - 1].releases[stmt] = op.channel
@@ -181,17 +177,14 @@ def place_waits(kernel: Kernel, context: Context) -> None:
             if has_gemms and (gemm := async_gemm(stmt)) and not gemm.unawaited:
                 flights.append(_Flight(gemm, stmt))
                 stmt = started(stmt)
-            elif has_copies and is_plain_load(stmt):
+            elif batch:
                 loads.append(stmt)
-                stmt, commits = started(stmt), 0
-            elif stmt in started_batches:
-                loads.append(stmt)
-                commits = 0
+                stmt, commits = walk.rewrite_statements(stmt, {load: started(load) for load in batch}.get), 0
             elif loads:
                 commits += _commits_in(stmt)
             result.append(stmt)
         land(len(flights))
         land_loads()
-        return result
+        return body if result == items else ir.seq(result)
 
-    kernel.body = walk.rewrite_blocks(walk.rewrite_statements(kernel.body, start_batch), block)
+    kernel.body = block(kernel.body)
