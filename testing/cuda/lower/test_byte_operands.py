@@ -186,3 +186,27 @@ def test_a_jump_between_a_fetch_and_its_gemm_passes_the_relayed_tile_on(on):
     kernel, a, b = on.compile(main, 2), small(on, "int8", 64, 512), small(on, "int8", 512, 64)
     assert torch.equal(kernel(a, b, 5).double(), 3 * a[:, :320].double() @ b[:320].double())
     assert RELAYED in kernel.explain()
+
+
+def test_the_relay_follows_a_program_that_transposes_in_another_order(on):
+    @T.prim_func
+    def main(A: T.Tensor((512, 64), "int8"), B: T.Tensor((512, 64), "int8"), C: T.Tensor((64, 64), "int32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "int8"), T.alloc_shared((64, 64), "int8")
+            left, right = T.alloc_shared((64, 64), "int8"), T.alloc_shared((64, 64), "int8")
+            c = T.alloc_fragment((64, 64), "int32")
+            T.clear(c)
+            for _ in T.serial(3):
+                for k in T.Pipelined(8, num_stages=2):
+                    T.copy(A[k * 64, 0], a)
+                    T.copy(B[k * 64, 0], b)
+                    for i, j in T.Parallel(64, 64):
+                        right[i, j] = b[j, i]
+                    for i, j in T.Parallel(64, 64):
+                        left[i, j] = a[j, i]
+                    T.gemm(left, right, c, transpose_B=True)
+            T.copy(c, C)
+
+    kernel, a, b = on.compile(main, 2), small(on, "int8", 512, 64), small(on, "int8", 512, 64)
+    assert torch.equal(kernel(a, b).double(), 3 * a.double().T @ b.double())
+    assert kernel.explain().count(RELAYED) == 2

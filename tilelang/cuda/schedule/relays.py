@@ -4,27 +4,27 @@
     relay:    Acquire(b); Reserve(t); t = b.T; Release(b); Publish(t)
     consumers:                                  Acquire(t); gemm(t); Release(t)
 
-The consumers see an ordinary channel, so they need no barrier and their gemms overlap as before. The relay takes its
-tiles in the producer's order, so each wait is still for something earlier in the program.
+The consumers see an ordinary channel, so they need no barrier and their gemms overlap as before. The relay keeps the
+program's order, so each wait is still for something earlier in the program.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilelang.config import PassConfigKey
 from tilelang.cuda.arch import WARP, WARP_GROUP
 from tilelang.cuda.lower.byte_transposes import ByteTranspose
 from tilelang.cuda.memory.shared_memory import total_bytes
 from tilelang.cuda.schedule.loads import EngineLoads, Lives
-from tilelang.cuda.schedule.rings import Ring, has_room_for_barriers
-from tilelang.ir import dtypes, ops, walk
+from tilelang.cuda.schedule.rings import Ring, has_room_for_barriers, signals_on
+from tilelang.ir import dtypes, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of
 from tilelang.ir.kernel import Group
 from tilelang.ir.nodes import Stmt
-from tilelang.transform.channels import Channel, ChannelOp, Message, Publish
+from tilelang.transform.channels import Acquire, Message, Publish, Release, Reserve
 from tilelang.transform.liveness import Lifetime
 
 _WARPS = WARP_GROUP // WARP - 1
@@ -46,10 +46,10 @@ class Relay:
         self.engine, self.kernel, self.context, self.lives = engine, engine.kernel, engine.context, lives
         self.group = Group(self.kernel.threads + WARP, _WARPS * WARP)
         self.channels: dict[Ring, Sequence[Message]] = {}
-        """To the consumers. Each message counts as sent where its source is fetched."""
-        self.routes: dict[Channel, tuple[Channel, ByteTranspose]] = {}
-        """For each of those, the channel from the producer, and what the relay does in between."""
-        self.transposes: set[Stmt] = set()
+        """To the consumers."""
+        self.sources: list[Ring] = []
+        """From the producer."""
+        self.transposes: dict[Stmt, ByteTranspose] = {}
         has_bytes = any(dtypes.bits(ir.dtype_of(buffer)) == 8 for buffer in self.kernel.stages)
         stmts = walk.substatements(self.kernel.body) if has_bytes else ()
         found = {stmt: op for stmt in stmts if (op := ByteTranspose.match(stmt, self.kernel, engine.facts))}
@@ -63,13 +63,10 @@ class Relay:
             self.context.decline(op.span, f"`{op.src.buffer.name}`: transposed by the gemm's own warps", obstacle)
             return
         self.context.decide(op.span, f"`{op.src.buffer.name}`: transposed by {_WARPS} warps beside the producer")
-        channel, pairs = (
-            Ring.stored_by(self.kernel, (op.dst.buffer,), self.group),
-            zip(fetches, self.lives[op.dst.buffer], strict=True),
-        )
-        self.channels[channel] = [[replace(life, fills=fetch.fills)] for fetch, life in pairs]
-        self.routes[channel] = ring, op
-        self.transposes.update(transposes)
+        channel = Ring.stored_by(self.kernel, (op.dst.buffer,), self.group)
+        self.channels[channel] = [[life] for life in self.lives[op.dst.buffer]]
+        self.sources.append(ring)
+        self.transposes |= transposes
 
     def obstacle(self, fetches: list[Lifetime], transposes: dict[Stmt, ByteTranspose]) -> str:
         kernel, context, op = self.kernel, self.context, next(iter(transposes.values()))
@@ -94,20 +91,11 @@ class Relay:
         has_room = has_room_for_barriers(kernel, context, kernel.stages.get(target, 1))
         return "" if kernel.stages.get(target, 1) > 1 and len(overlays) == 1 and has_room else "shared memory is short"
 
-    def work(self, registers: int) -> dict[Stmt, list[Stmt]]:
-        """Needs the channels connected. What the relay does for each `Publish` of its own."""
-        found = {}
-        for stmt in walk.substatements(self.kernel.body):
-            if isinstance(sent := ops.tile_op(stmt), Publish) and sent.channel in self.routes:
-                source, op = self.routes[sent.channel]
-                *_, acquire, release = source.signals(sent.order, sent.span)
-                reserve, publish, *_ = sent.channel.signals(sent.order, op.span)
-                ahead = 1 if 0 < registers < _REGISTERS else op.loads_ahead
-                transpose = RelayedTranspose(op.src, op.dst, op.is_reordered, ahead, span=op.span).to_stmt()
-                found[stmt] = [acquire, reserve, transpose, release, publish]
+    def work(self, registers: int) -> dict[Stmt, Stmt]:
+        """Needs the channels connected. The statements that the relay takes over, each with what it does for it."""
+        body = self.kernel.body
+        found = signals_on(self.sources, Acquire | Release, body) | signals_on(self.channels, Reserve | Publish, body)
+        for stmt, op in self.transposes.items():
+            ahead = 1 if 0 < registers < _REGISTERS else op.loads_ahead
+            found[stmt] = RelayedTranspose(op.src, op.dst, op.is_reordered, ahead, span=op.span).to_stmt()
         return found
-
-    def takes_over(self, stmt: Stmt) -> bool:
-        """Whether the consumers leave this statement to the relay."""
-        op, sources = ops.tile_op(stmt), (source for source, _ in self.routes.values())
-        return stmt in self.transposes or (isinstance(op, ChannelOp) and op.channel in sources)

@@ -7,6 +7,7 @@ released it. Each side keeps a cursor of (slot, phase).
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +80,12 @@ def has_room_for_barriers(kernel: Kernel, context: Context, slots: int) -> bool:
     """Whether those of this many more slots cost no resident block."""
     needed = round_up(kernel.shared_bytes, 8) + 2 * 8 * slots
     return bool(context.machine.blocks_by_shared_memory(needed) >= (kernel.min_blocks or 1))
+
+
+def signals_on(rings: Container[Ring], kind: Any, body: Stmt) -> dict[Stmt, Stmt]:
+    """One side's operations on these rings, as a slice wants them."""
+    found = ((stmt, ops.tile_op(stmt)) for stmt in walk.substatements(body))
+    return {stmt: stmt for stmt, op in found if isinstance(op, kind) and op.channel in rings}
 
 
 def _advance(cursor: Buffer, slots: int, span: ir.Span) -> Stmt:

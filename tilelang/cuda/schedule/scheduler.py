@@ -31,7 +31,7 @@ from tilelang.cuda.schedule.loads import EngineLoads, stages_to_hide_loads, thre
 from tilelang.cuda.schedule.multicast import pair_blocks
 from tilelang.cuda.schedule.prefetch import prefetch
 from tilelang.cuda.schedule.relays import Relay
-from tilelang.cuda.schedule.rings import PAIR, Ring
+from tilelang.cuda.schedule.rings import PAIR, Ring, signals_on
 from tilelang.cuda.schedule.stores import EngineStores
 from tilelang.cuda.schedule.waits import started
 from tilelang.ir import dtypes, ops, walk
@@ -234,12 +234,10 @@ class _Scheduler:
         kernel.body = connect(kernel.body, dict([*self.rings.items(), *relay.channels.items()]))
         lives = ((ring, life) for ring, messages in self.rings.items() for message in messages for life in message)
         produced = {fill: self.fetch(fill, ring) for ring, life in lives for fill in life.fills}
-        found = ((stmt, ops.tile_op(stmt)) for stmt in walk.substatements(kernel.body))
-        sends = {stmt: op.channel for stmt, op in found if isinstance(op, Reserve | Publish)}
-        produced |= {stmt: stmt if channel in self.rings else None for stmt, channel in sends.items()}
-        consumers = walk.rewrite_statements(
-            kernel.body, lambda stmt: [] if stmt in produced or relay.takes_over(stmt) else None
-        )
+        produced |= signals_on(self.rings, Reserve | Publish, kernel.body)
+        fewer, more = self.registers.trade(kernel.min_blocks, 0 if relay.channels else OVERHEAD_REGISTERS)
+        relayed = relay.work(fewer)
+        consumers = walk.rewrite_statements(kernel.body, dict.fromkeys([*produced, *relayed], ()).get)
         starts = []
         for buffer in self.alternating:
             if buffer in kernel.stages and not any(buffer.same_as(ring.buffers[0]) for ring in relay.channels):
@@ -247,13 +245,12 @@ class _Scheduler:
                 # It is set outside the roles, so that the turns go on from one tile of a persistent block to the next.
                 starts.append(ir.assign(cursor, 0))
                 consumers = self.alternated(consumers, buffer, cursor)
-        fewer, more = self.registers.trade(kernel.min_blocks, 0 if relay.channels else OVERHEAD_REGISTERS)
         # Only a whole warp group can give up its registers.
         added = Group(kernel.threads, WARP_GROUP if (fewer or self.engine.gathers) and not relay.channels else WARP)
         slicer = self.engine.slicer_of_body()
         bodies = {Role("producer", added, fewer): slicer.extract(produced | hints)}
         if relay.channels:
-            bodies[Role("relay", relay.group, fewer)] = slicer.extract(relay.work(fewer))
+            bodies[Role("relay", relay.group, fewer)] = slicer.extract(relayed)
         bodies[Role("consumers", kernel.all_threads, more)] = consumers
         kernel.roles, kernel.threads = tuple(bodies), sum(role.group.count for role in bodies)
         kernel.body = ir.seq(starts, (role.group.run(body) for role, body in bodies.items()))
