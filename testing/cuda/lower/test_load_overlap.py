@@ -560,3 +560,25 @@ def test_long_batches_share_their_code_unless_each_has_its_own_registers(on, fil
     assert torch.equal(kernel(x), want)
     pragma = re.search(r"(#pragma .*)\s+for \(int batch ", kernel.get_kernel_source())[1]
     assert pragma == ("#pragma unroll" if fills_registers else "#pragma unroll 1")
+
+
+def test_no_hint_names_shared_memory(on):
+    @T.prim_func
+    def main(X: T.Tensor((16, 64)), Rows: T.Tensor((8,), "int32"), Y: T.Tensor((48, 32))):
+        with T.Kernel(1, threads=32):
+            lane, held = T.get_thread_binding(), T.alloc_local(48, "float32")
+            tile, pair = T.alloc_shared((16, 64), "float32"), T.alloc_local(2, "float32")
+            T.clear(held)
+            T.copy(X, tile)
+            for k in T.unroll(8):
+                for j in T.vectorized(2):
+                    pair[j] = tile[Rows[k], lane * 2 + j]
+                for j in T.unroll(48):
+                    held[j] += j / pair[j % 2]
+            for j in T.unroll(48):
+                Y[j, lane] = held[j]
+
+    x, rows = 2.0 ** on.randint(0, 4, 16, 64), on.randint(0, 16, 8)
+    kernel, total = on.compile(main, -1), (1 / x[rows]).sum(0).view(32, 2)
+    assert torch.equal(kernel(x, rows), torch.stack([total[:, j % 2] * j for j in range(48)]))
+    assert "warm_element" not in kernel.get_kernel_source()

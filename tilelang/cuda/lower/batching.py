@@ -121,12 +121,14 @@ def _indexes_registers_alike(body: Stmt) -> bool:
 
 
 def _hints(loop: Stmt, loads: Stmt, held: list[Buffer], kernel: Kernel) -> Stmt | None:
-    """What brings each thread's own vectors into the cache. Many hints at one address would queue in L2."""
+    """What brings each thread's own vectors of tensors into the cache. Hints at one address would queue in L2."""
 
     def hint(stmt: Stmt) -> Stmt | None:
-        if ir.call_name(stmt) == MOVE and kernel.thread_var in walk.variables(source := stmt.value.args[1]):
-            return ir.when(stmt.value.args[2], ir.invoke("warm_element", source))
-        return ir.seq() if ir.call_name(stmt) == MOVE or type(stmt) is ir.BufferStore else None
+        if ir.call_name(stmt) != MOVE:
+            return ir.seq() if type(stmt) is ir.BufferStore else None
+        source, condition = stmt.value.args[1], stmt.value.args[2]
+        is_own = ir.space_of(source.args[0].source) == ir.GLOBAL and kernel.thread_var in walk.variables(source)
+        return ir.when(condition, ir.invoke("warm_element", source)) if is_own else ir.seq()
 
     hints = walk.rebuild(loop, bodies=[without_dead_bindings(walk.rewrite_statements(loads, hint))])
     is_direct = _loads(hints) and effects_of(hints).reads.isdisjoint(held)
