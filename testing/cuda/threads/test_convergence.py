@@ -285,6 +285,18 @@ def test_a_gemm_clears_in_all_threads_or_in_none(on):
         gemm(lambda _, tx: tx < 16)
 
 
+def test_an_outer_extent_that_differs_between_threads_is_refused_though_an_inner_one_repeats_it(on):
+    @T.prim_func
+    def main(Y: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=32):
+            count = T.get_thread_binding()
+            for i, j in T.Parallel(count, count):
+                Y[i, j] = 1
+
+    with pytest.raises(LanguageError, match="differs between threads"):
+        on.compile(main)
+
+
 def test_a_group_that_leaves_a_loop_takes_no_part_in_its_other_tile_operations(on):
     def looping(users):
         @T.prim_func

@@ -102,6 +102,7 @@ def _extents(stmt: Stmt, nest: Nest, uniformity: Uniformity) -> Iterator[_Diverg
         if value.varies and walk.variables(extent).isdisjoint(nest.vars):
             fix = partial(agreed, stmt, [extent], uniformity.kernel)
             yield _Divergence(stmt, stmt, _EXTENT, fix if dim or value.has(EXCHANGE) else None)
+            return  # A check of an inner extent must not excuse an outer one.
 
 
 def _operands(stmt: Stmt, op: ops.TileOp, uniformity: Uniformity) -> Iterator[_Divergence]:
