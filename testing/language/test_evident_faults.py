@@ -176,3 +176,26 @@ def test_an_overrun_in_a_loop_whose_extent_is_loaded(on):
 
     with pytest.raises(ShapeError, match="Index 31 is outside"):
         on.compile(kernel_of(body, 1))
+
+
+def test_an_overrun_by_a_counter_inside_a_loop_whose_extent_is_a_variable(on):
+    def body(X, Y, b):
+        tile, count = T.alloc_shared(4, T.int32), T.alloc_var(T.int32, init=X[b])
+        for _ in T.serial(count):
+            for i in T.serial(8):
+                tile[i] = 1
+
+    with pytest.raises(ShapeError, match="Index 7 is outside"):
+        on.compile(kernel_of(body, 1))
+
+
+def test_a_loop_that_is_empty_in_the_parallel_iterations_that_would_overrun(on):
+    def body(X, Y, b):
+        tile = T.alloc_shared(4, T.int32)
+        for i in T.Parallel(8):
+            count = T.alloc_var(T.int32, init=T.if_then_else(i < 4, 1, 0))
+            for _ in T.serial(count):
+                tile[i] = X[i]
+        T.copy(tile, Y)
+
+    assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]

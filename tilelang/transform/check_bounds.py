@@ -90,12 +90,11 @@ def _overruns(kernel: Kernel, access: Access, scope: Scope) -> Iterator[tuple[in
             yield dim, max(outside, key=abs)
 
 
-def _may_follow(size: Expr, index: Expr, scope: Scope) -> bool:
+def _may_follow(loop: Stmt, index: Expr, scope: Scope) -> bool:
     """Whether a loop's extent may change with the index's counters, through names or a thread's own variables."""
-    sources, counters = scope.sources(size), walk.variables(index)
-    reads = expression_effects(size, *(scope.bindings.get(var, var) for var in sources)).reads
-    is_sequential = bool(counters - {loop.loop_var for loop in scope.parallel_loops})
-    return not counters.isdisjoint(sources) or (is_sequential and ir.LOCAL in map(ir.space_of, reads))
+    sources, counters = scope.sources(loop.extent), walk.variables(index) - walk.defined_variables(loop)
+    reads = expression_effects(loop.extent, *(scope.bindings.get(var, var) for var in sources)).reads
+    return not counters.isdisjoint(sources) or bool(counters and ir.in_space(reads, ir.LOCAL))
 
 
 def _extremes(kernel: Kernel, index: Expr, scope: Scope) -> list[int]:
@@ -104,9 +103,9 @@ def _extremes(kernel: Kernel, index: Expr, scope: Scope) -> list[int]:
         return [int(ir.folded(index))]
     extents = {var: ir.static(size) for var, size in scope.ranges(kernel).items()}
     # A loop of run-time extent may be empty in just the threads or iterations that would overrun.
-    sizes = (loop.extent for loop in scope.counted_loops if ir.static(loop.extent) is None)
-    limits = [size > 0 for size in sizes if walk.variables(size) & extents.keys() or _may_follow(size, index, scope)]
-    tests = [*scope.conditions, *limits]
+    loops = (loop for loop in scope.counted_loops if ir.static(loop.extent) is None)
+    uneven = (loop for loop in loops if walk.variables(loop.extent) & extents.keys() or _may_follow(loop, index, scope))
+    tests = [*scope.conditions, *(loop.extent > 0 for loop in uneven)]
     used = walk.variables(index, *(test for test in tests if test is not None))
     if 0 in extents.values() or not all(extents.get(var) for var in used):
         return []
