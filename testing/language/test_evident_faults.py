@@ -168,9 +168,34 @@ def test_a_loop_that_is_empty_in_the_threads_that_would_overrun(on, kept):
     assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
 
 
-def test_an_overrun_in_a_loop_whose_extent_is_loaded(on):
+def test_a_loop_whose_variable_extent_is_set_only_in_the_threads_that_fit(on):
     def body(X, Y, b):
-        tile, count = T.alloc_shared(4, T.int32), X[b]
+        tile, tx, count = T.alloc_shared(4, T.int32), T.get_thread_binding(), T.alloc_var(T.int32)
+        if tx < 4:
+            count = 1
+        for _ in T.serial(count):
+            tile[tx] = X[tx]
+        T.copy(tile, Y)
+
+    assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
+
+
+def test_a_loop_whose_variable_extent_runs_out_before_an_outer_counter_overruns(on):
+    def body(X, Y, b):
+        tile, left = T.alloc_shared(4, T.int32), T.alloc_var(T.int32, init=4)
+        for k in T.serial(8):
+            for _ in T.serial(left):
+                tile[k] = X[k]
+            left -= 1
+        T.copy(tile, Y)
+
+    assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kept", [lambda count: count, lambda count: T.alloc_var(T.int32, init=count)])
+def test_an_overrun_in_a_loop_whose_extent_is_loaded(on, kept):
+    def body(X, Y, b):
+        tile, count = T.alloc_shared(4, T.int32), kept(X[b])
         for _ in T.serial(count):
             tile[T.get_thread_binding()] = 1
 

@@ -13,22 +13,22 @@ import numpy as np
 from tilelang.errors import ShapeError, warn
 from tilelang.ir import nodes as ir
 from tilelang.ir import walk
-from tilelang.ir.effects import expression_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access
 from tilelang.transform.empty_work import is_empty
-from tilelang.transform.witnesses import Scope, Site, holds_at, sample
+from tilelang.transform.witnesses import Scope, Site, ValueFlow, holds_at, sample
 
 
 def check_bounds(kernel: Kernel, accesses: Sequence[Site]) -> None:
-    faults = [(site, dim, index) for site in accesses for dim, index in _overruns(kernel, site.access, site.scope)]
+    flow = ValueFlow(kernel, accesses)
+    faults = [(site, dim, index) for site in accesses for dim, index in _overruns(flow, site.access, site.scope)]
     written: dict[tuple[Buffer, int], int] = {}
     for site, dim, index in faults:
         if site.access.is_write and _may_grow(kernel, site):
             written[site.access.buffer, dim] = max(index, written.get((site.access.buffer, dim), 0))
-    faults = [(site, dim, index) for site, dim, index in faults if not _is_clipped(kernel, site, dim)]
+    faults = [(site, dim, index) for site, dim, index in faults if not _is_clipped(flow, site, dim)]
     first_reads = {site.access.buffer: site.stmt for site, _, _ in reversed(faults) if not site.access.is_write}
     for site, dim, index in faults:
         buffer = site.access.buffer
@@ -66,14 +66,14 @@ def clip_stores(root: Stmt, may_overrun: Callable[[Buffer, Expr, int], bool]) ->
     return walk.rewrite_statements(root, clip)
 
 
-def _is_clipped(kernel: Kernel, site: Site, dim: int) -> bool:
+def _is_clipped(flow: ValueFlow, site: Site, dim: int) -> bool:
     """Whether it overruns only in iterations where its statement, a store past the end of a fragment, does nothing."""
     counters = {loop.loop_var for loop in site.scope.parallel_loops}
     tests = [index < extent for index, extent in clippable_dims(site.stmt) if index in counters]
-    return dim not in dict(_overruns(kernel, site.access, site.scope.under(*tests)))
+    return dim not in dict(_overruns(flow, site.access, site.scope.under(*tests)))
 
 
-def _overruns(kernel: Kernel, access: Access, scope: Scope) -> Iterator[tuple[int, int]]:
+def _overruns(flow: ValueFlow, access: Access, scope: Scope) -> Iterator[tuple[int, int]]:
     """(dim, its worst index) for each dim along which the access certainly leaves its buffer."""
     region = access.region
     if ir.space_of(access.buffer) == ir.GLOBAL or (access.by_pointer and not access.atomic):
@@ -85,26 +85,24 @@ def _overruns(kernel: Kernel, access: Access, scope: Scope) -> Iterator[tuple[in
         ends = [region.starts, region.indices([extent - 1 for extent in region.extents], range(len(region.starts)))]
         scope = scope.under(*(size > 0 for size in region.extents if not isinstance(size, int)))
     for dim, extent in enumerate(ir.shape_of(access.buffer)):
-        found = [index for end in ends for index in _extremes(kernel, end[dim], scope) if ir.static(extent)]
+        found = [index for end in ends for index in _extremes(flow, end[dim], scope) if ir.static(extent)]
         if outside := [index for index in found if not 0 <= index < extent]:
             yield dim, max(outside, key=abs)
 
 
-def _may_follow(loop: Stmt, index: Expr, scope: Scope) -> bool:
-    """Whether a loop's extent may change with the index's counters, through names or a thread's own variables."""
-    sources, counters = scope.sources(loop.extent), walk.variables(index) - walk.defined_variables(loop)
-    reads = expression_effects(loop.extent, *(scope.bindings.get(var, var) for var in sources)).reads
-    return not counters.isdisjoint(sources) or bool(counters and ir.in_space(reads, ir.LOCAL))
-
-
-def _extremes(kernel: Kernel, index: Expr, scope: Scope) -> list[int]:
+def _extremes(flow: ValueFlow, index: Expr, scope: Scope) -> list[int]:
     """The least and the greatest value that the index is known to take."""
     if ir.static(index) is not None:
         return [int(ir.folded(index))]
-    extents = {var: ir.static(size) for var, size in scope.ranges(kernel).items()}
+    extents = {var: ir.static(size) for var, size in scope.ranges(flow.kernel).items()}
     # A loop of run-time extent may be empty in just the threads or iterations that would overrun.
     loops = (loop for loop in scope.counted_loops if ir.static(loop.extent) is None)
-    uneven = (loop for loop in loops if walk.variables(loop.extent) & extents.keys() or _may_follow(loop, index, scope))
+    uneven = (
+        loop
+        for loop in loops
+        if walk.variables(loop.extent) & extents.keys()
+        or flow.may_follow(loop.extent, walk.variables(index) - walk.defined_variables(loop), scope)
+    )
     tests = [*scope.conditions, *(loop.extent > 0 for loop in uneven)]
     used = walk.variables(index, *(test for test in tests if test is not None))
     if 0 in extents.values() or not all(extents.get(var) for var in used):

@@ -6,7 +6,8 @@ A fault found at such a point is real, so the checks that rest on this never ref
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ import numpy as np
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
+from tilelang.ir.effects import expression_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import is_parallel
-from tilelang.ir.nodes import Expr, Stmt
+from tilelang.ir.nodes import Buffer, Expr, Stmt
 from tilelang.ir.region import Access
 
 _MAX_POINTS = 1 << 14
@@ -63,6 +65,31 @@ class Site(NamedTuple):
     stmt: Stmt
     access: Access
     scope: Scope
+
+
+class ValueFlow:
+    """Which counters a value may depend on, through names and a thread's own variables, in any order of the stores."""
+
+    def __init__(self, kernel: Kernel, accesses: Iterable[Site]) -> None:
+        self.kernel, self._writes = kernel, defaultdict[Buffer, list[Site]](list)
+        for site in accesses:
+            if site.access.is_write and ir.space_of(site.access.buffer) == ir.LOCAL:
+                self._writes[kernel.storage(site.access.buffer)].append(site)
+
+    def may_follow(self, value: Expr, counters: Set[Expr], scope: Scope) -> bool:
+        """True also where the flow is not known, or too long to follow."""
+        inputs, seen = [value] * bool(counters), set[Expr | Buffer]()
+        for expr in inputs:
+            if expr is None or len(inputs) > _MAX_NAMES or (effects := expression_effects(expr)).kinds:
+                return True
+            found = (walk.variables(expr) | self.kernel.storages(ir.in_space(effects.reads, ir.LOCAL))) - seen
+            seen |= found
+            inputs += (scope.bindings[name] for name in found if name in scope.bindings)
+            for stmt, _, at in (site for name in found for site in self._writes.get(name, ())[:_MAX_NAMES]):
+                inputs += (*walk.own_expressions(stmt), *at.conditions)
+                inputs += (part for loop in at.counted_loops for part in (loop.loop_var, loop.extent))
+                inputs += [self.kernel.thread_var] * bool(at.parallel_loops)
+        return not seen.isdisjoint(counters)
 
 
 def sites_in(body: Stmt) -> Iterator[Site]:
