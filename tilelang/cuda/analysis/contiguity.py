@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilelang.config import PassConfigKey
 from tilelang.ir import dtypes, walk
@@ -52,10 +52,6 @@ class Contiguity:
         kernel = self.kernel
         loops = (loop.loop_var for loop in walk.find(kernel.body, ir.For))
         return {*loops, *kernel.block_vars, *kernel.ranges, kernel.thread_var}
-
-    @cached_property
-    def written(self) -> set[Any]:
-        return self.kernel.storages(effects_of(self.kernel.body).writes)
 
     def step(self, indices: Sequence[Expr], var: Expr) -> tuple[Expr, int] | None:
         """The last index at `var` = 0 and its step, if `var` moves that index linearly and no other."""
@@ -145,8 +141,7 @@ class Contiguity:
     def may_speculate(self, buffer: Buffer) -> bool:
         """Whether loading elements that the program does not read can neither fault nor race."""
         is_clipped = not self.context.on(PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS)
-        is_constant = self.kernel.storage(buffer) not in self.written
-        return is_clipped and is_constant and self.context.is_argument(self.kernel, buffer)
+        return is_clipped and not self.kernel.may_change(buffer) and self.context.is_argument(self.kernel, buffer)
 
     def decline(self, span: Span, buffer: Buffer, reason: str) -> None:
         if ir.space_of(buffer) == ir.GLOBAL and self.widths(buffer, 2):

@@ -59,11 +59,11 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
 
 
 def _loads(stmt: Stmt) -> bool:
-    return ir.GLOBAL in map(ir.space_of, effects_of(stmt).reads)
+    return bool(ir.in_space(effects_of(stmt).reads, ir.GLOBAL))
 
 
 def _registers(buffers: Iterable[Buffer]) -> int:
-    return sum(-(-ir.bits_of(buffer) // 32) for buffer in buffers if ir.space_of(buffer) == ir.LOCAL)
+    return sum(-(-ir.bits_of(buffer) // 32) for buffer in ir.in_space(buffers, ir.LOCAL))
 
 
 def _is_branch(guard: Stmt) -> bool:
@@ -100,17 +100,17 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     split = _Split()
     loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
 
-    def over(var: Expr, count: int, body: Stmt) -> Stmt:
-        return ir.loop(var, count, body, loop.kind, loop.span, **ir.notes_of(loop))
+    def over(var: Expr, count: int, body: Stmt, keep_rolled: bool = False) -> Stmt:
+        kind, notes = (ir.ForKind.SERIAL, {"keep_rolled": True}) if keep_rolled else (loop.kind, {})
+        return ir.loop(var, count, body, kind, loop.span, **ir.notes_of(loop) | notes)
 
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
     body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))
     if size == extent:
         return body
     # No load passes from one batch into another, so many copies would only fill the instruction cache.
-    if extent * len(list(walk.substatements(body))) > _LONG and _indexes_registers_alike(body):
-        return ir.loop(batch, extent // size, body, span=loop.span, **ir.notes_of(loop) | {"keep_rolled": True})
-    return over(batch, extent // size, body)
+    is_long = extent * len(walk.substatements(body)) > _LONG
+    return over(batch, extent // size, body, keep_rolled=is_long and _indexes_registers_alike(body))
 
 
 def _indexes_registers_alike(body: Stmt) -> bool:
