@@ -548,3 +548,19 @@ def test_many_short_blocks_await_each_gemm(blocks, is_overlapped):
 
     source = tilelang.compile(main, target="cuda -arch=sm_90a").get_kernel_source()
     assert ("wgmma_wait<1>" in source) == is_overlapped
+
+
+@pytest.mark.parametrize(("stride", "is_streamed"), [(512, True), (128, False)])
+def test_only_tiles_that_no_other_block_reads_are_evicted_first(stride, is_streamed):
+    @T.prim_func
+    def main(X: T.Tensor((1 << 19, 64), "float16"), Y: T.Tensor((1 << 16, 64), "float32")):
+        with T.Kernel(1024) as bx:
+            tile, sums = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(sums)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(X[bx * stride + k * 64, 0], tile)
+                T.gemm(tile, tile, sums)
+            T.copy(sums, Y[bx * 64, 0])
+
+    source = tilelang.lower(main, target="cuda -arch=sm_90a").kernel_source
+    assert set(re.findall(r"tma_fetch<0, (\d)>", source)) == {"1" if is_streamed else "0"}

@@ -177,13 +177,15 @@ class EngineLoads:
         Other loads get no hint at all: any hint stops neighbouring blocks' requests from being merged.
         """
         window, grid = load.window, zip(self.kernel.block_vars, self.kernel.grid, strict=True)
-        bounds = list(zip(window.starts, window.extents, strict=True))
+        dims = list(zip(map(ir.as_expr, window.starts), window.extents, strict=True))
 
-        def steps_past(var: ir.Expr) -> bool:
-            forms = ((self.facts.affine(start, [var]), extent) for start, extent in bounds)
-            return any(form and form[1][0] >= (ir.static(extent) or math.inf) for form, extent in forms)
+        def steps_past(var: ir.Expr, start: ir.Expr, extent: int) -> bool:
+            """Whether the next block starts beyond all that this one's loops reach."""
+            form = self.facts.affine(start, [var])
+            least, most = self.facts.bounds(walk.substitute(start, dict.fromkeys(self.kernel.block_vars, 0)))
+            return form is not None and form[1][0] >= most - least + (ir.static(extent) or math.inf)
 
-        is_private = all(ir.static(count) == 1 or steps_past(var) for var, count in grid)
+        is_private = all(ir.static(count) == 1 or any(steps_past(var, *dim) for dim in dims) for var, count in grid)
         size = ir.static(Region.whole(window.buffer).bytes) or 0
         if load.eviction_policy or not is_private or size < _STREAMED_BYTES:
             return load
