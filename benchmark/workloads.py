@@ -177,8 +177,9 @@ def _backward(batch: int, heads: int, length: int, dim: int, causal: bool) -> Pr
 
 
 def _backward_kernel(batch: int, heads: int, length: int, dim: int, causal: bool) -> Any:
+    kernel = attention_backward(batch, heads, length, dim, causal)  # First, as `scripts/diff-cuda` sees only that.
     attention(batch, heads, heads, length, dim, causal)  # It makes the inputs, so it is compiled ahead too.
-    return attention_backward(batch, heads, length, dim, causal)
+    return kernel
 
 
 def _forward_tile(length: int, dim: int, causal: bool) -> tuple[int, int, int, int]:
