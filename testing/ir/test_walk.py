@@ -54,8 +54,8 @@ def test_a_node_that_is_read_twice_is_one_object():
 def test_what_a_caller_does_to_attributes_stays_its_own():
     call, loop = ir.call("move", count=4), ir.loop(ir.variable("i"), 4, ir.invoke("sync_warp"), num_stages=2)
     ir.call_attrs(call).clear()
-    ir.notes_of(loop).clear()
-    assert (ir.call_attrs(call), ir.notes_of(loop)) == ({"count": 4}, {"num_stages": 2})
+    ir.attrs_of(loop).clear()
+    assert (ir.call_attrs(call), ir.attrs_of(loop)) == ({"count": 4}, {"num_stages": 2})
 
 
 def test_named_values_have_the_wanted_earlier_names_written_out():

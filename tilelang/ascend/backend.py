@@ -42,7 +42,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.nodes import Buffer
 from tilelang.transform.accumulators import promote_accumulators
 from tilelang.transform.empty_work import drop_empty_work
-from tilelang.transform.pipeline import KernelPass, Observer, run_passes
+from tilelang.transform.pass_manager import KernelPass, Observer, run_passes
 from tilelang.transform.size_products import widen_products
 from tilelang.transform.verify import verify
 from tilelang.transform.wrapping import wrap_hashes

@@ -14,7 +14,7 @@ from tilelang.cuda.passes import PASSES
 from tilelang.errors import Location
 from tilelang.ir import nodes as ir
 from tilelang.transform.context import Context, Variant
-from tilelang.transform.pipeline import Observer, run_passes
+from tilelang.transform.pass_manager import Observer, run_passes
 
 
 @dataclass(frozen=True, eq=False)

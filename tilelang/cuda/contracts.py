@@ -37,7 +37,7 @@ def laid_out(kernel: Kernel) -> Iterator[str]:
     for stmt in kernel.outer_statements():
         if isinstance(op := ops.tile_op(stmt), ops.Gemm) and op.plan is None:
             yield "a gemm has no plan"
-        if (nest := Nest.match(stmt)) and "layout" in nest.notes and tuple(nest.notes["layout"].shape) != nest.extents:
+        if (nest := Nest.match(stmt)) and "layout" in nest.attrs and tuple(nest.attrs["layout"].shape) != nest.extents:
             yield "a loop's layout has another shape"
 
 
@@ -53,7 +53,7 @@ def scheduled(kernel: Kernel) -> Iterator[str]:
     """Each parallel loop has a layout. Each channel has slots and all four operations, each made by one role."""
     sites = set()
     for stmt, group in statements_by_group(kernel.body, kernel.all_threads):
-        if (nest := Nest.match(stmt)) and getattr(nest.notes.get("layout"), "threads", 0) != group.count:
+        if (nest := Nest.match(stmt)) and getattr(nest.attrs.get("layout"), "threads", 0) != group.count:
             yield "a parallel loop has no layout for its threads"
         if isinstance(op := ops.tile_op(stmt), ChannelOp):
             sites.add((op.channel, op.name, *(role for role in kernel.roles if role.group.contains(group))))

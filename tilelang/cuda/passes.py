@@ -59,7 +59,7 @@ from tilelang.transform.defer_scales import defer_scales
 from tilelang.transform.empty_work import drop_empty_work
 from tilelang.transform.forward_tiles import keep_scans_in_registers
 from tilelang.transform.known_multiples import record_multiples
-from tilelang.transform.pipeline import Contract, FunctionPass, KernelPass
+from tilelang.transform.pass_manager import Contract, FunctionPass, KernelPass
 from tilelang.transform.proved_tests import drop_proved_tests
 from tilelang.transform.size_products import widen_products
 from tilelang.transform.tensor_layouts import apply_tensor_layouts

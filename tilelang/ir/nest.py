@@ -21,16 +21,16 @@ class Nest:
     extents: tuple[Expr, ...]
     body: Stmt
     span: Span = None
-    notes: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
     """Hints from the program, and the "layout" that maps threads to iterations."""
 
     @staticmethod
-    def build(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **notes: Any) -> Nest:
+    def build(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **attrs: Any) -> Nest:
         """A nest whose body is `body(*indices)`."""
         names = [chr(ord("i") + dim) for dim in range(len(extents))]
         indices = [ir.variable(name, ir.dtype_of(extent)) for name, extent in zip(names, extents, strict=True)]
         stmt = ir.seq(body(*indices))
-        return Nest(tuple(indices or [ir.variable("i")]), tuple(extents or [1]), stmt, span, notes)
+        return Nest(tuple(indices or [ir.variable("i")]), tuple(extents or [1]), stmt, span, attrs)
 
     @staticmethod
     def match(stmt: Stmt) -> Nest | None:
@@ -38,12 +38,12 @@ class Nest:
 
     @staticmethod
     def of(stmt: Stmt) -> Nest:
-        span, notes, loops = stmt.span, ir.notes_of(stmt), []
+        span, attrs, loops = stmt.span, ir.attrs_of(stmt), []
         while is_parallel(stmt):
             loops.append(stmt)
             stmt = stmt.body
         extents = tuple(ir.folded(loop.extent) for loop in loops)
-        return Nest(tuple(ir.interned(loop.loop_var) for loop in loops), extents, stmt, span, notes)
+        return Nest(tuple(ir.interned(loop.loop_var) for loop in loops), extents, stmt, span, attrs)
 
     @property
     def is_static(self) -> bool:
@@ -69,19 +69,19 @@ class Nest:
         is_whole = type(self.body) is ir.BufferStore and self.covers(self.body.buffer, self.body.indices)
         return self.body.buffer if is_whole else None
 
-    def with_notes(self, **notes: Any) -> Nest:
-        return dataclasses.replace(self, notes=self.notes | notes)
+    def with_attrs(self, **attrs: Any) -> Nest:
+        return dataclasses.replace(self, attrs=self.attrs | attrs)
 
     def to_stmt(self) -> Stmt:
         stmt = self.body
         for dim in reversed(range(len(self.vars))):
-            notes = {} if dim else self.notes
-            stmt = ir.loop(self.vars[dim], self.extents[dim], stmt, ir.ForKind.PARALLEL, self.span, **notes)
+            attrs = {} if dim else self.attrs
+            stmt = ir.loop(self.vars[dim], self.extents[dim], stmt, ir.ForKind.PARALLEL, self.span, **attrs)
         return stmt
 
 
-def parallel(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **notes: Any) -> Stmt:
-    return Nest.build(extents, body, span, **notes).to_stmt()
+def parallel(extents: Sequence[Expr], body: Callable[..., Any], span: Span = None, **attrs: Any) -> Stmt:
+    return Nest.build(extents, body, span, **attrs).to_stmt()
 
 
 def is_parallel(stmt: Stmt) -> bool:

@@ -188,11 +188,12 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
-def notes_of(loop: Stmt) -> dict[str, Any]:
-    return _notes(loop).copy()
+def attrs_of(loop: Stmt) -> dict[str, Any]:
+    """A loop's annotations, which `well_formed.LOOP_ATTRS` lists."""
+    return _attrs(loop).copy()
 
 
-_notes = lru_cache(maxsize=4096)(lambda loop: _plain_entries(loop.annotations))
+_attrs = lru_cache(maxsize=4096)(lambda loop: _plain_entries(loop.annotations))
 
 
 def _plain_entries(table: Any) -> dict[str, Any]:
@@ -526,16 +527,16 @@ def when(condition: Expr, then: Any, otherwise: Any = None, span: Span = None) -
     return IfThenElse(as_expr(condition), seq(then), seq(otherwise), span)
 
 
-def loop(var: Expr, extent: Expr, body: Any, kind: int = ForKind.SERIAL, span: Span = None, **notes: Any) -> Stmt:
+def loop(var: Expr, extent: Expr, body: Any, kind: int = ForKind.SERIAL, span: Span = None, **attrs: Any) -> Stmt:
     """A loop from 0 to `extent`. Every loop in this IR starts at 0 and has step 1."""
     dtype = dtype_of(var)
-    notes = {key: value for key, value in notes.items() if value is not None}
-    return For(var, const(0, dtype), cast(extent, dtype), kind, seq(body), None, notes, span=span)
+    attrs = {key: value for key, value in attrs.items() if value is not None}
+    return For(var, const(0, dtype), cast(extent, dtype), kind, seq(body), None, attrs, span=span)
 
 
-def with_notes(old: Stmt, **notes: Any) -> Stmt:
+def with_attrs(old: Stmt, **attrs: Any) -> Stmt:
     """A loop with more annotations."""
-    return loop(old.loop_var, old.extent, old.body, old.kind, old.span, **notes_of(old) | notes)
+    return loop(old.loop_var, old.extent, old.body, old.kind, old.span, **attrs_of(old) | attrs)
 
 
 def scoped(key: str, node: Any, body: Any, value: Expr = 0, span: Span = None) -> Stmt:

@@ -121,7 +121,7 @@ class Copy(TileOp):
     eviction_policy: str = ""
     coalesced_width: int = 0
     loop_layout: Any = None
-    unawaited: bool = False
+    is_async: bool = False
     """The program waits for the copy itself (`T.async_copy`)."""
 
     @property
@@ -167,7 +167,7 @@ class Gemm(TileOp):
     tf32: bool = False
     promotion: int = 0
     """If not 0, the tensor cores' partial sums are added to `c` in float32, and may take this many registers."""
-    unawaited: bool = False
+    is_async: bool = False
     """Something else waits for the result: the program (`T.wgmma_gemm`) or the scheduler."""
     plan: Any = None
     """The back end's choice of instructions."""

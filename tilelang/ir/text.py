@@ -87,7 +87,7 @@ class _Writer:
         elif op is not None:
             yield f"tl.{op.name}({self.list(named=_changed_fields(op))})"
         elif nest is not None:
-            yield f"for {self.list(nest.vars)} in parallel({self.list(nest.extents, nest.notes)}):"
+            yield f"for {self.list(nest.vars)} in parallel({self.list(nest.extents, nest.attrs)}):"
             yield from self.indented(nest.body)
         elif not walk.children(stmt):
             yield self.simple(stmt)
@@ -108,7 +108,7 @@ class _Writer:
     def head(self, stmt: Stmt) -> str:
         if type(stmt) is ir.For:
             how = ir.ForKind(stmt.kind).name.lower()
-            return f"for {self.name(stmt.loop_var)} in {how}({self.list([stmt.extent], ir.notes_of(stmt))})"
+            return f"for {self.name(stmt.loop_var)} in {how}({self.list([stmt.extent], ir.attrs_of(stmt))})"
         if type(stmt) is ir.AttrStmt:
             return f"with {stmt.attr_key}({self.list([ir.plain(stmt.node), stmt.value])})"
         return f"{'while' if type(stmt) is ir.While else 'if'} {self.value(stmt.condition)}"

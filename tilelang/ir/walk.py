@@ -360,7 +360,7 @@ def with_fresh_variables(root: Stmt, fresh: Mapping[Expr, Expr] | None = None) -
         if type(stmt) is ir.Bind and stmt.var in fresh:
             return ir.Bind(fresh[stmt.var], stmt.value, stmt.span)
         if type(stmt) is ir.For and stmt.loop_var in fresh:
-            return ir.loop(fresh[stmt.loop_var], stmt.extent, stmt.body, stmt.kind, stmt.span, **ir.notes_of(stmt))
+            return ir.loop(fresh[stmt.loop_var], stmt.extent, stmt.body, stmt.kind, stmt.span, **ir.attrs_of(stmt))
         return stmt
 
     return substitute(redefine(root), fresh)

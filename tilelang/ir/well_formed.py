@@ -12,7 +12,7 @@ from tilelang.ir.intrinsics import EFFECTS
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
 
-LOOP_NOTES = {
+LOOP_ATTRS = {
     "num_stages": "how many iterations' tiles may be in memory at once",
     "unroll_factor": "how many copies of the body the CUDA compiler makes",
     "keep_rolled": "the CUDA compiler makes none",
@@ -26,10 +26,10 @@ LOOP_NOTES = {
     "eviction_policy": "the cache hint of its loads",
     "disable_tma": "the copy engine does not take it",
     "im2col": "the `Unfolding` by which T.im2col wrote it, or False if that has run-time sizes",
-    "unawaited": "it only starts its copies, and something else waits for them",
+    "is_async": "it only starts its copies, and something else waits for them",
     "scalar_because": "why Ascend's vector unit does not take it",
 }
-"""The annotations that a loop may carry."""
+"""The attributes that a loop may carry."""
 
 
 @lru_cache(maxsize=16384)
@@ -50,7 +50,7 @@ def _local_faults(stmt: Stmt) -> tuple[str, ...]:
         if ir.is_impure_call(call) and call.op.name.startswith("tl.") and ir.call_name(call) not in EFFECTS:
             faults.append(f"`{call.op.name}` has no declared effects")
     if type(stmt) is ir.For:
-        faults += [f"a loop has the unknown note {key!r}" for key in ir.notes_of(stmt) if key not in LOOP_NOTES]
+        faults += [f"a loop has the unknown attribute {key!r}" for key in ir.attrs_of(stmt) if key not in LOOP_ATTRS]
         faults += ["a loop does not start at 0"] * (ir.static(stmt.min) != 0)
     return tuple(faults)
 

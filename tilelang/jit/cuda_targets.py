@@ -21,7 +21,7 @@ from tilelang.jit.prototypes import with_functions_declared, with_read_only_loan
 from tilelang.jit.targets import Target
 from tilelang.runtime.gpu import runs_on
 from tilelang.transform.context import Variant
-from tilelang.transform.pipeline import Observer
+from tilelang.transform.pass_manager import Observer
 
 
 def torch_allows_tf32() -> bool:

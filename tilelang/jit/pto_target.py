@@ -20,7 +20,7 @@ from tilelang.runtime.autograd import forbid_gradient
 from tilelang.runtime.overlap import require_own_elements
 from tilelang.runtime.signature import Signature
 from tilelang.transform.context import Variant
-from tilelang.transform.pipeline import Observer
+from tilelang.transform.pass_manager import Observer
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tilelang.cuda.codegen.nvrtc import Binary
     from tilelang.ir.nodes import PrimFunc
     from tilelang.jit.program import Program
-    from tilelang.transform.pipeline import Observer
+    from tilelang.transform.pass_manager import Observer
 
 # Each back end is imported when it is first named.
 _BACK_ENDS = {

@@ -27,14 +27,14 @@ class LoopSpec:
 
     extents: Sequence[Expr]
     kind: int = ir.ForKind.SERIAL
-    notes: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
     indices: Callable[..., Any] | None = None
 
     def iterations(self) -> list[tuple[int, ...]]:
         """The counters of each iteration, if the loop is one that may be unrolled."""
         extents = [values.simplified(extent) for extent in self.extents]
         is_short = all(isinstance(extent, int) for extent in extents) and math.prod(extents) <= MAX_UNROLLED_TRIPS
-        if not is_short or self.kind == ir.ForKind.PARALLEL or self.notes.get("num_stages"):
+        if not is_short or self.kind == ir.ForKind.PARALLEL or self.attrs.get("num_stages"):
             return []
         return list(itertools.product(*map(range, extents)))
 
@@ -62,7 +62,7 @@ class LoopSpec:
             return
         stmt = ir.seq(frame.statements)
         for depth in reversed(range(len(extents))):
-            stmt = ir.loop(counters[depth], extents[depth], stmt, self.kind, span, **({} if depth else self.notes))
+            stmt = ir.loop(counters[depth], extents[depth], stmt, self.kind, span, **({} if depth else self.attrs))
         builder.emit(stmt)
 
     def seen(self, counters: Sequence[Expr]) -> Any:
@@ -93,10 +93,10 @@ class LoopSpec:
         def indices(*counters: Expr) -> Any:
             return self.seen([extent - 1 - counter for extent, counter in zip(extents, counters, strict=True)])
 
-        return LoopSpec(extents, self.kind, self.notes, indices)
+        return LoopSpec(extents, self.kind, self.attrs, indices)
 
 
-def _stepping(start: Any, stop: Any, step: Any, kind: int = ir.ForKind.SERIAL, **notes: Any) -> LoopSpec:
+def _stepping(start: Any, stop: Any, step: Any, kind: int = ir.ForKind.SERIAL, **attrs: Any) -> LoopSpec:
     if stop is None:
         start, stop = 0, start
     builder = current()
@@ -111,7 +111,7 @@ def _stepping(start: Any, stop: Any, step: Any, kind: int = ir.ForKind.SERIAL, *
     # A short loop has an int32 counter, whatever its bounds.
     is_wide = ir.static(step) != 1 and "int64" in map(ir.dtype_of, (start, stop, step))
     return LoopSpec(
-        [extent], kind, notes, lambda counter: (ir.cast(counter, "int64") if is_wide else counter) * step + start
+        [extent], kind, attrs, lambda counter: (ir.cast(counter, "int64") if is_wide else counter) * step + start
     )
 
 
@@ -138,7 +138,7 @@ def vectorized(start: Any, stop: Any = None, step: Any = None, *, annotations: A
     """A loop in one thread whose iterations are independent, so that their accesses can merge."""
     spec = _stepping(start, stop, step)
     spec.kind = ir.ForKind.UNROLLED if isinstance(values.simplified(spec.extents[0]), int) else ir.ForKind.SERIAL
-    spec.notes["independent"] = True
+    spec.attrs["independent"] = True
     return spec
 
 
@@ -158,8 +158,8 @@ def Parallel(
     if not extents:
         raise refuse("T.Parallel needs at least one extent")
     loop_layout = checked(annotations, "parallel_loop_layout").get("parallel_loop_layout", loop_layout)
-    notes = {"coalesced_width": coalesced_width and int(coalesced_width), "preferred_layout": loop_layout}
-    return LoopSpec([values.integer(extent, "A loop's extent") for extent in extents], ir.ForKind.PARALLEL, notes)
+    attrs = {"coalesced_width": coalesced_width and int(coalesced_width), "preferred_layout": loop_layout}
+    return LoopSpec([values.integer(extent, "A loop's extent") for extent in extents], ir.ForKind.PARALLEL, attrs)
 
 
 def parallel(start: Any, stop: Any = None, *, annotations: Any = None) -> LoopSpec:

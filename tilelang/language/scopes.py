@@ -54,7 +54,7 @@ def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
 
 
 def _as_async_copies(loop: Stmt) -> list[Stmt] | None:
-    if type(loop) is not ir.For or not ir.notes_of(loop).get("independent") or ir.static(loop.extent) is None:
+    if type(loop) is not ir.For or not ir.attrs_of(loop).get("independent") or ir.static(loop.extent) is None:
         return None
     copies = ir.statements(loop.body)
     for stmt in copies:
@@ -65,7 +65,7 @@ def _as_async_copies(loop: Stmt) -> list[Stmt] | None:
     if len({stmt.buffer for stmt in copies}) < len(copies):
         return None  # Two asynchronous copies to one place could land in either order.
     var, kind = loop.loop_var, ir.ForKind.VECTORIZED
-    loops = (ir.loop(var, loop.extent, stmt, kind, loop.span, unawaited=True) for stmt in copies)
+    loops = (ir.loop(var, loop.extent, stmt, kind, loop.span, is_async=True) for stmt in copies)
     return list(map(walk.with_fresh_variables, loops))
 
 

@@ -116,11 +116,11 @@ def _operand(x: Any, what: str) -> tuple[tuple[int, ...], Elements]:
     return shape, lambda at: region.load(at, range(len(shape)))
 
 
-def _new_fragment(shape: Sequence[int], dtype: str, elements: Elements, what: str, **notes: Any) -> Buffer:
+def _new_fragment(shape: Sequence[int], dtype: str, elements: Elements, what: str, **attrs: Any) -> Buffer:
     builder, span = current(), user_span()
     builder.require_collective(what)
     result = alloc_fragment(shape, dtype)
-    builder.emit(parallel(shape, lambda *at: ir.store(result.var, at, elements(at), span), span, **notes))
+    builder.emit(parallel(shape, lambda *at: ir.store(result.var, at, elements(at), span), span, **attrs))
     return result
 
 

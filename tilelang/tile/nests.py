@@ -101,7 +101,7 @@ def _in_order(spec: loop.LoopSpec) -> Nest:
         known.prefetch_room = outer_room
 
     return Nest(
-        prefetching if "num_stages" in spec.notes else spec.open, backwards=lambda: _in_order(spec.__reversed__())
+        prefetching if "num_stages" in spec.attrs else spec.open, backwards=lambda: _in_order(spec.__reversed__())
     )
 
 
@@ -114,9 +114,9 @@ def pipeline(
     if stages < 1:
         raise refuse(f"`num_stages` cannot be {stages}")
     if stages > 1:
-        spec.notes["num_stages"] = stages
+        spec.attrs["num_stages"] = stages
     elif loop_unroll_factor is not None:
-        spec.kind, spec.notes["unroll_factor"] = ir.ForKind.UNROLLED, loop_unroll_factor
+        spec.kind, spec.attrs["unroll_factor"] = ir.ForKind.UNROLLED, loop_unroll_factor
     return _in_order(spec)
 
 

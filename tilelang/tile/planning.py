@@ -50,7 +50,7 @@ def plan_storage(kernel: Kernel, body: Stmt, known: Temporaries) -> Stmt:
 def _as_tile_operation(stmt: Stmt) -> Stmt | None:
     """A loop that is a fill, or a copy to or from a tensor, as that operation: targets have engines for those."""
     nest = Nest.match(stmt)
-    if nest is None or type(nest.body) is not ir.BufferStore or nest.notes.get("leads"):
+    if nest is None or type(nest.body) is not ir.BufferStore or nest.attrs.get("leads"):
         return nest and stmt
     store = nest.body
     value = store.value.value if type(store.value) is ir.Cast else store.value

@@ -90,14 +90,14 @@ class Place:
         facts = current().facts
         return ir.load(self.buffer, [0 if axis is None else facts.simplify(at[axis]) for axis in self.axes])
 
-    def fill(self, elements: Elements, span: Span, **notes: Any) -> Stmt:
+    def fill(self, elements: Elements, span: Span, **attrs: Any) -> Stmt:
         def store(at: Sequence[Expr]) -> Stmt:
             return ir.store(self.buffer, self.load(at).indices, elements(at), span)
 
-        return for_each(self.shape, store, span, **notes)
+        return for_each(self.shape, store, span, **attrs)
 
 
-def for_each(shape: Sequence[int], body: Any, span: Span, **notes: Any) -> Stmt:
+def for_each(shape: Sequence[int], body: Any, span: Span, **attrs: Any) -> Stmt:
     """A parallel loop around `body(indices)`, with no loop for a unit axis."""
     facts = current().facts
 
@@ -109,4 +109,4 @@ def for_each(shape: Sequence[int], body: Any, span: Span, **notes: Any) -> Stmt:
                 facts.bind_range(index, extent)
         return body(at)
 
-    return parallel([extent for extent in shape if extent != 1], with_unit_axes, span, **notes)
+    return parallel([extent for extent in shape if extent != 1], with_unit_axes, span, **attrs)

@@ -70,7 +70,7 @@ def mark_possible_races(kernel: Kernel, context: Context) -> None:
     """Needs the program's own loops. Those that the compiler makes may rely on the order within a thread."""
 
     def mark(stmt: Stmt) -> Stmt:
-        return ir.with_notes(stmt, may_race="access") if stmt in nests else walk.map_children(stmt, mark)
+        return ir.with_attrs(stmt, may_race="access") if stmt in nests else walk.map_children(stmt, mark)
 
     if not context.on(PassConfigKey.TL_DISABLE_DATA_RACE_CHECK):
         nests = {nest for nest, _ in _suspects(sites_in(kernel.body))}

@@ -26,7 +26,7 @@ class Variant:
 
 
 @dataclass(eq=False)
-class Reliance:
+class Assumption:
     """What the code assumes of one tensor argument."""
 
     alignment: int = 1
@@ -40,7 +40,7 @@ class Context:
     """The back end's table of features and limits."""
     config: Config
     variant: Variant = Variant()
-    reliances: dict[int, Reliance] = field(default_factory=dict)
+    assumptions: dict[int, Assumption] = field(default_factory=dict)
     apart: dict[tuple[int, int], bool] = field(default_factory=dict)
     """Positions of tensors that must share no memory, and whether they may be one tensor instead."""
     decisions: list[tuple[Location | None, str]] = field(default_factory=list)
@@ -97,17 +97,17 @@ class Context:
         used = walk.variables(*unproved)
         return used.isdisjoint(_bound_in(kernel.body)) and used.isdisjoint((*kernel.block_vars, kernel.thread_var))
 
-    def rely_on_alignment(self, kernel: Kernel, tensor: Buffer, elements: int) -> Reliance:
+    def assume_alignment(self, kernel: Kernel, tensor: Buffer, elements: int) -> Assumption:
         """Have the launcher check what `can_align` assumed."""
-        reliance = self.reliances.setdefault(self.positions[kernel.views.get(tensor, tensor)], Reliance())
-        reliance.alignment = max(reliance.alignment, elements * dtypes.bits(ir.dtype_of(tensor)) // 8)
+        assumption = self.assumptions.setdefault(self.positions[kernel.views.get(tensor, tensor)], Assumption())
+        assumption.alignment = max(assumption.alignment, elements * dtypes.bits(ir.dtype_of(tensor)) // 8)
         for stride, extent in zip(ir.strides_of(tensor)[:-1], ir.shape_of(tensor), strict=False):
-            known = any(ir.same(stride, other) and factor % elements == 0 for other, factor in reliance.multiples)
+            known = any(ir.same(stride, other) and factor % elements == 0 for other, factor in assumption.multiples)
             if not isinstance(stride, int) and ir.static(extent) != 1 and not known:
-                reliance.multiples.append((stride, elements))
-        return reliance
+                assumption.multiples.append((stride, elements))
+        return assumption
 
-    def rely_on_distance(self, kernel: Kernel, source: Buffer, target: Buffer, may_coincide: bool) -> None:
+    def assume_no_overlap(self, kernel: Kernel, source: Buffer, target: Buffer, may_coincide: bool) -> None:
         """Have the launcher refuse two arguments that overlap, unless `may_coincide` and they are the same."""
         a, b = (self.positions.get(kernel.views.get(tensor, tensor)) for tensor in (source, target))
         if a is not None and b is not None and a != b:

@@ -53,7 +53,7 @@ def _remainder(stmt: Stmt) -> Any:
         return ops.Fill(op.dst, neutral, span=span).to_stmt() if op.clear else []
     if isinstance(op, ops.Gemm) and is_empty(op.mnk):
         clear = [] if is_empty(op.c.extents) else ops.Fill(op.c, ir.const(0, op.c.dtype), span=span).to_stmt()
-        return [ir.when(op.clear, clear, span=span), ir.invoke("commit_gemms", span=span) if op.unawaited else None]
+        return [ir.when(op.clear, clear, span=span), ir.invoke("commit_gemms", span=span) if op.is_async else None]
     # What the program waits for must still happen.
     if isinstance(op, BulkCopy) and is_empty(op.tile.extents):
         return [] if op.is_load else ir.invoke("commit_stores", span=span)
@@ -63,7 +63,7 @@ def _remainder(stmt: Stmt) -> Any:
 
 
 def _runs_once(loop: Stmt) -> bool:
-    is_plain = loop.kind in (ir.ForKind.SERIAL, ir.ForKind.UNROLLED) and not ir.notes_of(loop).get("num_stages")
+    is_plain = loop.kind in (ir.ForKind.SERIAL, ir.ForKind.UNROLLED) and not ir.attrs_of(loop).get("num_stages")
     if not is_plain or ir.static(loop.extent) != 1 or walk.leaves_early(loop.body, counts_exits=False):
         return False
     return not is_in_extent(loop.loop_var, loop.body)

@@ -38,7 +38,7 @@ def keep_scans_in_registers(kernel: Kernel, context: Context) -> None:
 
 def _plain_copy(stmt: Stmt) -> ops.Copy | None:
     op = ops.tile_op(stmt)
-    return op if isinstance(op, ops.Copy) and not (op.per_thread or op.atomic or op.unawaited) else None
+    return op if isinstance(op, ops.Copy) and not (op.per_thread or op.atomic or op.is_async) else None
 
 
 def _is_special(kernel: Kernel, buffer: Buffer) -> bool:

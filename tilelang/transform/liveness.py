@@ -106,7 +106,7 @@ def lifetimes(kernel: Kernel, facts: Facts, spaces: Set[str] = frozenset({ir.SHA
             if life and life.buffer not in defined and current.get(life.buffer) is not life:
                 life.stages, current[life.buffer] = stages, life
                 found[life.buffer].append(life)
-            depth = ir.notes_of(stmt).get("num_stages", stages) if type(stmt) is ir.For else stages
+            depth = ir.attrs_of(stmt).get("num_stages", stages) if type(stmt) is ir.For else stages
             for child in () if is_parallel(stmt) else walk.children(stmt):
                 visit(child, defined | current.keys(), depth)
 

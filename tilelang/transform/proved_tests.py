@@ -29,7 +29,7 @@ class _Prover(FactsRewriter):
     is_in_nest = False
 
     def rewrite(self, stmt: Stmt) -> Stmt:
-        if is_parallel(stmt) and "im2col" in ir.notes_of(stmt):
+        if is_parallel(stmt) and "im2col" in ir.attrs_of(stmt):
             return stmt  # The copy engine takes its padding whole.
         if not self.is_in_nest:
             self.is_in_nest = is_parallel(stmt)

@@ -130,7 +130,7 @@ def with_guards_for_jumps(body: Stmt, is_uniform: Callable[[Expr], bool]) -> Stm
     def in_loops(stmt: Stmt) -> Stmt | None:
         if not ir.is_loop(stmt) or is_parallel(stmt):
             return stmt if is_parallel(stmt) else None
-        is_pipelined = type(stmt) is ir.For and bool(ir.notes_of(stmt).get("num_stages"))
+        is_pipelined = type(stmt) is ir.For and bool(ir.attrs_of(stmt).get("num_stages"))
         return walk.rebuild(stmt, bodies=[guarded(stmt.body, lambda last: is_pipelined and type(last) is ir.Continue)])
 
     return ir.seq(guarded(body, lambda last: Effect.EXITS in ir.call_effect(last)))

@@ -38,7 +38,7 @@ def resizing_obstacle(kernel: Kernel) -> str:
     """Why the program may depend on which thread or block has which element, or ""."""
     effects, stmts = effects_of(kernel.body), list(walk.substatements(kernel.body))
     known = ops.Copy | ops.Fill | ops.Gemm | ops.Reduce | ops.Scan | None
-    hints = [ir.notes_of(stmt) for stmt in stmts if type(stmt) is ir.For]
+    hints = [ir.attrs_of(stmt) for stmt in stmts if type(stmt) is ir.For]
     if (
         kernel.thread_var in walk.variables(kernel.body)
         or kernel.has_groups
@@ -51,7 +51,7 @@ def resizing_obstacle(kernel: Kernel) -> str:
         return "the program prints, asserts, synchronises or calls external code"
     if (
         any((kernel.layouts, kernel.tensor_layouts, kernel.cluster, kernel.min_blocks))
-        or any(key.endswith("layout") for notes in hints for key in notes)
+        or any(key.endswith("layout") for attrs in hints for key in attrs)
         or any(getattr(ops.tile_op(stmt), "loop_layout", None) for stmt in stmts)
     ):
         return "the program states layouts or how it is launched"

@@ -84,17 +84,17 @@ def _retype_loads(kernel: Kernel, context: Context) -> None:
         if filled is None or not filled.is_whole or window is None or window.axes[-1:] != (len(rows),):
             return stmt
         ends, group = (length, window.starts[-1], window.extents[-1]), max(1, new // old)
-        if any(len(buffer.ty.strides) for buffer in (tensor, tile, store.buffer)) or nest.notes.get("preferred_layout"):
+        if any(len(buffer.ty.strides) for buffer in (tensor, tile, store.buffer)) or nest.attrs.get("preferred_layout"):
             return stmt
         if not all(facts.is_multiple(end, group) for end in ends) or not context.can_align(
             kernel, tensor, group, facts
         ):
             return stmt
-        context.rely_on_alignment(kernel, tensor, group)
+        context.assume_alignment(kernel, tensor, group)
         length, start, extent = (ir.folded(facts.simplify(end // group * max(1, old // new))) for end in ends)
         view = ir.new_buffer(tensor.name, [*rows, length], types[1], ir.scope_of(tensor))
         kernel.views[view] = kernel.views.get(tensor, tensor)
-        retyped = Nest.build(ir.shape_of(tile), lambda *_: None, nest.span, **nest.notes)
+        retyped = Nest.build(ir.shape_of(tile), lambda *_: None, nest.span, **nest.attrs)
         for var, count in retyped.ranges.items():
             facts.bind_range(var, count)
         offsets = ir.unflatten(ir.flatten(retyped.vars, retyped.extents), [*window.shape[:-1], extent])

@@ -29,7 +29,7 @@ def is_loop(stmt: Stmt) -> bool:
 
 
 def is_pipelined(stmt: Stmt) -> bool:
-    return type(stmt) is ir.For and is_control(stmt) and bool(ir.notes_of(stmt).get("num_stages"))
+    return type(stmt) is ir.For and is_control(stmt) and bool(ir.attrs_of(stmt).get("num_stages"))
 
 
 def body_of(control: Stmt) -> list[Stmt]:

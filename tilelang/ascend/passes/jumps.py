@@ -56,7 +56,7 @@ def _structured(kernel: Kernel, facts: Facts, loop: Stmt) -> Stmt:
         before, condition = [], loop.condition
     elif not has_break:
         return walk.rebuild(loop, bodies=[body])
-    elif ir.notes_of(loop).get("num_stages") or (ir.static(loop.extent) or _MAX_IDLE_ITERATIONS) < _MAX_IDLE_ITERATIONS:
+    elif ir.attrs_of(loop).get("num_stages") or (ir.static(loop.extent) or _MAX_IDLE_ITERATIONS) < _MAX_IDLE_ITERATIONS:
         # The counter still selects the stages.
         return ir.seq(_set(goes_on, True, span), walk.rebuild(loop, bodies=[ir.when(goes_on, body, span=span)]))
     else:

@@ -31,7 +31,7 @@ def add_stages(kernel: Kernel, context: Context) -> None:
         if others or loop is None or type(loop) is not ir.For or not isinstance(first, ops.Copy):
             continue
         most = 2 if isinstance(first, Receive) else hardware.EVENT_IDS if first.src.space == ir.GLOBAL else 1
-        stages = min(int(ir.notes_of(loop).get("num_stages", 0)), most, ir.static(loop.extent) or most)
+        stages = min(int(ir.attrs_of(loop).get("num_stages", 0)), most, ir.static(loop.extent) or most)
         # A sum that is added at once is soon free again.
         is_brief = isinstance(first, Receive) and all(len(life.users) == 1 for life in own)
         if stages > 1 and not is_brief:

@@ -139,7 +139,7 @@ class StatementPrinter:
                 f"{name} = pto.while_", [f"lambda state: state.var_{scalars.name(flag)}", *self.values(carried)]
             )
         else:
-            if reason := ir.notes_of(loop).get("scalar_because"):
+            if reason := ir.attrs_of(loop).get("scalar_because"):
                 writer.line(f"# On the scalar unit, because {reason}.")
             header = f"pto.for_(0, {scalars.operand(loop.extent)}, step=1)"
             if not carried:

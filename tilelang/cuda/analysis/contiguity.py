@@ -165,7 +165,7 @@ class Contiguity:
             sweep for sweep, _ in found if 4 * sweep.volume >= most and ir.space_of(sweep.access.buffer) == ir.GLOBAL
         ]
         sweeps = sweeps or [sweep for sweep, count in found if 4 * sweep.volume * count >= most]
-        limit = min((nest.notes.get("coalesced_width", math.inf) for nest in nests), default=math.inf)
+        limit = min((nest.attrs.get("coalesced_width", math.inf) for nest in nests), default=math.inf)
         vectors = {}
         for dim in list(dict.fromkeys(sweep.dim for sweep in sweeps))[:2]:
             along = [sweep for sweep in sweeps if sweep.dim == dim]

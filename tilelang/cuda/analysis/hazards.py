@@ -25,7 +25,7 @@ from tilelang.ir.nodes import Expr, Stmt
 from tilelang.ir.region import Access
 from tilelang.layout.spread import WARP
 
-_MAX_REMEMBERED = 64  # Touches of one buffer since the last barrier.
+_MAX_REMEMBERED = 64  # Events of one buffer since the last barrier.
 _RING_PERIOD = 12  # A multiple of the usual numbers of slots.
 _ORDERED = "ordered"
 _COMMUTING = {"add", "max", "min", "or"}
@@ -33,7 +33,7 @@ SIGNALS, WAITS = Effect.SIGNALS | Effect.RELEASES, Effect.WAITS | Effect.ACQUIRE
 
 
 @dataclass(frozen=True, eq=False)
-class Role:
+class Party:
     """One side of a choice of threads, which the program may order against other threads by itself."""
 
     threads: np.ndarray
@@ -43,15 +43,15 @@ class Role:
 
 
 @dataclass(frozen=True, eq=False)
-class Touch:
-    """An access to shared or global memory, and the threads that make it."""
+class Event:
+    """A memory event: an access to shared or global memory, and the threads that make it."""
 
     access: Access
     group: Group
     stmt: Stmt
     starts: bool = True
     ends: bool = True
-    role: Role | None = None
+    party: Party | None = None
     update: str = ""
     """For the statement's atomics on the buffer, their one operator, or "ordered" if their order shows."""
     polls: bool = False
@@ -70,7 +70,7 @@ class Touch:
 
 def is_async_copy(stmt: Stmt) -> bool:
     """Whether it is a loop whose stores land only at a later wait."""
-    return type(stmt) is ir.For and bool(ir.notes_of(stmt).get("unawaited"))
+    return type(stmt) is ir.For and bool(ir.attrs_of(stmt).get("is_async"))
 
 
 def _update(root: Stmt, buffer: ir.Buffer) -> str:
@@ -83,7 +83,7 @@ def _update(root: Stmt, buffer: ir.Buffer) -> str:
     return operators.pop() if len(operators) == 1 and operators <= _COMMUTING else _ORDERED
 
 
-def _commute(earlier: Touch, later: Touch) -> bool:
+def _commute(earlier: Event, later: Event) -> bool:
     """Whether both are atomics that may land in either order. Two in per-thread code have none across threads."""
     if not (earlier.access.atomic and later.access.atomic):
         return False
@@ -92,8 +92,8 @@ def _commute(earlier: Touch, later: Touch) -> bool:
     return is_free or earlier.update == later.update != _ORDERED
 
 
-def _are_ordered_by_hand(earlier: Touch, later: Touch) -> bool:
-    a, b = earlier.role, later.role
+def _are_ordered_by_hand(earlier: Event, later: Event) -> bool:
+    a, b = earlier.party, later.party
     if a is None or b is None:
         return False
     if a.is_group and b.is_group:
@@ -110,21 +110,21 @@ def _may_signal(stmt: Stmt) -> bool:
     )
 
 
-def widened(touches: list[Touch]) -> list[Touch]:
-    """The list with the older touches of a much-used buffer made whole, so that no one is compared with very many."""
-    if len(touches) <= _MAX_REMEMBERED:
-        return touches
-    kept: dict[Any, Touch] = {}
+def widened(events: list[Event]) -> list[Event]:
+    """The list with the older events of a much-used buffer made whole, so that no one is compared with very many."""
+    if len(events) <= _MAX_REMEMBERED:
+        return events
+    kept: dict[Any, Event] = {}
     counts: Counter[ir.Buffer] = Counter()
-    for touch in reversed(touches):
-        access = touch.access
-        kind: Any = touch
+    for event in reversed(events):
+        access = event.access
+        kind: Any = event
         counts[access.buffer] += 1
         if counts[access.buffer] > _MAX_REMEMBERED:
-            how = access.buffer, access.is_write, access.atomic, access.asynchronous, is_parallel(touch.stmt)
-            kind = how, touch.group, touch.role, touch.update, touch.polls, touch.is_fenced
-            touch = replace(touch, access=replace(access, indices=None), team=1)
-        kept.setdefault(kind, touch)
+            how = access.buffer, access.is_write, access.atomic, access.asynchronous, is_parallel(event.stmt)
+            kind = how, event.group, event.party, event.update, event.polls, event.is_fenced
+            event = replace(event, access=replace(access, indices=None), team=1)
+        kept.setdefault(kind, event)
     return list(reversed(kept.values()))
 
 
@@ -148,9 +148,9 @@ class Hazards:
                 sources[target].update(tensor for tensor in tensors if self.kernel.storage(tensor) in self.written)
         return sources
 
-    def touches(
-        self, stmt: Stmt, group: Group, nested: bool = True, role: Role | None = None, in_while: bool = False
-    ) -> Iterator[Touch]:
+    def events(
+        self, stmt: Stmt, group: Group, nested: bool = True, party: Party | None = None, in_while: bool = False
+    ) -> Iterator[Event]:
         is_nest, op, inner = is_parallel(stmt), ops.tile_op(stmt), Group.match(stmt)
         is_copy = is_async_copy(stmt)
         in_while = in_while or (nested and type(stmt) is ir.While)
@@ -165,29 +165,29 @@ class Hazards:
                 starts, ends = (op.starts_accesses, op.ends_accesses) if op else (True, not is_pending)
                 update = _update(stmt, access.buffer) if op is None and access.atomic else ""
                 polls = in_while and not is_nest and bool(access.atomic)
-                yield Touch(access, group, stmt, starts, ends, role, update, polls)
+                yield Event(access, group, stmt, starts, ends, party, update, polls)
         if nested and not is_nest:
-            roles = self.roles(stmt) if role is None or (inner and not role.is_group) else []
-            for child, own in zip(walk.children(stmt), itertools.chain(roles, itertools.repeat(role)), strict=False):
-                found = self.touches(child, inner or group, True, own, in_while)
-                yield from (replace(touch, ends=not touch.access.is_write) for touch in found) if is_copy else found
+            parties = self.parties(stmt) if party is None or (inner and not party.is_group) else []
+            for child, own in zip(walk.children(stmt), itertools.chain(parties, itertools.repeat(party)), strict=False):
+                found = self.events(child, inner or group, True, own, in_while)
+                yield from (replace(event, ends=not event.access.is_write) for event in found) if is_copy else found
 
-    def roles(self, stmt: Stmt) -> list[Role]:
+    def parties(self, stmt: Stmt) -> list[Party]:
         is_group = Group.match(stmt) is not None
         has_handshake = type(stmt) is ir.IfThenElse and effects_of(stmt).has(Effect.MBARRIER | Effect.NAMED_BARRIER)
         is_choice = is_group or (has_handshake and np.ndim(self.uniformity.value(stmt.condition).table))
         return [
-            Role(self.uniformity.reach(side).threads, is_group, *map(effects_of(side).has, (SIGNALS, WAITS)))
+            Party(self.uniformity.reach(side).threads, is_group, *map(effects_of(side).has, (SIGNALS, WAITS)))
             for side in (walk.children(stmt) if is_choice and _may_signal(stmt) else ())
         ]
 
-    def after(self, touches: list[Touch], loop: Stmt, back_edge: bool = False, is_next: bool = False) -> list[Touch]:
-        """The touches of a loop's body as seen after it, or from a later iteration, or from the very next."""
+    def after(self, events: list[Event], loop: Stmt, back_edge: bool = False, is_next: bool = False) -> list[Event]:
+        """The events of a loop's body as seen after it, or from a later iteration, or from the very next."""
         stepped = loop.loop_var if back_edge and type(loop) is ir.For else None
-        stale = self.uniformity.defined_in(loop) if touches else frozenset()
-        return [replace(touch, stale=touch.stale | stale, stepped=stepped, is_previous=is_next) for touch in touches]
+        stale = self.uniformity.defined_in(loop) if events else frozenset()
+        return [replace(event, stale=event.stale | stale, stepped=stepped, is_previous=is_next) for event in events]
 
-    def conflict(self, earlier: Touch, later: Touch) -> bool:
+    def conflict(self, earlier: Event, later: Event) -> bool:
         a, b = earlier.access, later.access
         if not (earlier.ends and later.starts) or not (a.is_write or b.is_write) or _commute(earlier, later):
             return False
@@ -202,12 +202,12 @@ class Hazards:
             return False
         if a.buffer.same_as(b.buffer) and (self._take_turns(earlier, later) or self._reads_back(earlier, later)):
             return False
-        first, second = (self._footprint(touch) if a.buffer.same_as(b.buffer) else None for touch in (earlier, later))
+        first, second = (self._footprint(event) if a.buffer.same_as(b.buffer) else None for event in (earlier, later))
         # A wait ends accesses that some earlier iteration began.
         stale = None if ops.tile_op(earlier.stmt) else earlier.stale
         return first is None or second is None or first.meets(second, stale, earlier.stepped, team)
 
-    def is_evident(self, earlier: Touch, later: Touch) -> bool:
+    def is_evident(self, earlier: Event, later: Event) -> bool:
         """Whether the indices themselves show two warps meeting in shared memory, and not just fail to rule it out."""
         buffer = earlier.access.buffer
         if ir.space_of(buffer) != ir.SHARED or not buffer.same_as(later.access.buffer) or ops.tile_op(earlier.stmt):
@@ -215,7 +215,7 @@ class Hazards:
         footprints = self._footprint(earlier), self._footprint(later)
         return all(item and item.is_affine for item in footprints) and self.conflict(replace(earlier, team=WARP), later)
 
-    def _take_turns(self, earlier: Touch, later: Touch) -> bool:
+    def _take_turns(self, earlier: Event, later: Event) -> bool:
         """Whether they use different slots of a ring, as `s[k % 2]` does from one iteration to the next."""
         counter, facts = earlier.stepped, self.uniformity.facts
         if not earlier.is_previous or counter is None or ops.tile_op(earlier.stmt):
@@ -228,7 +228,7 @@ class Hazards:
                     return True
         return False
 
-    def _reads_back(self, earlier: Touch, later: Touch) -> bool:
+    def _reads_back(self, earlier: Event, later: Event) -> bool:
         """Whether each thread reads what it has just stored itself, where any others store the same value."""
         store, indices, reach = earlier.stmt, later.access.indices, self.uniformity.reach(earlier.stmt)
         if type(store) is not ir.BufferStore or not earlier.access.is_write or later.access.is_write or not indices:
@@ -247,23 +247,23 @@ class Hazards:
             return offsets[a] < offsets[b] + self._sizes[b] and offsets[b] < offsets[a] + self._sizes[a]
         return a in {b}
 
-    def _threads(self, touch: Touch) -> np.ndarray:
-        if (key := (touch.stmt, touch.group)) not in self._active:
-            self._active[key] = mask_of(touch.group, self.kernel.threads) & self.uniformity.reach(touch.stmt).threads
+    def _threads(self, event: Event) -> np.ndarray:
+        if (key := (event.stmt, event.group)) not in self._active:
+            self._active[key] = mask_of(event.group, self.kernel.threads) & self.uniformity.reach(event.stmt).threads
         return self._active[key]
 
-    def _footprint(self, touch: Touch) -> Footprint | None:
-        if touch.access.indices is not None and (touch.access, touch.group) not in self._footprints:
-            self._footprints[touch.access, touch.group] = self._find_footprint(touch, touch.access.indices)
-        return self._footprints.get((touch.access, touch.group))
+    def _footprint(self, event: Event) -> Footprint | None:
+        if event.access.indices is not None and (event.access, event.group) not in self._footprints:
+            self._footprints[event.access, event.group] = self._find_footprint(event, event.access.indices)
+        return self._footprints.get((event.access, event.group))
 
-    def _find_footprint(self, touch: Touch, indices: tuple[Expr, ...]) -> Footprint | None:
-        nest, index = Nest.match(touch.stmt), self.kernel.thread_var
+    def _find_footprint(self, event: Event, indices: tuple[Expr, ...]) -> Footprint | None:
+        nest, index = Nest.match(event.stmt), self.kernel.thread_var
         if nest is None:
-            return Footprint.of(indices, {index: np.flatnonzero(self._threads(touch))}, True, self.uniformity)
-        if (points := enumerate_points(nest.notes["layout"], nest.vars, {})) is None:
+            return Footprint.of(indices, {index: np.flatnonzero(self._threads(event))}, True, self.uniformity)
+        if (points := enumerate_points(nest.attrs["layout"], nest.vars, {})) is None:
             return None
         values, thread, valid = points
         if not replicas_run(nest, self.kernel):
-            valid = valid & (nest.notes["layout"].replica_offset(thread) == 0)
-        return Footprint.of(indices, values | {index: thread + touch.group.start}, valid, self.uniformity)
+            valid = valid & (nest.attrs["layout"].replica_offset(thread) == 0)
+        return Footprint.of(indices, values | {index: thread + event.group.start}, valid, self.uniformity)

@@ -20,7 +20,7 @@ _AGAINST_A_PRODUCER = {
 
 
 def pipelined_loops(kernel: Kernel) -> list[ir.Stmt]:
-    return [loop for loop in walk.find(kernel.body, ir.For) if ir.notes_of(loop).get("num_stages")]
+    return [loop for loop in walk.find(kernel.body, ir.For) if ir.attrs_of(loop).get("num_stages")]
 
 
 def producer_obstacle(kernel: Kernel) -> str:

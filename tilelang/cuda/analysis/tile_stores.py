@@ -69,7 +69,7 @@ class TileStore:
             value = last.value.args[1]
         else:
             return None
-        layout = nest.notes.get("layout")
+        layout = nest.attrs.get("layout")
         if ir.space_of(target.source) != space or layout is None or walk.leaves_early(nest.body):
             return None
         warps = whole_warp_grid(layout)

@@ -14,7 +14,7 @@ from tilelang.ir import nodes as ir
 from tilelang.ir.facts import Facts
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nodes import Expr, Stmt
-from tilelang.transform.context import Context, Reliance
+from tilelang.transform.context import Assumption, Context
 
 _MAX_HOST_LOOP = 4096
 
@@ -27,11 +27,11 @@ class LaunchPlanner(ParameterPlanner):
         self.iterations: list[dict[Expr, int]] = []
         """For each launch, the values of the loops around it."""
 
-    def multiples(self, reliance: Reliance) -> list[list[Any]]:
+    def multiples(self, assumption: Assumption) -> list[list[Any]]:
         """The launcher checks these once for all launches, also for those that it will skip."""
         counters = {var for values in self.iterations for var in values}
         found = {}
-        for expr, factor in reliance.multiples:
+        for expr, factor in assumption.multiples:
             used = walk.variables(expr) & counters
             for values in (values for values in self.iterations if used <= values.keys()) if used else [{}]:
                 entry = [self.postfix(Facts().speculated(walk.substitute(expr, values))), factor]
@@ -117,8 +117,8 @@ class LaunchPlanner(ParameterPlanner):
         parameters = plan["parameters"]
         launches = list(self.launches(self.func.body, ir.as_expr(True), {}))
         # These come last, as one build hands its slots to another that relies on less.
-        for position, reliance in self.context.reliances.items():
-            parameters[position] |= {"alignment": reliance.alignment, "multiples": self.multiples(reliance)}
+        for position, assumption in self.context.assumptions.items():
+            parameters[position] |= {"alignment": assumption.alignment, "multiples": self.multiples(assumption)}
         given = {
             size["binds"][0]
             for entry in parameters

@@ -186,16 +186,16 @@ class KernelPrinter:
         self.line("#endif")
 
     def loop(self, stmt: Stmt) -> None:
-        notes = ir.notes_of(stmt)
+        attrs = ir.attrs_of(stmt)
         if stmt.kind != ir.ForKind.SERIAL:
-            self.line(f"#pragma unroll {notes.get('unroll_factor', '')}".rstrip())
-        elif notes.get("keep_rolled") or (notes.get("num_stages") and _uses_shared_memory(stmt)):
+            self.line(f"#pragma unroll {attrs.get('unroll_factor', '')}".rstrip())
+        elif attrs.get("keep_rolled") or (attrs.get("num_stages") and _uses_shared_memory(stmt)):
             self.line("#pragma unroll 1")
         with self.names.scope():
             extent, name = self.expr(stmt.extent, 8), self.names.define(stmt.loop_var)
             with self.braces(f"for ({c_type(ir.dtype_of(stmt.loop_var))} {name} = 0; {name} < {extent}; ++{name})"):
-                if notes.get("may_race"):  # The simulator reads this comment.
-                    self.line(f"// Independent {notes['may_race']} for each {name}")
+                if attrs.get("may_race"):  # The simulator reads this comment.
+                    self.line(f"// Independent {attrs['may_race']} for each {name}")
                 self.statement(stmt.body)
 
     def branch(self, stmt: Stmt, continues: bool) -> None:
@@ -289,7 +289,7 @@ class KernelPrinter:
                 name, template = "add_vector", [attrs["count"]]
             elif attrs.get("in_ptx"):
                 name = "store_words"
-            elif attrs.get("unawaited"):
+            elif attrs.get("is_async"):
                 name, template = "move_async", [*template, True] if attrs.get("in_l1") else template
         elif name == "reinterpret":
             template = [dtype]

@@ -95,7 +95,7 @@ class _Arranger:
         context, trial = self.context, self.kernel.copy()
         if context.on(PassConfigKey.TL_DISABLE_OPERAND_TRANSPOSE):
             return "it is turned off"
-        if op.unawaited or context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):
+        if op.is_async or context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):
             return "the program orders its own accesses to shared memory"
         for name in names:
             region = getattr(op, name)
@@ -112,7 +112,7 @@ class _Arranger:
         """Where the right operand keeps its order, neighbouring lanes bring the left one into it."""
         context, name, before = self.context, op.a.buffer.name, list[Stmt]()
         is_off = context.on(PassConfigKey.TL_DISABLE_OPERAND_FORWARDING)
-        if is_off or op.mnk[2] % STEP_BYTES or op.unawaited:
+        if is_off or op.mnk[2] % STEP_BYTES or op.is_async:
             reason = "it is turned off" if is_off else f"K is not a multiple of {STEP_BYTES}, or the program awaits it"
             context.decline(op.span, f"gemm: no shuffles for `{name}`", reason)
             return None
@@ -171,6 +171,6 @@ class _Arranger:
         for life in self.lives.get(region.buffer, ()) if region.is_whole else ():
             users = ir.seq(life.users)
             if gemm in set(walk.substatements(users)) and region.buffer not in effects_of(users).writes:
-                is_awaited = all((nest := Nest.match(fill)) and not nest.notes.get("unawaited") for fill in life.fills)
+                is_awaited = all((nest := Nest.match(fill)) and not nest.attrs.get("is_async") for fill in life.fills)
                 return life if is_awaited else None
         return None

@@ -65,7 +65,7 @@ def expand_scan(expander: Expander, op: ops.Scan) -> Any:
     if chunks.steps and expander.may_overlap(op.src, op.dst):
         if op.src.dtype == op.dst.dtype:
             return [expand_copy(expander, move), expand_scan(expander, op.replace(src=op.dst, dim=op.dst.axes[dim]))]
-        expander.context.rely_on_distance(expander.kernel, op.src.buffer, op.dst.buffer, may_coincide=False)
+        expander.context.assume_no_overlap(expander.kernel, op.src.buffer, op.dst.buffer, may_coincide=False)
     values = expander.temporary(op.dst, "running", tile, dtype)
     carry = expander.temporary(op.dst, "carry", tile[:dim] + tile[dim + 1 :], dtype) if dim in chunks.steps else None
 

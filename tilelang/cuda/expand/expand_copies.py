@@ -19,7 +19,7 @@ from tilelang.transform.forward_tiles import SCAN_REGISTERS
 from tilelang.transform.safe_values import in_bounds
 
 _MAX_HELD = 1024  # Elements per thread.
-_HINTS = ("disable_tma", "eviction_policy", "coalesced_width", "unawaited")
+_HINTS = ("disable_tma", "eviction_policy", "coalesced_width", "is_async")
 
 
 def expand_copy(expander: Expander, op: ops.Copy) -> Any:
@@ -61,7 +61,7 @@ def _overlapping_copy(expander: Expander, op: ops.Copy) -> Any:
     if not op.src.buffer.same_as(op.dst.buffer):
         if kernel.storage(op.src.buffer) is ir.GLOBAL and math.prod(tile) > _MAX_HELD * threads:
             # Two arguments. If they are one tensor, the windows tell which way the elements move.
-            expander.context.rely_on_distance(kernel, op.src.buffer, op.dst.buffer, may_coincide=is_shift)
+            expander.context.assume_no_overlap(kernel, op.src.buffer, op.dst.buffer, may_coincide=is_shift)
             if not is_shift or ir.same(op.src.starts, op.dst.starts):
                 return None
         else:

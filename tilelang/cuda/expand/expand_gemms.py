@@ -45,7 +45,7 @@ def expand_gemm(expander: Expander, op: ops.Gemm) -> list[Stmt]:
             load = expander.define(sums, lambda *at: c.load(at, axes))
             before.append(ir.when(ir.negate(op.clear), load, span=op.span))
             after.append(expander.assign(c, lambda *at: ir.load(sums.buffer, at), axes))
-        op = op.replace(c=sums, unawaited=False)
+        op = op.replace(c=sums, is_async=False)
     return [*before, *([op.to_stmt()] if has_instruction else _multiply_adds(expander, op)), *after]
 
 

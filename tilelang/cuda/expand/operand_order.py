@@ -26,7 +26,7 @@ _SIDE = 32  # Either dim then makes rows that `wgmma` reads at full speed.
 
 def keep_tensor_order(kernel: Kernel, context: Context) -> None:
     """Needs copies as parallel loops."""
-    gemms = [op for op in ops.find(kernel.body, ops.Gemm) if dtypes.bits(op.a.dtype) == 16 and not op.unawaited]
+    gemms = [op for op in ops.find(kernel.body, ops.Gemm) if dtypes.bits(op.a.dtype) == 16 and not op.is_async]
     if not gemms or context.on(PassConfigKey.TL_DISABLE_OPERAND_TRANSPOSE):
         return
     operands = [region for op in gemms for region in (op.a, op.b) if region.space == ir.SHARED and region.is_whole]

@@ -174,8 +174,8 @@ class _Placer:
             return self.lowered(stmt, None, group)
         if nest is None or not updates_in(stmt):
             return nest and stmt
-        if "layout" not in nest.notes and nest.is_static and math.prod(nest.extents) <= _MAX_PARTIALS * group.count:
-            nest = nest.with_notes(layout=spread(nest.extents, group.count, self.contiguity.vectors([nest])))
+        if "layout" not in nest.attrs and nest.is_static and math.prod(nest.extents) <= _MAX_PARTIALS * group.count:
+            nest = nest.with_attrs(layout=spread(nest.extents, group.count, self.contiguity.vectors([nest])))
         body = walk.rewrite_statements(
             nest.body, lambda inner: self.lowered(inner, nest, group) if ir.call_name(inner) == _UPDATE else None
         )
@@ -188,10 +188,10 @@ class _Placer:
         if self.finalizers[_number(update)] != {group} or not has_barrier:
             return None
         layout = FragmentLayout.replicated(ir.shape_of(reducer), group.count)
-        if nest is not None and "layout" in nest.notes:
+        if nest is not None and "layout" in nest.attrs:
             use = Use(nest, reducer, indices, False, self.counters)
-            pushed = use.pushed(nest.notes["layout"])
-            layout = pushed if pushed is not None and use.fits(nest.notes["layout"], pushed) else layout
+            pushed = use.pushed(nest.attrs["layout"])
+            layout = pushed if pushed is not None and use.fits(nest.attrs["layout"], pushed) else layout
         return layout if layout.registers <= _MAX_PARTIALS else None
 
     def lowered(self, update: Stmt, nest: Nest | None, group: Group) -> Stmt:
@@ -212,15 +212,15 @@ class _Placer:
             partials[layout] = self.kernel.allocate(name, apart.shape, dtype, ir.PARTIAL, apart)
         element = ir.load(partials[layout], [*indices, 0])
         stmt = ir.store(element.source, element.indices, ops.combine(operator, element, term), span)
-        if nest is None or "layout" not in nest.notes:
+        if nest is None or "layout" not in nest.attrs:
             return stmt
-        offset = nest.notes["layout"].replica_offset(self.kernel.thread_var - group.start)
+        offset = nest.attrs["layout"].replica_offset(self.kernel.thread_var - group.start)
         return ir.when(ir.equals(offset, 0), stmt, span=span)
 
     def restart(self, number: int, partial: Buffer, span: Span) -> Stmt:
         neutral = ops.identity(self.reducers[number][1], ir.dtype_of(partial))
-        notes = {} if ir.space_of(partial) == ir.SHARED else {"layout": self.kernel.layouts[partial]}
-        return parallel(ir.shape_of(partial), lambda *at: ir.store(partial, at, neutral, span), span, **notes)
+        attrs = {} if ir.space_of(partial) == ir.SHARED else {"layout": self.kernel.layouts[partial]}
+        return parallel(ir.shape_of(partial), lambda *at: ir.store(partial, at, neutral, span), span, **attrs)
 
     def finalize(self, op: Finalize, group: Group) -> list[Stmt]:
         reducer, operator, span, result = op.reducer.buffer, self.reducers[op.number][1], op.span, []

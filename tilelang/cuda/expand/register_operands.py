@@ -149,7 +149,7 @@ class _Forwarder:
             return "K is not its last dim"
         if nest.extents[0] % (kernel.threads // 2 or 1):
             return f"{kernel.threads} threads need a multiple of {kernel.threads // 2} rows"
-        if value is None or effects_of(site.fill).kinds or "preferred_layout" in nest.notes:
+        if value is None or effects_of(site.fill).kinds or "preferred_layout" in nest.attrs:
             return "its loop is more than a short formula"
         if not self.reads_along_rows(value, nest):
             return "its loop reads down a tile's columns, or a tensor for each element"

@@ -28,14 +28,14 @@ def distribute_loops(kernel: Kernel, context: Context) -> None:
 
     def asynchronous_run(nest: Nest, dim: int) -> int:
         """If this loop is to be copied by `cp.async`, the fewest elements that a thread must have in a row."""
-        accesses = effects_of(nest.body).accesses if nest.notes.get("unawaited") else ()
+        accesses = effects_of(nest.body).accesses if nest.attrs.get("is_async") else ()
         steps = [(access.buffer, contiguity.step(access.indices or (), nest.vars[dim])) for access in accesses]
         sides = [buffer for buffer, step in steps if step is not None and step[1] == 1]
         return max(2, _ASYNC_BITS // dtypes.bits(ir.dtype_of(sides[0]))) if len(sides) == 2 else 0
 
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
-        if nest is None or "layout" in nest.notes:
+        if nest is None or "layout" in nest.attrs:
             return nest and stmt
         vectors = contiguity.vectors([nest])
         fast, width = next(iter(vectors.items()), (len(nest.vars) - 1, 1))
@@ -45,7 +45,7 @@ def distribute_loops(kernel: Kernel, context: Context) -> None:
             layout = spread(nest.extents, group.count, vectors)
             is_tight = layout.registers <= 1.25 * -(-math.prod(nest.extents) // group.count) or len(nest.vars) == 1
             if is_tight and layout.registers <= _MAX_UNROLLED:
-                return nest.with_notes(layout=layout).to_stmt()
+                return nest.with_attrs(layout=layout).to_stmt()
         return _flattened(nest, group.count, contiguity.facts, fast, width)
 
     kernel.rewrite_in_groups(visit)
@@ -95,8 +95,8 @@ def _flattened(nest: Nest, threads: int, facts: Facts, fast: int, width: int) ->
     body = ir.when(ir.all_of(inside), walk.substitute(nest.body, values), span=nest.span)
     dims = [[thread_mode(threads, 1), register_mode(-(-per_round // threads), 2)], [register_mode(width, 1)]]
     layout = FragmentLayout.of((per_round, width), dims, threads)
-    stmt = Nest((vector, lane), layout.shape, body, nest.span, nest.notes | {"layout": layout}).to_stmt()
+    stmt = Nest((vector, lane), layout.shape, body, nest.span, nest.attrs | {"layout": layout}).to_stmt()
     if is_single:
         return stmt
-    notes = {"independent": True, "keep_rolled": is_branchy or None, "may_race": nest.notes.get("may_race")}
-    return ir.loop(turn, ir.ceildiv(total, per_round), stmt, ir.ForKind.SERIAL, nest.span, **notes)
+    attrs = {"independent": True, "keep_rolled": is_branchy or None, "may_race": nest.attrs.get("may_race")}
+    return ir.loop(turn, ir.ceildiv(total, per_round), stmt, ir.ForKind.SERIAL, nest.span, **attrs)

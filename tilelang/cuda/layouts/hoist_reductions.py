@@ -83,7 +83,7 @@ class _Shares:
                 self.buffers += [] if store.buffer in set(self.buffers) else [store.buffer]
         return all(
             nest is not None
-            and nest.notes["layout"] == self.layout
+            and nest.attrs["layout"] == self.layout
             and self._is_own(ir.load(store.buffer, store.indices), nest)
             and self._distributes(store.value, nest)
             for nest, store in self._uses(loop, set(self.buffers), reduction)

@@ -93,7 +93,7 @@ class _Inference:
         for loop in self.loops:
             self.shared.suit(loop.nest, best.settled.get(loop), partial(self.own_vectors, loop))
         self.shared.complete()
-        plans |= {loop.stmt: loop.nest.with_notes(layout=layout).to_stmt() for loop, layout in best.settled.items()}
+        plans |= {loop.stmt: loop.nest.with_attrs(layout=layout).to_stmt() for loop, layout in best.settled.items()}
         self.kernel.body = walk.rewrite_statements(self.kernel.body, plans.get)
 
     def search(self) -> _Inference:
@@ -285,7 +285,7 @@ def _unit_steps(use: Use) -> dict[int, int]:
 
 def _precedence(loop: _Loop) -> tuple[int, int]:
     """Loops fed by sub-tiles lead, in program order, so that the sources are laid out to suit them. Then by size."""
-    rank = loop.nest.notes.get("leads", 0)
+    rank = loop.nest.attrs.get("leads", 0)
     return -rank, -math.prod(loop.nest.extents) if loop.uses and not rank else 0
 
 

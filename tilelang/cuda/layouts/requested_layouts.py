@@ -38,7 +38,7 @@ def drop_idle_warps(kernel: Kernel, context: Context) -> None:
     shapes = [nest.extents for nest in nests] + [ir.shape_of(b) for b in effects.touched if ir.space_of(b) != ir.GLOBAL]
     most = max(math.prod(layout.shape) for layout in given.values() if layout.replicas < layout.threads)
     is_small = all((ir.static(math.prod(shape)) or most + 1) <= most for shape in shapes)
-    is_free = not ops.find(kernel.body, ops.Gemm) and all(nest.notes.get("preferred_layout") is None for nest in nests)
+    is_free = not ops.find(kernel.body, ops.Gemm) and all(nest.attrs.get("preferred_layout") is None for nest in nests)
     if is_small and is_free and not any(access.atomic for access in effects.accesses):
         context.decide(kernel.span, f"{threads} threads, as the program's layouts use no more")
         kernel.layouts |= {buffer: dataclasses.replace(layout, threads=threads) for buffer, layout in given.items()}
@@ -46,7 +46,7 @@ def drop_idle_warps(kernel: Kernel, context: Context) -> None:
 
 
 def requested_layout(nest: Nest, group: Group, kernel: Kernel, context: Context) -> FragmentLayout | None:
-    wish = nest.notes.get("preferred_layout")
+    wish = nest.attrs.get("preferred_layout")
     if wish is None:
         return None
     layout = wish.over(group.count) if hasattr(wish, "over") else wish

@@ -58,7 +58,7 @@ class _Stager:
     def visit(self, stmt: Stmt, group: Group) -> Any:
         nest, op = Nest.match(stmt), ops.tile_op(stmt)
         if nest is not None:
-            return self.loop(stmt) if "layout" in nest.notes else stmt
+            return self.loop(stmt) if "layout" in nest.attrs else stmt
         if isinstance(op, ops.Gemm):
             return self.gemm(op)
         # A jump would skip the copy back into registers.
@@ -152,12 +152,12 @@ class _Stager:
 
     def loop(self, stmt: Stmt) -> list[Stmt]:
         nest = Nest.of(stmt)
-        fragments = misfits(nest, fragment_uses(nest, self.counters), nest.notes["layout"], self.kernel)
+        fragments = misfits(nest, fragment_uses(nest, self.counters), nest.attrs["layout"], self.kernel)
         if not fragments:
             return [stmt]
         if (whole := self.over_whole(nest, fragments[0])) is not None:
             return [whole.to_stmt()]
-        sources = [item for item in fragments if nest.notes.get("leads") and item not in effects_of(stmt).writes]
+        sources = [item for item in fragments if nest.attrs.get("leads") and item not in effects_of(stmt).writes]
         for source in () if self.kernel.has_groups else sources:
             if loops := by_shuffles(self.kernel, nest, source):
                 self.context.decide(stmt.span, f"`{source.name}`: sub-tiles by shuffles")
@@ -176,17 +176,17 @@ class _Stager:
         """A loop that only updates a rectangle of a fragment, as one in which each element's holder does that."""
         effects, layout = effects_of(nest.body), self.kernel.layouts[fragment]
         first, *_ = accesses = [access for access in effects.accesses if ir.space_of(access.buffer) not in _MEMORIES]
-        if effects.opaque or effects.writes != {fragment} or "preferred_layout" in nest.notes or first.indices is None:
+        if effects.opaque or effects.writes != {fragment} or "preferred_layout" in nest.attrs or first.indices is None:
             return None
         if not all(access.buffer.same_as(fragment) and ir.same(access.indices, first.indices) for access in accesses):
             return None
         window = window_of(fragment, first.indices, nest, self.facts)
-        if window is None or len(window.axes) != len(layout.shape) or layout.threads != nest.notes["layout"].threads:
+        if window is None or len(window.axes) != len(layout.shape) or layout.threads != nest.attrs["layout"].threads:
             return None
         starts = [ir.static(start) for start in window.starts]
         if None in starts:
             return None
-        whole = Nest.build(layout.shape, lambda *_: None, nest.span, **nest.notes | {"layout": layout})
+        whole = Nest.build(layout.shape, lambda *_: None, nest.span, **nest.attrs | {"layout": layout})
         dims = list(zip(whole.vars, starts, nest.extents, strict=True))
         inside = ir.all_of(test for var, start, extent in dims for test in (var >= start, var < start + extent))
         body = walk.substitute(nest.body, {nest.vars[dim]: var - start for dim, (var, start, _) in enumerate(dims)})
@@ -205,5 +205,5 @@ class _Stager:
                 before += self.loop(copy_loop(region.buffer, moved, layout, op.span))
             if name == "c":
                 after += self.loop(copy_loop(moved, region.buffer, self.kernel.layouts[region.buffer], op.span))
-            op = op.replace(**{name: Region.whole(moved)}, unawaited=op.unawaited and name == "a")
+            op = op.replace(**{name: Region.whole(moved)}, is_async=op.is_async and name == "a")
         return [*before, op.to_stmt(), *after]

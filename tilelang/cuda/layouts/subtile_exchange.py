@@ -56,7 +56,7 @@ def share_copies(kernel: Kernel, copies: Mapping[Stmt, tuple[Buffer, Buffer]]) -
 
 def _models(held: FragmentLayout, nest: Nest, indices: tuple[Expr, ...]) -> list[int]:
     """Threads that between them want every register that any thread wants; none if shuffles cannot fetch them."""
-    points = enumerate_points(nest.notes["layout"], nest.vars, {})
+    points = enumerate_points(nest.attrs["layout"], nest.vars, {})
     if points is None:
         return []
     values, thread, _ = points
@@ -77,7 +77,7 @@ def _models(held: FragmentLayout, nest: Nest, indices: tuple[Expr, ...]) -> list
 
 def by_shuffles(kernel: Kernel, nest: Nest, fragment: Buffer) -> list[Stmt] | None:
     """Loops that fetch each window into a fragment laid out like the reader, and last the reader using those."""
-    loop, held, dtype = nest.notes["layout"], kernel.layouts[fragment], ir.dtype_of(fragment)
+    loop, held, dtype = nest.attrs["layout"], kernel.layouts[fragment], ir.dtype_of(fragment)
     windows = [use.indices for use in fragment_uses(nest, {}) if use.buffer.same_as(fragment)]
     if loop.threads % WARP or loop.padded_shape != loop.shape or len(windows) * loop.registers > _MAX_SHUFFLES:
         return None

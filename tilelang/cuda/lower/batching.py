@@ -47,7 +47,7 @@ def batch_loads(kernel: Kernel, context: Context) -> None:
         return any(_is_long_choice(expr) or (divides_exactly and _is_division(expr)) for expr in walk.expressions(loop))
 
     def visit(loop: Stmt) -> Stmt | None:
-        if not runs_straight(loop) or "unroll_factor" in ir.notes_of(loop) or not _loads(loop) or not branches(loop):
+        if not runs_straight(loop) or "unroll_factor" in ir.attrs_of(loop) or not _loads(loop) or not branches(loop):
             return None
         effects = effects_of(loop)
         tensors = [buffer for buffer in effects.touched if ir.space_of(buffer) == ir.GLOBAL]
@@ -101,8 +101,8 @@ def _batched(loop: Stmt, kernel: Kernel) -> Stmt | None:
     loads, uses = split.split(walk.substitute(loop.body, {loop.loop_var: batch * size + member}), {member: size})
 
     def over(var: Expr, count: int, body: Stmt, keep_rolled: bool = False) -> Stmt:
-        kind, notes = (ir.ForKind.SERIAL, {"keep_rolled": True}) if keep_rolled else (loop.kind, {})
-        return ir.loop(var, count, body, kind, loop.span, **ir.notes_of(loop) | notes)
+        kind, attrs = (ir.ForKind.SERIAL, {"keep_rolled": True}) if keep_rolled else (loop.kind, {})
+        return ir.loop(var, count, body, kind, loop.span, **ir.attrs_of(loop) | attrs)
 
     loads = walk.with_fresh_variables(over(member, size, without_dead_bindings(loads)))
     body = ir.seq(*map(ir.AllocBuffer, split.held), loads, over(member, size, uses))

@@ -21,7 +21,7 @@ def keep_common_tiles_in_l1(kernel: Kernel, context: Context) -> None:
     written = kernel.storages(effects_of(kernel.body).writes)
 
     def visit(stmt: Stmt) -> Stmt | None:
-        if ir.call_name(stmt) != "move" or not (attrs := ir.call_attrs(stmt.value)).get("unawaited"):
+        if ir.call_name(stmt) != "move" or not (attrs := ir.call_attrs(stmt.value)).get("is_async"):
             return None
         source = stmt.value.args[1].args[0]
         is_common = walk.is_pure(source.indices[0]) and walk.variables(source.indices[0]) <= common

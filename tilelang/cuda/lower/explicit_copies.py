@@ -151,7 +151,7 @@ class CopyPlanner:
         fits = ir.as_expr(False) if obstacle else ir.as_expr(self.fits(op))
         leader = LeaderCopy(**vars(op), fits=ir.cast(fits, "bool"), has_engine=self.has_engine)
         if ir.static(fits) != 0:
-            self.context.rely_on_alignment(kernel, op.window.buffer, 16 // dtypes.size(tile.dtype))
+            self.context.assume_alignment(kernel, op.window.buffer, 16 // dtypes.size(tile.dtype))
             self.context.decide(span, "tma_copy: TMA" + ("" if ir.static(fits) else f", when {fits}"))
             return [leader.replace(follows_stores=self.follows_stores(op)).to_stmt()]
         self.context.decline(span, "tma_copy: no TMA", obstacle or "the tile or the window is misaligned or cut")

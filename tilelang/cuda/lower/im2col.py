@@ -63,7 +63,7 @@ def _dividends(expr: Expr) -> list[Expr]:
 
 
 def _read_back(nest: Nest, tile: Region, unfolding: Unfolding, facts: Facts) -> Im2colLoad | None:
-    """Passes may have changed the loop since it got its note, so only a body that can be built again counts."""
+    """Passes may have changed the loop since it got its attribute, so only a body that can be built again counts."""
     store = nest.body
     if type(store) is not ir.BufferStore or ir.call_name(store.value) != "if_then_else":
         return None
@@ -88,7 +88,7 @@ def _read_back(nest: Nest, tile: Region, unfolding: Unfolding, facts: Facts) -> 
 
 def match(nest: Nest, tile: Region, kernel: Kernel, context: Context, facts: Facts) -> Im2colLoad | str:
     """The load that does the work of a `T.im2col` loop, or why there is none."""
-    unfolding = nest.notes["im2col"]
+    unfolding = nest.attrs["im2col"]
     if context.on(PassConfigKey.TL_DISABLE_TMA_IM2COL):
         return "the im2col mode is off"
     if not unfolding:

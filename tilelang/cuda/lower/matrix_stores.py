@@ -117,7 +117,7 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
 
     def fetch(nest: Nest, warps: tuple[int, int], load: Expr) -> MatrixMove | None:
         """From a tile that the loop leaves as it is."""
-        buffer, layout = load.source, nest.notes["layout"]
+        buffer, layout = load.source, nest.attrs["layout"]
         if ir.space_of(buffer) != ir.SHARED or kernel.storage(buffer) in kernel.storages(effects_of(nest.body).writes):
             return None
         upright = window_of(buffer, load.indices, nest, facts)
@@ -140,7 +140,7 @@ def use_matrix_stores(kernel: Kernel, context: Context) -> None:
         if nest is None:
             # Not all lanes of a warp may get here.
             return stmt if Group.match(stmt) is None and uniformity.diverges(stmt) else None
-        layout: Any = nest.notes.get("layout")
+        layout: Any = nest.attrs.get("layout")
         warps = whole_warp_grid(layout) if layout and not walk.leaves_early(nest.body) else None
         if not warps or layout.shape[1] // warps[1] % BLOCK_COLUMNS or group.start % WARP or effects_of(stmt).opaque:
             return stmt

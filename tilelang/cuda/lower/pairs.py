@@ -31,7 +31,7 @@ def in_pairs(loop: VectorLoop) -> Stmt:
 
 def narrowed_in_pairs(stmt: Stmt, contiguity: Contiguity) -> Stmt:
     """An unrolled loop's iterations need not be independent for this, as nothing in it sees the stores that wait."""
-    items = ir.statements(stmt.body) if is_unrolled(stmt) and not ir.notes_of(stmt) else []
+    items = ir.statements(stmt.body) if is_unrolled(stmt) and not ir.attrs_of(stmt) else []
     is_flat = all(type(item) in (ir.BufferStore, ir.Bind) for item in items)
     if not (is_flat and any(map(_is_narrowing, items))) or stmt.extent.value % 2 or effects_of(stmt).kinds:
         return stmt

@@ -57,7 +57,7 @@ def is_inside(layout: FragmentLayout, element: Sequence[Expr]) -> Expr:
 
 
 def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, facts: Facts) -> Stmt:
-    layout: FragmentLayout = nest.notes["layout"]
+    layout: FragmentLayout = nest.attrs["layout"]
     thread = kernel.thread_var - group.start
     widths = [8, *(dtypes.bits(ir.dtype_of(buffer)) for buffer in effects_of(nest.body).touched)]
     loops, own = _register_loops(layout, VECTOR_BYTES * 8 // min(widths))
@@ -92,8 +92,8 @@ def partition(nest: Nest, group: Group, kernel: Kernel, registers: Registers, fa
     is_rolled = layout.registers > MAX_REGISTER_COPIES
     for var, extent, is_vector in reversed(loops):
         kind = ir.ForKind.VECTORIZED if is_vector else ir.ForKind.SERIAL if is_rolled else ir.ForKind.UNROLLED
-        unawaited = nest.notes.get("unawaited") if is_vector else None
-        stmt = ir.loop(var, extent, stmt, kind, nest.span, unawaited=unawaited, may_race=nest.notes.get("may_race"))
+        is_async = nest.attrs.get("is_async") if is_vector else None
+        stmt = ir.loop(var, extent, stmt, kind, nest.span, is_async=is_async, may_race=nest.attrs.get("may_race"))
     return ir.when(is_first_replica, [limits, stmt], span=nest.span)
 
 
@@ -121,7 +121,7 @@ def _only_loads(nest: Nest, kernel: Kernel) -> bool:
         return False
     held = kernel.layouts[store.buffer]
     dims = [dim for dim in zip(store.indices, held.shape, held.dims, strict=True) if dim[1] > 1]
-    own = tuple(zip(nest.vars, nest.extents, nest.notes["layout"].dims, strict=True))
+    own = tuple(zip(nest.vars, nest.extents, nest.attrs["layout"].dims, strict=True))
     if len(dims) != len(own) or not all(a[0].same_as(b[0]) and a[1:] == b[1:] for a, b in zip(dims, own, strict=True)):
         return False
     is_plain = not effects.kinds and not any(map(walk.may_divide_by_zero, walk.expressions(nest.body)))

@@ -25,7 +25,7 @@ def spare_address_registers(kernel: Kernel, context: Context) -> None:
 
 def _stepped(move: Stmt, unrolled: set[Expr], kernel: Kernel) -> Stmt | None:
     """Add what unrolled loops give to a `cp.async`'s fixed target last, so that it is the instruction's constant."""
-    if ir.call_name(move) != MOVE or not ir.call_attrs(move.value).get("unawaited"):
+    if ir.call_name(move) != MOVE or not ir.call_attrs(move.value).get("is_async"):
         return None
     to, *others = move.value.args
     tile, offset = to.args[0].source, to.args[0].indices[0]

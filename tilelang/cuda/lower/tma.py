@@ -171,7 +171,7 @@ class EngineCopy(BulkCopy):
 
 
 @dataclass(frozen=True, eq=False)
-class Warm(TileOp):
+class Prefetch(TileOp):
     """Bring a window of two dims into L2. It is only a hint, so it declares no access."""
 
     names = ("warm",)

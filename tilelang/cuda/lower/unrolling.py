@@ -50,24 +50,24 @@ def _unrolled(stmt: Stmt, facts: Facts) -> tuple[Stmt, int]:
     least, extent = facts.bounds(ir.folded(stmt.extent)) if type(stmt) is ir.For else (0, -1)
     if least != extent:
         return walk.rebuild(stmt, bodies=[child for child, _ in results]) if results else stmt, copies
-    kind, body, notes = stmt.kind, results[0][0], ir.notes_of(stmt)
-    if kind == ir.ForKind.UNROLLED and extent * copies > MAX_UNROLLED_COPIES and not notes.get("unroll_factor"):
+    kind, body, attrs = stmt.kind, results[0][0], ir.attrs_of(stmt)
+    if kind == ir.ForKind.UNROLLED and extent * copies > MAX_UNROLLED_COPIES and not attrs.get("unroll_factor"):
         kind = ir.ForKind.SERIAL
     if kind == ir.ForKind.SERIAL and extent <= _MAX_INDEXING_LOOP and extent * copies <= MAX_REGISTER_COPIES:
         indexed = [at for at in effects_of(body).accesses if stmt.loop_var in walk.variables(*at.indices or ())]
         loads = any(ir.space_of(access.buffer) == ir.GLOBAL and not access.is_write for access in indexed)
-        overlaps = loads and not notes and _is_straight(body)
+        overlaps = loads and not attrs and _is_straight(body)
         folds = _is_ragged(stmt, body) or (extent <= _MAX_CARRYING_LOOP and _carries_through_shared(stmt, body))
-        if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed) or (folds and not notes):
+        if any(ir.space_of(access.buffer) == ir.LOCAL for access in indexed) or (folds and not attrs):
             kind = ir.ForKind.UNROLLED
         elif overlaps and _count_guarded_loads(stmt.body) >= _PREDICATES:
-            notes = {"keep_rolled": True}
+            attrs = {"keep_rolled": True}
         elif overlaps and extent * copies <= _MAX_LOADING_COPIES:
             kind = ir.ForKind.UNROLLED
         elif overlaps and copies == 1 and walk.find(body, ir.IfThenElse):  # Without one, NVRTC unrolls enough.
-            kind, notes = ir.ForKind.UNROLLED, {"unroll_factor": _LOADS_IN_FLIGHT}
+            kind, attrs = ir.ForKind.UNROLLED, {"unroll_factor": _LOADS_IN_FLIGHT}
     copies *= 1 if kind == ir.ForKind.SERIAL else extent
-    return ir.loop(stmt.loop_var, extent, body, kind, stmt.span, **notes), copies
+    return ir.loop(stmt.loop_var, extent, body, kind, stmt.span, **attrs), copies
 
 
 def _carries_through_shared(loop: Stmt, body: Stmt) -> bool:

@@ -47,7 +47,7 @@ def vectorize(kernel: Kernel, context: Context) -> None:
 def move(to: Expr, source: Expr, count: int, condition: Expr, span: Span, aligned: Expr = True, **how: bool) -> Stmt:
     """Copy `count` elements, or store zeros if the condition fails. Unless `aligned` holds, they go one by one.
 
-    `how` is `unawaited` for an asynchronous copy, or `adds` for an atomic addition.
+    `how` is `is_async` for an asynchronous copy, or `adds` for an atomic addition.
     """
     operands = [ir.address(to, "atomic" if how.get("adds") else "w", count), ir.address(source, "r", count)]
     flags: dict[str, Any] = {name: True for name, is_set in how.items() if is_set}
@@ -61,7 +61,7 @@ class _Vectorizer(FactsRewriter):
         self.context = context
         self.contiguity = Contiguity(kernel, context, self.facts)
         loops = walk.find(kernel.body, ir.For)
-        self.watched = {loop.loop_var: "access" for loop in loops if ir.notes_of(loop).get("may_race")}
+        self.watched = {loop.loop_var: "access" for loop in loops if ir.attrs_of(loop).get("may_race")}
         """The counters of loops that may race, and whether each store in them ends an "update" that began earlier."""
 
     def with_marks(self, root: Stmt) -> Stmt:
@@ -71,7 +71,7 @@ class _Vectorizer(FactsRewriter):
         root = walk.map_children(root, self.with_marks)
         if type(root) is not ir.For or root.loop_var not in self.watched:
             return root
-        return ir.with_notes(root, may_race=self.watched[root.loop_var])
+        return ir.with_attrs(root, may_race=self.watched[root.loop_var])
 
     def rewrite(self, stmt: Stmt) -> Stmt:
         if type(stmt) is ir.SeqStmt:
@@ -95,7 +95,7 @@ class _Vectorizer(FactsRewriter):
             for lane, extent in lanes.items():
                 rewrite = partial(self.contiguity.with_lane_outside_divisions, lane=lane, extent=extent)
                 body = walk.map_expressions(body, rewrite)
-        return self.vector_loop(lanes, body, stmt.span, bool(ir.notes_of(stmt).get("unawaited")))
+        return self.vector_loop(lanes, body, stmt.span, bool(ir.attrs_of(stmt).get("is_async")))
 
     def with_merged_additions(self, block: Stmt) -> Stmt:
         """Consecutive atomic additions, as `T.atomic_addx4` makes them, are a vector loop without lanes."""
@@ -127,7 +127,7 @@ class _Vectorizer(FactsRewriter):
 
         return ir.all_of(map(term, conjuncts(condition)))
 
-    def vector_loop(self, lanes: dict[Expr, int], body: Stmt, span: Span, unawaited: bool) -> Stmt:
+    def vector_loop(self, lanes: dict[Expr, int], body: Stmt, span: Span, is_async: bool) -> Stmt:
         body = _if_converted(_with_bindings_sunk(body))
         loop = VectorLoop(lanes, body, span, self.contiguity)
 
@@ -142,28 +142,28 @@ class _Vectorizer(FactsRewriter):
             condition = self.settled(body.condition, lanes)
             if not walk.variables(condition) & lanes.keys():
                 with self.facts.assuming(condition):
-                    then = self.vector_loop(lanes, body.then_case, span, unawaited)
-                otherwise = None if body.else_case is None else self.vector_loop(lanes, body.else_case, span, unawaited)
+                    then = self.vector_loop(lanes, body.then_case, span, is_async)
+                otherwise = None if body.else_case is None else self.vector_loop(lanes, body.else_case, span, is_async)
                 return ir.when(condition, then, otherwise, span)
             *outer, last = lanes
             if last not in walk.variables(condition):
-                inner = self.vector_loop({last: lanes[last]}, body, span, unawaited)
+                inner = self.vector_loop({last: lanes[last]}, body, span, is_async)
                 return unrolled_loops({lane: lanes[lane] for lane in outer}, inner, span)
             everywhere = holds_throughout(condition, lanes, self.facts)
             if everywhere is not None and _in_memory(effects_of(body.then_case).touched):
-                return or_one_by_one(everywhere, self.vector_loop(lanes, body.then_case, span, unawaited))
+                return or_one_by_one(everywhere, self.vector_loop(lanes, body.then_case, span, is_async))
         body = _map_choices(body, lambda test, *sides: ir.choose(self.settled(test, lanes), *sides))
         items = ir.statements(body)
         if fixed := [item for item in items[:-1] if type(item) is ir.Bind and loop.is_invariant(item.value)]:
             rest = ir.seq([item for item in items if not any(map(item.same_as, fixed))])
-            return ir.seq(fixed, self.vector_loop(lanes, rest, span, unawaited))
+            return ir.seq(fixed, self.vector_loop(lanes, rest, span, is_async))
         whole = body = self.with_settled_conditions(body, lanes)
         tests: list[Expr] = []
         while len(tests) < _MAX_MASKS and (mask := self.liftable_mask(loop, whole)) is not None:
             whole = _map_choices(whole, partial(_taking, mask[1]))
             tests.append(mask[0])
         loop = VectorLoop(lanes, whole, span, self.contiguity)
-        return or_one_by_one(ir.all_of(tests), self.direct_move(loop, unawaited) or self.through_registers(loop))
+        return or_one_by_one(ir.all_of(tests), self.direct_move(loop, is_async) or self.through_registers(loop))
 
     def liftable_mask(self, loop: VectorLoop, body: Stmt) -> tuple[Expr, Expr] | None:
         """A test that can be made before the loop, and the condition of choices that then holds in all lanes."""
@@ -193,12 +193,12 @@ class _Vectorizer(FactsRewriter):
         if ir.space_of(run.buffer) != ir.GLOBAL:
             return
         if self.context.is_argument(self.kernel, run.buffer):
-            self.context.rely_on_alignment(self.kernel, run.buffer, run.width)
+            self.context.assume_alignment(self.kernel, run.buffer, run.width)
         what = f"{_bytes(run)}-byte {'atomics' if ADD in run.kinds else 'accesses'}"
         where = "" if ir.static(run.aligned) else ", where a run-time test finds them aligned"
         self.context.decide(span, f"`{run.buffer.name}`: {what}{where}")
 
-    def direct_move(self, loop: VectorLoop, unawaited: bool) -> Stmt | None:
+    def direct_move(self, loop: VectorLoop, is_async: bool) -> Stmt | None:
         """A loop that only copies needs no registers in between."""
         if type(loop.body) is not ir.BufferStore:
             return None
@@ -219,12 +219,12 @@ class _Vectorizer(FactsRewriter):
         target.width = source.width = min(target.width, source.width)
         self.record(source, loop.span)
         self.record(target, loop.span)
-        is_async = unawaited and ir.space_of(source.buffer) == ir.GLOBAL and _bytes(source) >= 4
+        by_cp_async = is_async and ir.space_of(source.buffer) == ir.GLOBAL and _bytes(source) >= 4
         aligned = ir.all_of([source.aligned, target.aligned])
 
         def copy(place: Expr) -> Stmt:
             sides = _element(target, place), _element(source, place)
-            return move(*sides, source.width, condition, loop.span, aligned, unawaited=is_async)
+            return move(*sides, source.width, condition, loop.span, aligned, is_async=by_cp_async)
 
         return self.moves(source, loop, copy)
 
@@ -300,7 +300,7 @@ def _bytes(run: Run) -> int:
 def _is_vector_loop(loop: Stmt) -> bool:
     if loop.kind == ir.ForKind.VECTORIZED:
         return True
-    is_marked = loop.kind == ir.ForKind.UNROLLED and ir.notes_of(loop).get("independent")
+    is_marked = loop.kind == ir.ForKind.UNROLLED and ir.attrs_of(loop).get("independent")
     return bool(is_marked) and 1 < (ir.static(loop.extent) or 0) <= 2 * _MAX_LANES
 
 

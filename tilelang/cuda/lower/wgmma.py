@@ -67,7 +67,7 @@ class _Wgmma:
             return unrolled(self.slices, lambda part: self.multiply(self.sums, part * size, part, depth, keeps), span)
 
         issue = [*_pin_registers(op.accesses(), self.at, span), *self.batch(self.steps, one_step)]
-        if not op.unawaited:
+        if not op.is_async:
             return [*issue, *await_gemms(0, op.accesses(), self.at, span)]
         # NVRTC takes a time cubic in `size` for an instruction whose results leave a loop as they are.
         return [*issue, *_pin_registers([op.c.write()] if size > _FEW_RESULTS else [], self.at, span)]

@@ -122,7 +122,7 @@ def widen_loads(kernel: Kernel, context: Context) -> None:
     facts, uniformity = kernel.facts(), Uniformity(kernel)
 
     def fetch(nest: Nest, load: Expr) -> WideCopy | None:
-        tensor, layout = load.source, nest.notes["layout"]
+        tensor, layout = load.source, nest.attrs["layout"]
         window = window_of(tensor, load.indices, nest, facts) if ir.space_of(tensor) == ir.GLOBAL else None
         if window is None or not is_wide(window, kernel, context, facts) or uniformity.varies(*window.starts):
             return None
@@ -132,9 +132,9 @@ def widen_loads(kernel: Kernel, context: Context) -> None:
     def visit(stmt: Stmt, group: Group) -> Any:
         nest = Nest.match(stmt)
         if nest is None:
-            is_pipelined = type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")
+            is_pipelined = type(stmt) is ir.For and ir.attrs_of(stmt).get("num_stages")
             return stmt if is_pipelined or (Group.match(stmt) is None and uniformity.diverges(stmt)) else None
-        layout: Any = nest.notes.get("layout")
+        layout: Any = nest.attrs.get("layout")
         if not (layout and has_blocks(layout)) or type(nest.body) is not ir.BufferStore:
             return stmt
         if effects_of(stmt).kinds or group.start % WARP:

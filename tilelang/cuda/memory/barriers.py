@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilelang.config import PassConfigKey
-from tilelang.cuda.analysis.hazards import SIGNALS, WAITS, Hazards, Touch, is_async_copy, widened
+from tilelang.cuda.analysis.hazards import SIGNALS, WAITS, Event, Hazards, is_async_copy, widened
 from tilelang.cuda.memory.lock_step import LockStep, group_barrier, has_barrier
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
@@ -50,9 +50,9 @@ class _Placed:
     """A statement with its barriers."""
 
     stmt: Stmt
-    exposed: list[Touch]
+    exposed: list[Event]
     """The accesses that may come before its first barrier."""
-    pending: list[Touch]
+    pending: list[Event]
     """Those that may come after its last."""
     has_barrier: bool = False
     """On every path through it."""
@@ -95,35 +95,35 @@ class _Placer:
         self.all_written = self.hazards.written
         self.placed: dict[tuple[Stmt, Group], _Placed] = {}
         self.lock_step = LockStep(kernel, self.hazards.uniformity)
-        has_roles = kernel.roles or kernel.cluster or any(map(self.hazards.roles, walk.substatements(kernel.body)))
+        has_roles = kernel.roles or kernel.cluster or any(map(self.hazards.parties, walk.substatements(kernel.body)))
         self.engine_buffers = _engine_buffers(kernel.body) if has_roles else frozenset()
         """Those that an engine may yet access. Roles run side by side, so for them the text's order says nothing."""
 
-    def fence(self, pending: list[Touch], span: ir.Span, with_loads: bool = False) -> list[Stmt]:
+    def fence(self, pending: list[Event], span: ir.Span, with_loads: bool = False) -> list[Stmt]:
         """The copy engine and the tensor cores see a thread's stores only after that thread's fence.
 
         An arrival on an mbarrier can also overtake the thread's loads, and so let the engine overwrite their source.
         """
-        own = (touch.access for touch in pending if touch.ends and not (touch.access.asynchronous or touch.is_fenced))
+        own = (event.access for event in pending if event.ends and not (event.access.asynchronous or event.is_fenced))
         buffers = {access.buffer for access in own if access.is_write or with_loads}
         needed = any(self.hazards.overlap(buffer, other) for buffer in buffers for other in self.engine_buffers)
         return [ir.invoke(_FENCE, span=span)] if needed else []
 
-    def conflict(self, earlier: list[Touch], later: list[Touch]) -> bool:
+    def conflict(self, earlier: list[Event], later: list[Event]) -> bool:
         return self.is_hazard is not None and any(itertools.starmap(self.is_hazard, itertools.product(earlier, later)))
 
-    def peers(self, items: list[Stmt], place: int, group: Group) -> list[Touch]:
-        """The touches of later statements that run beside this one, so that a barrier for them goes before it.
+    def peers(self, items: list[Stmt], place: int, group: Group) -> list[Event]:
+        """The events of later statements that run beside this one, so that a barrier for them goes before it.
 
         Between two groups it would make them take turns, and between roles that wait for each other it would hang.
         """
         peers, own = [], Group.match(items[place])
-        if self.hazards.roles(items[place]):
+        if self.hazards.parties(items[place]):
             later = itertools.takewhile(lambda stmt: not _stops_all(stmt, group), items[place + 1 :])
-            peers = [stmt for stmt in later if Group.match(stmt) is not None or self.hazards.roles(stmt)]
+            peers = [stmt for stmt in later if Group.match(stmt) is not None or self.hazards.parties(stmt)]
         elif own is not None and own.count > 1:
             peers = list(itertools.takewhile(lambda stmt: not own.meets(Group.match(stmt) or own), items[place + 1 :]))
-        return [touch for stmt in peers for touch in self.hazards.touches(stmt, group)]
+        return [event for stmt in peers for event in self.hazards.events(stmt, group)]
 
     def all_meet(self, first: Stmt, second: Stmt, group: Group) -> bool:
         """Whether each thread arrives at an mbarrier that counts them all, and at once waits for it."""
@@ -134,12 +134,12 @@ class _Placer:
         counts = self.kernel.arrive_counts.get(arrived.source, (0,))
         return ir.same(arrived, awaited) and min(counts) >= group.count and not self.hazards.uniformity.varies(arrived)
 
-    def block(self, body: Any, pending: list[Touch], group: Group) -> _Placed:
+    def block(self, body: Any, pending: list[Event], group: Group) -> _Placed:
         """`body` after these accesses, which no barrier has yet followed."""
         items, outer = ir.statements(body), self.engine_buffers
         ahead = list(itertools.accumulate(map(_engine_buffers, reversed(items)), frozenset.union, initial=outer))[::-1]
         result: list[Stmt] = []
-        exposed: list[Touch] = []
+        exposed: list[Event] = []
         is_synced, team = False, 1
         for place, stmt in enumerate(items):
             self.engine_buffers = ahead[place if type(stmt) in (ir.For, ir.While) else place + 1]
@@ -156,13 +156,13 @@ class _Placer:
             fence = self.fence(pending, stmt.span, Effect.MBARRIER in ir.call_effect(stmt)) if has_signal else []
             result += [*fence, placed.stmt]
             if not is_synced:
-                exposed += [replace(touch, team=max(team, touch.team)) for touch in placed.exposed]
+                exposed += [replace(event, team=max(team, event.team)) for event in placed.exposed]
             if placed.has_barrier or (place and self.all_meet(items[place - 1], stmt, group)):
                 pending, is_synced = [], True
             if fence or ir.call_name(stmt) == _FENCE:
-                pending = [replace(touch, is_fenced=True) for touch in pending]
+                pending = [replace(event, is_fenced=True) for event in pending]
             if _stops_warp(stmt):
-                pending, team = [replace(touch, team=WARP) for touch in pending], WARP
+                pending, team = [replace(event, team=WARP) for event in pending], WARP
             pending = widened(pending + placed.pending)
         self.engine_buffers = outer
         return _Placed(ir.seq(result), exposed, pending, is_synced)
@@ -171,42 +171,42 @@ class _Placer:
         # A loop's body is visited twice, but what is nested in it needs its barriers only once.
         if (stmt, group) in self.placed:
             return self.placed[stmt, group]
-        touches = list(self.hazards.touches(stmt, group))
+        events = list(self.hazards.events(stmt, group))
         is_one_access = is_parallel(stmt) or is_async_copy(stmt)
-        if not walk.children(stmt) or is_one_access or not (touches or has_barrier(stmt)):
-            pending = [touch for touch in touches if touch.ends]
-            return _Placed(stmt, touches, pending, _stops_all(stmt, group) or _exchanges(stmt))
-        placed = self.compound(stmt, touches, group)
+        if not walk.children(stmt) or is_one_access or not (events or has_barrier(stmt)):
+            pending = [event for event in events if event.ends]
+            return _Placed(stmt, events, pending, _stops_all(stmt, group) or _exchanges(stmt))
+        placed = self.compound(stmt, events, group)
         if self.hazards.written is self.all_written:
             self.placed[placed.stmt, group] = placed
         return placed
 
-    def compound(self, stmt: Stmt, touches: list[Touch], group: Group) -> _Placed:
+    def compound(self, stmt: Stmt, events: list[Event], group: Group) -> _Placed:
         if Group.match(stmt) is not None or self.hazards.uniformity.diverges(stmt):
             # For the threads that skip it, the barriers inside have ordered nothing.
             placed = self.uneven_loop(stmt, group) if type(stmt) in (ir.For, ir.While) else self.divergent(stmt, group)
-            pending, members = self.hazards.after(touches, stmt), Group.match(stmt)
+            pending, members = self.hazards.after(events, stmt), Group.match(stmt)
             if members is not None and can_synchronise(members):
                 # It ends with its own fence. Another would stand between roles, and so join their code.
-                pending = [replace(touch, is_fenced=True) if touch.access.is_write else touch for touch in pending]
-            return _Placed(placed, touches, pending)
-        head = list(self.hazards.touches(stmt, group, nested=False))
+                pending = [replace(event, is_fenced=True) if event.access.is_write else event for event in pending]
+            return _Placed(placed, events, pending)
+        head = list(self.hazards.events(stmt, group, nested=False))
         if type(stmt) is not ir.IfThenElse:
-            return self.loop(stmt, head, touches, group)
+            return self.loop(stmt, head, events, group)
         sides = [self.block(side, head, group) for side in (stmt.then_case, stmt.else_case)]
         return _Placed(
             walk.rebuild(stmt, bodies=[side.stmt for side in sides]),
-            head + [touch for side in sides for touch in side.exposed],
-            [touch for side in sides for touch in side.pending],
+            head + [event for side in sides for event in side.exposed],
+            [event for side in sides for event in side.pending],
             all(side.has_barrier for side in sides),
         )
 
-    def loop(self, loop: Stmt, head: list[Touch], touches: list[Touch], group: Group) -> _Placed:
-        """A loop that all threads of the group run together. `head` are the touches of its test or its extent."""
+    def loop(self, loop: Stmt, head: list[Event], events: list[Event], group: Group) -> _Placed:
+        """A loop that all threads of the group run together. `head` are the events of its test or its extent."""
         body, has_jumps = self.block(loop.body, head, group), walk.leaves_early(loop.body)
-        stmt, pending = body.stmt, touches if has_jumps else body.pending
+        stmt, pending = body.stmt, events if has_jumps else body.pending
         # Iterations that are declared independent are trusted, unless a barrier already rules out a vector.
-        if not (type(loop) is ir.For and ir.notes_of(loop).get("independent")) or has_barrier(stmt):
+        if not (type(loop) is ir.For and ir.attrs_of(loop).get("independent")) or has_barrier(stmt):
             carried = self.hazards.after(pending, loop, True, body.has_barrier and not has_jumps)
             body = self.block(stmt, carried + head, group)
             stmt = body.stmt
@@ -225,14 +225,14 @@ class _Placer:
         # The block's barrier stops counting a thread that has ended; a named one would wait for it.
         if any(map(_is_signal, walk.substatements(stmt))) or walk.leaves_early(stmt, group != self.kernel.all_threads):
             return stmt
-        head = list(self.hazards.touches(stmt, group, nested=False))
+        head = list(self.hazards.events(stmt, group, nested=False))
         sides = [self.block(side, head, members or group).stmt for side in walk.children(stmt)]
         return self.lock_step.branch(walk.rebuild(stmt, bodies=sides)) if any(map(has_barrier, sides)) else stmt
 
     def uneven_loop(self, loop: Stmt, group: Group) -> Stmt:
         """If threads with different trip counts pass data through memory, they iterate in step."""
         may_wait = effects_of(loop).has(SIGNALS | WAITS | Effect.WARP_BARRIER | Effect.EXITS)
-        if may_wait or (type(loop) is ir.For and ir.notes_of(loop).get("independent")):
+        if may_wait or (type(loop) is ir.For and ir.attrs_of(loop).get("independent")):
             return loop
         tensors = self.lock_step.tensors_passed(loop) & self.hazards.written
         if not tensors and not any(ir.space_of(buffer) == ir.SHARED for buffer in effects_of(loop).writes):

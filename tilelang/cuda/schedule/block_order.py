@@ -15,7 +15,7 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.producer import pipelined_loops
 from tilelang.cuda.schedule.multicast import Pairing
 from tilelang.cuda.schedule.rings import PAIR
-from tilelang.cuda.schedule.tile_counter import Drawing
+from tilelang.cuda.schedule.tile_counter import TileCounter
 from tilelang.ir import dtypes, ops, walk
 from tilelang.ir import nodes as ir
 from tilelang.ir.effects import effects_of, expression_effects
@@ -41,7 +41,7 @@ class BlockOrder:
         stmts = list(walk.substatements(kernel.body))
         found = [self.trends_along(var, stmts) for var in kernel.block_vars]
         self.trends, self.skips_vary = [trend for trend, _ in found], any(skips for _, skips in found)
-        self.drawing: Drawing | None = None
+        self.counter: TileCounter | None = None
         """If persistent blocks would take their tiles from a counter."""
         self.loads = self.looped_loads()
         self.is_fixed = kernel.functions_read_grid or any(
@@ -104,8 +104,8 @@ class BlockOrder:
         is_long = tiles is None or tiles > _WAVES_TO_DRAW * self.context.machine.multiprocessors
         may_draw = self.context.may_add_workspace and not self.context.on(PassConfigKey.TL_DISABLE_TILE_COUNTER)
         if (is_uneven or self.skips_vary) and is_long and can_draw and may_draw:
-            self.drawing = Drawing.create(self.kernel)
-        if is_uneven and not self.drawing:
+            self.counter = TileCounter.create(self.kernel)
+        if is_uneven and not self.counter:
             obstacle = "the tiles' trip counts differ, and here the hardware hands them out better than a counter"
         elif any(access.atomic for loop in self.loops for access in effects_of(loop).accesses):
             obstacle = "they would stay in step, and their atomics meet at the same addresses"
@@ -146,8 +146,8 @@ class BlockOrder:
 
         grid, size = [facts.simplify(ir.maximum(extent, 0)) for extent in kernel.grid], PAIR if pairing else 1
         total = facts.simplify(ir.ceildiv(math.prod(grid), size))
-        drawing = self.drawing if is_persistent else None
-        block, launched = ir.variable("block"), drawing.blocks if drawing else ir.variable("launched_blocks")
+        counter = self.counter if is_persistent else None
+        block, launched = ir.variable("block"), counter.blocks if counter else ir.variable("launched_blocks")
 
         def one_tile(tile: Expr, body: Stmt, role: Role | None) -> Stmt:
             def locate(tile: Expr, extents: Sequence[Expr]) -> list[Expr]:
@@ -166,11 +166,11 @@ class BlockOrder:
 
         def over_tiles(body: Stmt, role: Role | None) -> Stmt:
             worker, workers, wave, tile = block // size, launched // size, ir.variable("wave"), ir.variable("tile")
-            if drawing:
+            if counter:
                 # A block learns only afterwards that a tile was its last.
                 triggers = dict.fromkeys(walk.calls(body, "allow_next_grid"), ir.seq())
                 body = one_tile(tile, walk.rewrite_statements(body, triggers.get), role)
-                body = ir.seq(drawing.over_tiles(tile, total, body), [*triggers][:1])
+                body = ir.seq(counter.over_tiles(tile, total, body), [*triggers][:1])
                 kernel.ranges[tile] = 0, total
             elif is_persistent:
                 body = walk.rewrite_statements(body, partial(_in_last_wave, tile + workers >= total))
@@ -191,7 +191,7 @@ class BlockOrder:
         kernel.block_vars, kernel.grid, kernel.is_persistent = (block,), (total * size,), is_persistent
         kernel.cluster = (PAIR, 1, 1) if pairing else None
         order = "longest first" if uneven is not None else f"in panels of {panel[0]}" if panel else "in order"
-        where = ", on persistent blocks" * is_persistent + " that draw them from a counter" * bool(drawing)
+        where = ", on persistent blocks" * is_persistent + " that draw them from a counter" * bool(counter)
         self.context.decide(kernel.span, f"tiles {order}{where}")
 
     def idle(self, body: Stmt) -> Stmt:

@@ -48,12 +48,12 @@ def take_turns(kernel: Kernel, context: Context) -> None:
         return
     context.decide(step.loop.span, "two warp groups take turns at the first gemm and its arithmetic")
     turns = {step.loop: step.in_turns()}
-    kernel.body = walk.rewrite_statements(kernel.body, lambda stmt: turns.get(stmt) or _warmed(stmt))
+    kernel.body = walk.rewrite_statements(kernel.body, lambda stmt: turns.get(stmt) or _with_prefetches(stmt))
 
 
-def _warmed(loop: Stmt) -> Stmt | None:
+def _with_prefetches(loop: Stmt) -> Stmt | None:
     """Both slots are held for long, so a load starts late. The producer first brings its tile into L2."""
-    if type(loop) is not ir.For or not ir.notes_of(loop).get("num_stages") or walk.leaves_early(loop.body):
+    if type(loop) is not ir.For or not ir.attrs_of(loop).get("num_stages") or walk.leaves_early(loop.body):
         return None
     var, own = loop.loop_var, walk.defined_variables(loop.body)
     loads = (op for op in map(ops.tile_op, ir.statements(loop.body)) if type(op) is TileLoad)

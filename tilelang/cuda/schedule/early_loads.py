@@ -54,7 +54,7 @@ def _allow_registers(kernel: Kernel, arch: Arch) -> None:
     """A gemm loop whose threads await loads may use the registers of the blocks that shared memory keeps out."""
     loops = (loop for loop in pipelined_loops(kernel) if ops.find(loop, ops.Gemm))
     nests = (nest for loop in loops for nest in map(Nest.match, walk.substatements(loop)) if nest)
-    if not kernel.min_blocks and any(reads_tensors(nest.body) and not nest.notes.get("unawaited") for nest in nests):
+    if not kernel.min_blocks and any(reads_tensors(nest.body) and not nest.attrs.get("is_async") for nest in nests):
         blocks = arch.blocks_by_shared_memory(kernel.shared_bytes)
         has_arrays = any(math.prod(ir.shape_of(buffer)) > 1 for buffer in ir.in_space(kernel.buffers, ir.LOCAL))
         needed = max(_USEFUL_REGISTERS, Occupancy(kernel, arch, False).needed)

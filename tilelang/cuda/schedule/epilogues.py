@@ -20,7 +20,7 @@ from typing import Any
 from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import fragment_registers, spare_registers
 from tilelang.cuda.lower.bulk_stores import BulkStore
-from tilelang.cuda.lower.tma import Warm
+from tilelang.cuda.lower.tma import Prefetch
 from tilelang.cuda.lower.wide_copies import WideCopy, is_wide
 from tilelang.cuda.lowering import unrolled
 from tilelang.cuda.schedule.waits import async_gemm, holds, keeps_gemms_in_flight
@@ -43,7 +43,7 @@ def add_first_values_last(kernel: Kernel, context: Context) -> None:
         return
     items, facts = ir.statements(kernel.body), kernel.facts()
     for place, (first, loop) in enumerate(itertools.pairwise(items)):
-        nest = Nest.match(first) if type(loop) is ir.For and ir.notes_of(loop).get("num_stages") else None
+        nest = Nest.match(first) if type(loop) is ir.For and ir.attrs_of(loop).get("num_stages") else None
         if nest is None or type(store := nest.body) is not ir.BufferStore or type(store.value) is not ir.Cast:
             continue
         load, sums = store.value.value, store.buffer
@@ -64,7 +64,7 @@ def _only_sums(loop: Stmt, sums: Buffer) -> bool:
     return (
         bool(users)
         and ir.dtype_of(sums) == "float32"
-        and all(op and sums not in {op.a.buffer} and ir.static(op.clear) == 0 and not op.unawaited for op in users)
+        and all(op and sums not in {op.a.buffer} and ir.static(op.clear) == 0 and not op.is_async for op in users)
     )
 
 
@@ -94,7 +94,7 @@ def overlap_epilogues(kernel: Kernel, context: Context) -> None:
         return walk.rewrite_statements(body, {waves: [overlapper.before, loop, overlapper.after]}.get)
 
     def without_hint(stmt: Stmt) -> Any:
-        return [] if isinstance(op := ops.tile_op(stmt), Warm) and op.window.buffer in overlapper.loaded else None
+        return [] if isinstance(op := ops.tile_op(stmt), Prefetch) and op.window.buffer in overlapper.loaded else None
 
     kernel.rewrite_roles(visit)
     kernel.body = walk.rewrite_statements(kernel.body, without_hint)

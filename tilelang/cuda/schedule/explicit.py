@@ -39,7 +39,7 @@ def record_explicit_operands(kernel: Kernel, context: Context) -> None:
 
     def visit(stmt: Stmt) -> Any:
         op = ops.tile_op(stmt)
-        if isinstance(op, ops.Gemm) and op.unawaited:
+        if isinstance(op, ops.Gemm) and op.is_async:
             return [stmt, device("gemm_started", operands=gemm_operands(op), span=stmt.span)]
         if isinstance(op, BulkCopy | ClusterCopy) and kernel.views:
             facts = kernel.facts()
@@ -61,7 +61,7 @@ def _store_by_engine(kernel: Kernel, context: Context) -> None:
 
     def visit(stmt: Stmt, group: Group) -> Any:
         op, span = ops.tile_op(stmt), stmt.span
-        if not isinstance(op, ops.Copy) or op.per_thread or op.atomic or op.unawaited or op.disable_tma:
+        if not isinstance(op, ops.Copy) or op.per_thread or op.atomic or op.is_async or op.disable_tma:
             return None
         if (op.src.space, op.dst.space, group.count, group.start % WARP) != (ir.SHARED, ir.GLOBAL, WARP, 0):
             return None
@@ -82,8 +82,8 @@ def plan_explicit_work(kernel: Kernel, context: Context) -> None:
         kernel.rewrite_in_groups(CopyPlanner(kernel, context).visit)
         kernel.body = walk.rewrite_blocks(kernel.body, settle_gemms)
         WaitResolver(kernel, context.machine.has_tma).run()
-        is_unawaited = any(op.unawaited for op in ops.find(kernel.body, ops.Gemm))
-        kernel.awaits_gemms = is_unawaited or bool(ops.find(kernel.body, MatrixInstruction))
+        has_async_gemms = any(op.is_async for op in ops.find(kernel.body, ops.Gemm))
+        kernel.awaits_gemms = has_async_gemms or bool(ops.find(kernel.body, MatrixInstruction))
 
 
 def lower_explicit_calls(kernel: Kernel, context: Context) -> None:

@@ -24,7 +24,7 @@ from tilelang.ir.region import Access, Region
 
 _WAITS = {"wait_gemms": "gemm", "wait_copies": "copy", "wait_stores": "store"}
 _COMMITS = {"commit_gemms": "gemm", "commit_copy_group": "copy", "commit_stores": "store"}
-Flying = frozenset[tuple[str, Stmt, int]]
+InFlight = frozenset[tuple[str, Stmt, int]]
 """(kind of work, the statement that started it, groups closed since) for all that may be unfinished."""
 
 
@@ -39,17 +39,17 @@ def settle_gemms(items: list[Stmt]) -> list[Stmt]:
         op = ops.tile_op(result[-1]) if result else None
         if ir.call_name(stmt) != "gemm_started":
             result.append(stmt)
-        elif not (isinstance(op, ops.Gemm) and op.unawaited and op.plan.asynchronous):
+        elif not (isinstance(op, ops.Gemm) and op.is_async and op.plan.asynchronous):
             result.append(device("commit_gemms", span=stmt.span))
         elif set(gemm_operands(op)) != set(ir.call_attrs(stmt.value)["operands"]):
-            result[-1] = op.replace(unawaited=False).to_stmt()
+            result[-1] = op.replace(is_async=False).to_stmt()
     return result
 
 
 def _started(stmt: Stmt) -> tuple[str, bool] | None:
     """The kind of work that `stmt` starts, and whether it closes a group as well."""
     op = ops.tile_op(stmt)
-    if isinstance(op, ops.Gemm) and op.unawaited and op.plan.asynchronous:
+    if isinstance(op, ops.Gemm) and op.is_async and op.plan.asynchronous:
         return "gemm", True
     if isinstance(op, MatrixInstruction):
         return "gemm", False
@@ -72,49 +72,49 @@ class WaitResolver:
         self.flow(self.kernel.body, frozenset())
         self.kernel.body = self.rewrite(self.kernel.body, self.kernel.all_threads)
 
-    def aged(self, flying: Flying, work: str) -> Flying:
-        return frozenset((kind, stmt, min(age + (kind == work), self.oldest)) for kind, stmt, age in flying)
+    def after_commit(self, in_flight: InFlight, work: str) -> InFlight:
+        return frozenset((kind, stmt, min(age + (kind == work), self.oldest)) for kind, stmt, age in in_flight)
 
-    def flow(self, stmt: Stmt, flying: Flying) -> Flying:
+    def flow(self, stmt: Stmt, in_flight: InFlight) -> InFlight:
         kind, name, started = type(stmt), ir.call_name(stmt), _started(stmt)
         if started is not None:
-            flying |= {(started[0], stmt, 0)}
-            return self.aged(flying, started[0]) if started[1] else flying
+            in_flight |= {(started[0], stmt, 0)}
+            return self.after_commit(in_flight, started[0]) if started[1] else in_flight
         if name in _COMMITS:
-            return self.aged(flying, _COMMITS[name])
+            return self.after_commit(in_flight, _COMMITS[name])
         if name in _WAITS:
             attrs = ir.call_attrs(stmt.value)
-            ended = {item for item in flying if item[0] == _WAITS[name] and item[2] > attrs["pending"]}
+            ended = {item for item in in_flight if item[0] == _WAITS[name] and item[2] > attrs["pending"]}
             self.finished[stmt] |= {item[1] for item in ended}
-            return flying if attrs.get("only_reads") else flying - ended
+            return in_flight if attrs.get("only_reads") else in_flight - ended
         if kind in (ir.Break, ir.Continue):
-            self.jumps |= flying
+            self.jumps |= in_flight
         if kind is ir.IfThenElse:
-            otherwise = flying if stmt.else_case is None else self.flow(stmt.else_case, flying)
-            return self.flow(stmt.then_case, flying) | otherwise
+            otherwise = in_flight if stmt.else_case is None else self.flow(stmt.else_case, in_flight)
+            return self.flow(stmt.then_case, in_flight) | otherwise
         if kind in (ir.For, ir.While):
-            return flying if is_parallel(stmt) else self.loop(stmt, flying)
-        before = flying
+            return in_flight if is_parallel(stmt) else self.loop(stmt, in_flight)
+        before = in_flight
         for child in walk.children(stmt):
-            flying = self.flow(child, flying)
-        return flying | before if Group.match(stmt) else flying
+            in_flight = self.flow(child, in_flight)
+        return in_flight | before if Group.match(stmt) else in_flight
 
-    def loop(self, loop: Stmt, flying: Flying) -> Flying:
+    def loop(self, loop: Stmt, in_flight: InFlight) -> InFlight:
         outer, self.jumps = self.jumps, set()
-        is_pipelined = type(loop) is ir.For and ir.notes_of(loop).get("num_stages")
+        is_pipelined = type(loop) is ir.For and ir.attrs_of(loop).get("num_stages")
         nests = filter(is_parallel, walk.substatements(loop.body)) if is_pipelined else ()
         filled = {buffer for nest in nests for buffer in effects_of(nest).writes if ir.space_of(buffer) == ir.SHARED}
         while True:
-            after = self.flow(loop.body, flying) | self.jumps
+            after = self.flow(loop.body, in_flight) | self.jumps
             gemms = {item for item in after if item[0] == "gemm"}
             # The compiler refills a pipelined loop's tiles, so their readers must end within the iteration.
             if any(effects_of(item[1]).reads & filled for item in gemms):
                 self.finished[loop] |= {item[1] for item in gemms}
                 after -= gemms
-            if after <= flying:
+            if after <= in_flight:
                 self.jumps = outer
-                return flying
-            flying |= after
+                return in_flight
+            in_flight |= after
 
     def ended_by(self, stmt: Stmt, work: str) -> tuple[Access, ...]:
         """Widened to whole buffers, as the indices may have changed since the work started."""

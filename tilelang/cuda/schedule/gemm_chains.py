@@ -149,11 +149,11 @@ class _Chain:
         kernel, step = self.kernel, set(self.step)
         if self.last.a.buffer not in self.made or not any(ops.tile_op(stmt) for stmt in step & self.fed):
             return "it depends on the last gemm or on single threads, or does not feed that gemm"
-        hints = [ir.notes_of(stmt) for stmt in walk.find(kernel.body, ir.For)]
+        hints = [ir.attrs_of(stmt) for stmt in walk.find(kernel.body, ir.For)]
         if (
             any((kernel.reducers, kernel.flags, kernel.keeps_registers, (kernel.min_blocks or 1) > 1))
             or ir.in_space(kernel.layouts, ir.FRAGMENT)
-            or any(key.endswith("layout") for notes in hints for key in notes)
+            or any(key.endswith("layout") for attrs in hints for key in attrs)
             or _tiles(kernel.views)
         ):
             return "the program has views or reducers, or states layouts or registers"
@@ -179,7 +179,7 @@ class _Chain:
         kernel, machine = self.kernel, self.context.machine
         sizes = {item: _bytes(item) for item in ir.in_space(effects_of(kernel.body).touched, ir.SHARED)}
         stage = sum(sizes[buffer] for buffer, own in self.engine.lives.items() if own[0].stages)
-        once, stages = sum(sizes.values()), ir.notes_of(self.loop)["num_stages"]
+        once, stages = sum(sizes.values()), ir.attrs_of(self.loop)["num_stages"]
         if machine.blocks_by_shared_memory(once + (stages - 1) * stage) > _MOST_BLOCKS:
             return "several blocks may share a multiprocessor"
         sent = sum(_bytes(item) for own in (*self.sent.values(), self.state) for item in own if item not in sizes)

@@ -59,7 +59,7 @@ class Handover:
 
     @property
     def stages(self) -> int:
-        return int(ir.notes_of(self.loop)["num_stages"])
+        return int(ir.attrs_of(self.loop)["num_stages"])
 
     def apply(self, kernel: Kernel, context: Context) -> None:
         """Needs the slots that the budget gave."""
@@ -85,7 +85,7 @@ def handovers(kernel: Kernel, context: Context) -> Iterator[Handover]:
     """The loops whose loading group may run ahead without anything else in the program seeing it."""
     items = ir.statements(kernel.body)
     for place, loop in enumerate(items):
-        if type(loop) is not ir.For or ir.notes_of(loop).get("num_stages", 0) < 2 or walk.leaves_early(loop.body):
+        if type(loop) is not ir.For or ir.attrs_of(loop).get("num_stages", 0) < 2 or walk.leaves_early(loop.body):
             continue
         sides = [_Side.match(stmt) for stmt in ir.statements(loop.body)]
         if len(sides) != 2 or None in sides or context.on(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):

@@ -30,7 +30,7 @@ from tilelang.transform.slicing import Slicer
 
 Lives = Mapping[Buffer, Sequence[Lifetime]]
 _STREAMED_BYTES = 32 << 20
-_WORTH_WARMING = 8192
+_WORTH_PREFETCHING = 8192
 _MAX_BOXES = 64
 _MANY_BLOCKS = 4
 _EXPOSED = "the threads convert an operand as they load it, which only more resident blocks can hide"
@@ -92,9 +92,9 @@ class EngineLoads:
         contiguity, width = Contiguity(kernel, context, self.facts), 128 // dtypes.bits(ir.dtype_of(life.buffer))
         for fill in life.fills:
             nest = Nest.match(fill)
-            if nest is None or "layout" in nest.notes or not is_plain_load(fill) or not self.slicer.can_run(fill):
+            if nest is None or "layout" in nest.attrs or not is_plain_load(fill) or not self.slicer.can_run(fill):
                 return False
-            if nest.notes.get("disable_tma") or contiguity.vectors([nest]).get(len(nest.vars) - 1, 1) < width:
+            if nest.attrs.get("disable_tma") or contiguity.vectors([nest]).get(len(nest.vars) - 1, 1) < width:
                 return False
         return True
 
@@ -107,9 +107,9 @@ class EngineLoads:
         loads: dict[Stmt, tma.TileLoad] = {}
         for fill, tile in life.fills.items():
             nest = Nest.match(fill)
-            if nest is None or nest.notes.get("disable_tma") or nest.notes.get("unawaited"):
+            if nest is None or nest.attrs.get("disable_tma") or nest.attrs.get("is_async"):
                 return "the program asked for another kind of copy"
-            if "im2col" in nest.notes:
+            if "im2col" in nest.attrs:
                 load: tma.TileLoad | str = im2col.match(nest, tile, self.kernel, self.context, self.facts)
             else:
                 load = self.match_window(nest, tile)
@@ -133,7 +133,7 @@ class EngineLoads:
         if window is None or tile.axes[-1:] != (len(tile.extents) - 1,):
             return "it does not read a rectangular window"
         obstacle = tma.tensor_obstacle(window, self.kernel, self.context, self.facts)
-        policy = nest.notes.get("eviction_policy", "")
+        policy = nest.attrs.get("eviction_policy", "")
         return obstacle or tma.TileLoad(window, tile, eviction_policy=policy, span=nest.span)
 
     def coalesced(self, parts: list[tma.TileLoad]) -> tma.TileLoad | None:
@@ -156,19 +156,19 @@ class EngineLoads:
             src=Region(last.src.buffer, tuple(map(self.facts.simplify, origins[-1])), extents), dst=tile
         )
 
-    def warmings(self) -> dict[Stmt, list[Stmt]]:
+    def prefetches(self) -> dict[Stmt, list[Stmt]]:
         """For the large windows that the consumers load themselves between loops, with nothing to hide the wait."""
         found: dict[Stmt, list[Stmt]] = defaultdict(list)
         for stmt in walk.outermost(self.kernel.body, ir.is_loop):
             for window in () if stmt in self.loads or stmt in self.gathers else _windows_read(stmt, self.facts):
-                if window is None or len(window.axes) != 2 or window.bytes < _WORTH_WARMING:
+                if window is None or len(window.axes) != 2 or window.bytes < _WORTH_PREFETCHING:
                     continue
                 is_box = window.shape[1] <= tma.MAX_BOX and window.bytes // window.shape[0] % 16 == 0
                 is_known = is_box and self.slicer.can_compute_at(stmt, *window.starts)
                 if is_known and not tma.tensor_obstacle(window, self.kernel, self.context, self.facts):
-                    self.context.rely_on_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
+                    self.context.assume_alignment(self.kernel, window.buffer, 16 // dtypes.size(window.dtype))
                     self.context.decide(stmt.span, f"`{window.buffer.name}`: brought into L2 by the producer")
-                    found[stmt].append(tma.Warm(window, span=stmt.span).to_stmt())
+                    found[stmt].append(tma.Prefetch(window, span=stmt.span).to_stmt())
         return found
 
     def with_eviction(self, load: tma.TileLoad) -> tma.TileLoad:
@@ -216,7 +216,7 @@ def stages_to_hide_loads(loop: Stmt, blocks: int) -> int:
 def is_plain_load(stmt: Stmt) -> bool:
     """Whether this is a parallel loop that only moves global memory into shared memory."""
     nest = Nest.match(stmt)
-    store: Stmt = None if nest is None or nest.notes.get("unawaited") else (ir.statements(nest.body) or [None])[-1]
+    store: Stmt = None if nest is None or nest.attrs.get("is_async") else (ir.statements(nest.body) or [None])[-1]
     if type(store) is not ir.BufferStore or ir.space_of(store.buffer) != ir.SHARED:
         return False
     value = store.value.args[1] if ir.call_name(store.value) == "if_then_else" else store.value
@@ -252,7 +252,7 @@ def thread_loads(kernel: Kernel, context: Context, lives: Lives) -> list[Lifetim
     starts = {next(iter(life.fills)): life for own in lives.values() for life in own}
     by_fill = {fill: life for fill, life in starts.items() if reads_tensors([*life.fills])}
     found = []
-    for loop in (loop for loop in pipelined_loops(kernel) if by_fill and ir.notes_of(loop)["num_stages"] > 1):
+    for loop in (loop for loop in pipelined_loops(kernel) if by_fill and ir.attrs_of(loop)["num_stages"] > 1):
         inside = [by_fill[stmt] for stmt in walk.outermost(loop.body, ir.is_loop) if stmt in by_fill]
         started = [starts[stmt] for stmt in walk.substatements(loop.body) if stmt in starts]
         slicer, common = (slicer_of_loop(kernel, loop), _loop_obstacle(loop, context)) if inside else (None, "")

@@ -46,7 +46,7 @@ def look_ahead(kernel: Kernel, context: Context) -> None:
     def visit(loop: Stmt) -> Any:
         if type(loop) is not ir.For or loop.kind != ir.ForKind.SERIAL:
             return None
-        is_wanted = ir.notes_of(loop).get("num_stages") or any(map(async_gemm, _certain(loop.body)))
+        is_wanted = ir.attrs_of(loop).get("num_stages") or any(map(async_gemm, _certain(loop.body)))
         stmts = (stmt for stmt in walk.substatements(loop) if ir.call_name(stmt) != BARRIER)
         if not is_wanted or any(own_effects(stmt).has(Effect.ACQUIRES | Effect.AWAITS_LAUNCH) for stmt in stmts):
             return None
@@ -115,7 +115,7 @@ class _Loop:
         return [zeros, [self.fetch(item, 0) for item in self.found], walk.rebuild(loop, bodies=[body])]
 
     def fills_few_registers(self, nest: Nest) -> bool:
-        layout, is_store = nest.notes["layout"], type(nest.body) is ir.BufferStore
+        layout, is_store = nest.attrs["layout"], type(nest.body) is ir.BufferStore
         is_whole = layout.padded_shape == layout.shape and not effects_of(nest.body).kinds
         return is_store and is_whole and ir.space_of(nest.body.buffer) == ir.FRAGMENT and layout.registers <= self.room
 
@@ -130,10 +130,10 @@ class _Loop:
 
     def value_of(self, load: Expr, nest: Nest | None) -> Expr:
         kernel, name, dtype = self.kernel, load.source.name, ir.dtype_of(load)
-        layout: Any = nest and nest.notes["layout"]
+        layout: Any = nest and nest.attrs["layout"]
         own = nest.vars if nest else ()
         for item in self.found:
-            if (item.nest and item.nest.notes["layout"]) == layout:
+            if (item.nest and item.nest.attrs["layout"]) == layout:
                 renamed = dict(zip(item.nest.vars if item.nest else (), own, strict=True))
                 if ir.same(walk.substitute(item.load, renamed), load):
                     return walk.substitute(item.now, renamed)

@@ -80,7 +80,7 @@ class _Stager:
             staged = self.delay_releases(body) if self.is_recurrence(body) else self.delay_last_gemm(body)
             if not isinstance(staged, str):
                 return ir.scoped("tl.staged", 0, staged)
-            if ir.notes_of(stmt).get("num_stages"):
+            if ir.attrs_of(stmt).get("num_stages"):
                 self.context.decline(stmt.span, "no gemm runs across iterations", staged)
         return walk.map_children(stmt, self.block)
 

@@ -107,7 +107,7 @@ def record_async_copies(kernel: Kernel, context: Context) -> None:
     found: dict[Any, tuple[ir.Span, bool]] = {}
     for stmt in walk.substatements(kernel.body):
         if stmt.span is not None and any(ir.space_of(buffer) == ir.SHARED for buffer in own_effects(stmt).writes):
-            is_async = ir.call_name(stmt) == "move" and bool(ir.call_attrs(stmt.value).get("unawaited"))
+            is_async = ir.call_name(stmt) == "move" and bool(ir.call_attrs(stmt.value).get("is_async"))
             found[ir.location_of(stmt)] = stmt.span, is_async or found.get(ir.location_of(stmt), (None, False))[1]
     ahead = {location for location, text in context.decisions if text.startswith("copy: started ahead")}
     for location, (span, is_async) in found.items():

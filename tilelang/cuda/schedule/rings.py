@@ -170,7 +170,7 @@ class _Lowerer:
             ring = op.channel if isinstance(op, ChannelOp) and isinstance(op.channel, Ring) else None
             if isinstance(op, ChannelOp) and ring:
                 result.append(self.signal(op, ring, is_fenced))
-            elif isinstance(op, tma.TileLoad | tma.Warm):
+            elif isinstance(op, tma.TileLoad | tma.Prefetch):
                 result.append(_in_one_lane(_copies(op) if isinstance(op, tma.TileLoad) else stmt, self.producer))
             # The producer loads from the start, so the wait for the previous launch is made there.
             elif Effect.AWAITS_LAUNCH not in ir.call_effect(stmt):

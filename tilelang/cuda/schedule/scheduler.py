@@ -136,7 +136,7 @@ class _Scheduler:
         ladders += [[Option(_ALTERNATION_GAIN, {buffer: 2}), Option()] for buffer in self.alternating]
         # The next tile's loads start early, so nothing shares the rings' memory, and a second slot has a use.
         held, single = dict.fromkeys(base.held, ALWAYS), [ring for ring in self.rings if base.slots[ring.full] == 1]
-        ticket = dict.fromkeys(self.order.drawing.ring.slotted if self.order.drawing else (), 1)
+        ticket = dict.fromkeys(self.order.counter.ring.slotted if self.order.counter else (), 1)
         persistent = [
             Option(
                 _PERSISTENCE_GAIN * _SECOND_SLOT_GAIN**count,
@@ -221,7 +221,7 @@ class _Scheduler:
         op, text = load.replace(channel=ring), load.mode
         if pairing is not None and fill in pairing.fills:
             op, text = op.replace(rank=pairing.rank, shares=pairing.shares), f"{text}, multicast to a pair of blocks"
-        self.context.rely_on_alignment(self.kernel, load.window.buffer, 16 // dtypes.size(load.window.dtype))
+        self.context.assume_alignment(self.kernel, load.window.buffer, 16 // dtypes.size(load.window.dtype))
         self.context.decide(load.span, f"copy: TMA from a producer warp, {self.kernel.stages[ring.full]} stages{text}")
         return op.to_stmt()
 
@@ -230,7 +230,7 @@ class _Scheduler:
         kernel = self.kernel
         kernel.min_blocks = self.registers.resident_blocks(kernel.shared_bytes)
         relay = Relay(self.engine, self.rings, self.lives)
-        hints = self.engine.warmings()
+        hints = self.engine.prefetches()
         kernel.body = connect(kernel.body, dict([*self.rings.items(), *relay.channels.items()]))
         lives = ((ring, life) for ring, messages in self.rings.items() for message in messages for life in message)
         produced = {fill: self.fetch(fill, ring) for ring, life in lives for fill in life.fills}

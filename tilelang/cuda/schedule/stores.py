@@ -58,7 +58,7 @@ def forward_tiles(kernel: Kernel, context: Context) -> None:
     if context.on(PassConfigKey.TL_DISABLE_TILE_FORWARDING):
         return
     has_gemm, loops, facts = bool(ops.find(kernel.body, ops.Gemm)), pipelined_loops(kernel), kernel.facts()
-    in_stages = {buffer for loop in loops if ir.notes_of(loop)["num_stages"] > 1 for buffer in effects_of(loop).writes}
+    in_stages = {buffer for loop in loops if ir.attrs_of(loop)["num_stages"] > 1 for buffer in effects_of(loop).writes}
 
     def replacement(copy: ops.Copy, tile: Buffer) -> Stmt | None:
         if not has_gemm:
@@ -119,9 +119,9 @@ class EngineStores:
     def match(self, stmt: Stmt) -> tuple[TileStore, Expr] | None:
         """The store that a loop makes, and the test for the tiles in which it makes all of it."""
         nest = Nest.match(stmt)
-        if nest is None or nest.notes.get("disable_tma") or "layout" not in nest.notes:
+        if nest is None or nest.attrs.get("disable_tma") or "layout" not in nest.attrs:
             return None
-        if ir.GLOBAL not in map(ir.space_of, effects_of(stmt).writes) or not warp_grid(nest.notes["layout"]):
+        if ir.GLOBAL not in map(ir.space_of, effects_of(stmt).writes) or not warp_grid(nest.attrs["layout"]):
             return None
         whole, is_whole = unguarded(nest, self.kernel, self.facts)
         tile = TileStore.match(whole, ir.GLOBAL, self.facts, self.uniformity)
@@ -204,7 +204,7 @@ class EngineStores:
             self.context.decline(span, "store: no TMA", "shared memory is short")
             return self.widened(stmt)
         tile, slots, is_certain = store.tile, self.kernel.stages[store.staging], ir.static(store.test) == 1
-        self.context.rely_on_alignment(self.kernel, tile.window.buffer, 16 // dtypes.size(tile.window.dtype))
+        self.context.assume_alignment(self.kernel, tile.window.buffer, 16 // dtypes.size(tile.window.dtype))
         what, where = "atomic add" if tile.is_summed else "store", "" if is_certain else ", in tiles that are whole"
         self.context.decide(span, f"{what}: TMA, from {slots} staging slots per warp{where}")
         compute, result = tile.into_registers(self.kernel)

@@ -28,8 +28,8 @@ from tilelang.transform.context import Context
 
 
 @dataclass(frozen=True, eq=False)
-class Drawing:
-    """The note "drawn" of a loop whose iterations the blocks share out."""
+class TileCounter:
+    """The attribute "drawn" of a loop whose iterations the blocks share out."""
 
     ring: Ring
     """It carries the next tile's index."""
@@ -38,10 +38,10 @@ class Drawing:
     """It holds the tile, so that no pass takes a block's next tile to be this one's neighbour."""
 
     @staticmethod
-    def create(kernel: Kernel) -> Drawing:
+    def create(kernel: Kernel) -> TileCounter:
         ticket = kernel.allocate("next_tile", (1,), "int32", ir.SHARED, SharedLayout((1,), 32))
         ring = Ring.create(kernel, (ticket,), 1, is_touched=True, is_stored=True)
-        return Drawing(ring, ir.variable("launched_blocks"), kernel.scalar("drawn"))
+        return TileCounter(ring, ir.variable("launched_blocks"), kernel.scalar("drawn"))
 
     def over_tiles(self, tile: Expr, total: Expr, body: Stmt) -> Stmt:
         turn = ir.variable("turn")
@@ -56,7 +56,7 @@ def draw_tiles(func: ir.PrimFunc, context: Context) -> ir.PrimFunc:
         kernel = Kernel.match(stmt)
         if kernel is None:
             return None
-        if not (loops := [loop for loop in walk.find(kernel.body, ir.For) if "drawn" in ir.notes_of(loop)]):
+        if not (loops := [loop for loop in walk.find(kernel.body, ir.For) if "drawn" in ir.attrs_of(loop)]):
             return stmt
         # With no more tiles than multiprocessors, the first launch would be all cost.
         is_counted = ir.as_expr(kernel.facts().simplify(kernel.grid[0] > context.machine.multiprocessors))
@@ -78,11 +78,11 @@ def _clearing(user: Kernel, counter: Buffer, context: Context) -> Kernel:
 
 def _lower(kernel: Kernel, loops: list[Stmt], counter: Buffer, is_counted: Expr) -> None:
     """There is a loop for each role, and the first is the producer's."""
-    drawing = ir.notes_of(loops[0])["drawn"]
-    tile, ticket = drawing.cell, ir.load(drawing.ring.buffers[0], [0])
-    reserve, publish, acquire, release = drawing.ring.signals()
+    scheduler = ir.attrs_of(loops[0])["drawn"]
+    tile, ticket = scheduler.cell, ir.load(scheduler.ring.buffers[0], [0])
+    reserve, publish, acquire, release = scheduler.ring.signals()
     taken = ir.assign(tile, ops.atomic("add", ir.load(counter, [0]), 1))
-    drawn = [ir.when(is_counted, taken), ir.assign(tile, tile + drawing.blocks), ir.assign(ticket, tile)]
+    drawn = [ir.when(is_counted, taken), ir.assign(tile, tile + scheduler.blocks), ir.assign(ticket, tile)]
     sending = [reserve, ir.when(ir.equals(kernel.thread_var % WARP, 0), drawn), publish]
     receiving = [acquire, ir.assign(tile, ticket), release]
 

@@ -63,7 +63,7 @@ def _commits_in(stmt: Stmt) -> int:
 def started(stmt: Stmt) -> Stmt:
     """A load or a gemm that something else waits for."""
     nest, gemm = Nest.match(stmt), async_gemm(stmt)
-    return nest.with_notes(unawaited=True).to_stmt() if nest else gemm and gemm.replace(unawaited=True).to_stmt()
+    return nest.with_attrs(is_async=True).to_stmt() if nest else gemm and gemm.replace(is_async=True).to_stmt()
 
 
 def async_gemm(stmt: Stmt) -> ops.Gemm | None:
@@ -174,7 +174,7 @@ def place_waits(kernel: Kernel, context: Context) -> None:
                 land(1)
             if not all(batches.may_pass(load, stmt) for load in loads):
                 land_loads()
-            if has_gemms and (gemm := async_gemm(stmt)) and not gemm.unawaited:
+            if has_gemms and (gemm := async_gemm(stmt)) and not gemm.is_async:
                 flights.append(_Flight(gemm, stmt))
                 stmt = started(stmt)
             elif batch:

@@ -73,8 +73,8 @@ def verify_own_shares(kernel: Kernel) -> None:
             holds = _stays_in_registers(stmt)
         elif nest is not None and effects_of(stmt).writes & flags:
             read = (buffer for buffer in effects_of(stmt).reads if ir.space_of(buffer) != ir.LOCAL)
-            holds = "layout" in nest.notes and all(
-                kernel.layouts.get(buffer) == nest.notes["layout"] for buffer in read
+            holds = "layout" in nest.attrs and all(
+                kernel.layouts.get(buffer) == nest.attrs["layout"] for buffer in read
             )
         else:
             continue

@@ -43,10 +43,10 @@ _LANES = (
 def independent_of_layout(stmt: Stmt, group: Group, uniformity: Uniformity) -> Stmt:
     kernel, nest = uniformity.kernel, Nest.match(stmt)
     fragments = {buffer for buffer in effects_of(stmt).touched if ir.space_of(buffer) == ir.FRAGMENT}
-    if fragments & kernel.layouts.keys() or (nest is not None and "preferred_layout" in nest.notes):
+    if fragments & kernel.layouts.keys() or (nest is not None and "preferred_layout" in nest.attrs):
         return stmt
     if nest is not None and _passes_values_along_dim(nest, group.count, uniformity):
-        return nest.with_notes(preferred_layout=_dim_across_threads(nest, group.count)).to_stmt()
+        return nest.with_attrs(preferred_layout=_dim_across_threads(nest, group.count)).to_stmt()
     own = list(_own_values(stmt, uniformity))
     faults = [(user, _LANES) for user in _exchanges_between_iterations(stmt, uniformity)]
     exchanged: list[Expr] = []
@@ -61,7 +61,7 @@ def independent_of_layout(stmt: Stmt, group: Group, uniformity: Uniformity) -> S
         return stmt
     needs_all = any(value.has(SHARE) for _, _, value in own)
     if nest is not None and (layout := _one_for_each_thread(nest, group.count, needs_all)) is not None:
-        return nest.with_notes(preferred_layout=layout).to_stmt()
+        return nest.with_attrs(preferred_layout=layout).to_stmt()
     if not faults:
         return ir.seq([agreement_check(value, kernel, group, stmt.span)[0] for value in ir.distinct(exchanged)], stmt)
     user, (what, hint) = faults[0]
@@ -154,7 +154,7 @@ def _passes_values_along_dim(nest: Nest, threads: int, uniformity: Uniformity) -
         return False
     loops = [(Nest.match(stmt), stmt) for stmt in uniformity.kernel.outer_statements()]
     peers = [(other, stmt) for other, stmt in loops if other is not None and effects_of(stmt).touched & own]
-    if any(other.extents != nest.extents or "preferred_layout" in other.notes for other, _ in peers):
+    if any(other.extents != nest.extents or "preferred_layout" in other.attrs for other, _ in peers):
         return False
     values = [value for _, stmt in peers for _, _, value in _own_values(stmt, uniformity)]
     return bool(values) and all(value.has(SHARE) and not value.has(EXCHANGE) for value in values)

@@ -49,7 +49,7 @@ class GemmLoop:
     def match(kernel: Kernel) -> GemmLoop | None:
         """The loop, if it holds every gemm, and its iterations leave nothing behind but their terms of the sums."""
         items = ir.statements(kernel.body)
-        loops = [stmt for stmt in items if type(stmt) is ir.For and ir.notes_of(stmt).get("num_stages")]
+        loops = [stmt for stmt in items if type(stmt) is ir.For and ir.attrs_of(stmt).get("num_stages")]
         found, facts = GemmLoop(kernel, loops[0], {}, []) if len(loops) == 1 else None, kernel.facts()
         if found is None or not all(found._takes(stmt, facts) for stmt in ir.statements(found.loop.body)):
             return None
@@ -64,7 +64,7 @@ class GemmLoop:
         on_chip = {buffer for buffer in effects.reads if ir.space_of(buffer) != ir.GLOBAL}
         if isinstance(op, ops.Gemm):
             self.gemms.append(op)
-            is_sum = ir.static(op.clear) == 0 and not op.unawaited and _is_matrix(op.c, ir.FRAGMENT)
+            is_sum = ir.static(op.clear) == 0 and not op.is_async and _is_matrix(op.c, ir.FRAGMENT)
             reads = {op.a.buffer, op.b.buffer} | (on_chip - {op.c.buffer})
             return is_sum and op.c.dtype == "float32" and dtypes.is_float(op.a.dtype) and reads <= self.fills.keys()
         if type(stmt) is ir.Bind:
@@ -73,7 +73,7 @@ class GemmLoop:
         if tile is None or not tile.is_whole or tile.space == ir.GLOBAL or tile.buffer in self.fills:
             return False
         self.fills[tile.buffer] = stmt
-        return on_chip <= self.fills.keys() and len(effects.writes) == 1 and not getattr(op, "unawaited", False)
+        return on_chip <= self.fills.keys() and len(effects.writes) == 1 and not getattr(op, "is_async", False)
 
     def is_plain(self, context: Context) -> bool:
         """Whether TMA loads whole 16-bit operands and nothing else happens, which is what the estimate describes."""
@@ -90,7 +90,7 @@ class GemmLoop:
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(*self.gemms[0].mnk, self.kernel.threads, ir.notes_of(self.loop)["num_stages"])
+        return Tiling(*self.gemms[0].mnk, self.kernel.threads, ir.attrs_of(self.loop)["num_stages"])
 
     @cached_property
     def axes(self) -> TileAxes:

@@ -138,7 +138,7 @@ def _with_tiling(kernel: Kernel, product: Product, tiling: Tiling, part: Expr) -
     loop = _matched(kernel).loop
     body = walk.substitute(loop.body, {loop.loop_var: part * steps + loop.loop_var} if tiling.parts > 1 else {})
     body = ops.rewrite(body, ops.Gemm, lambda gemm: gemm.replace(policy=0).to_stmt()) if is_new else body
-    new = ir.loop(loop.loop_var, steps, body, loop.kind, loop.span, **ir.notes_of(loop) | {"num_stages": tiling.stages})
+    new = ir.loop(loop.loop_var, steps, body, loop.kind, loop.span, **ir.attrs_of(loop) | {"num_stages": tiling.stages})
     kernel.body = walk.rewrite_statements(kernel.body, {loop: new}.get)
     kernel.threads, kernel.keeps_registers = tiling.threads, False
     return kernel

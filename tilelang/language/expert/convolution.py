@@ -51,7 +51,7 @@ def im2col(
         value = unfolding.element(img.var, row_step * rows + row, column_step * runs + column // run, column % run, run)
         return ir.store(tile.buffer, tile.indices([row, column], axes), value, span)
 
-    # A note cannot hold run-time values, as passes would not see them.
+    # An attribute cannot hold run-time values, as passes would not see them.
     builder.emit(parallel((rows, columns), load, span, im2col=unfolding.is_static and unfolding))
 
 

@@ -101,7 +101,7 @@ def async_copy(
         raise refuse(message, "Use T.copy.")
     loop_layout = checked(annotations, "parallel_loop_layout").get("parallel_loop_layout", loop_layout)
     emit_copy(
-        "T.async_copy", src, dst, coalesced_width=int(coalesced_width or 0), loop_layout=loop_layout, unawaited=True
+        "T.async_copy", src, dst, coalesced_width=int(coalesced_width or 0), loop_layout=loop_layout, is_async=True
     )
     ptx_commit_group()
 
@@ -120,7 +120,7 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
     if predicate is not None:
         value = ir.choose(builder.snapshot(ir.as_expr(values.truth(predicate)), "exists"), value, ir.const(0, dtype))
     store = ir.store(target.source, target.indices, value, span)
-    builder.emit(ir.loop(lane, count, store, ir.ForKind.VECTORIZED, span, unawaited=True))
+    builder.emit(ir.loop(lane, count, store, ir.ForKind.VECTORIZED, span, is_async=True))
 
 
 def _run_from(pointer: Any, space: str, count: int, lane: Expr) -> Expr:

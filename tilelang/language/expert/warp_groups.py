@@ -26,7 +26,7 @@ def wgmma_gemm(
     annotations: Any = None,
 ) -> Expr:
     """Start `T.gemm`, as one group for `wait_wgmma`."""
-    return emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, unawaited=True)
+    return emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, is_async=True)
 
 
 def wait_wgmma(id: int) -> None:

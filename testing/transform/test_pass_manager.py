@@ -3,7 +3,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 from tilelang.errors import ShapeError
-from tilelang.transform.pipeline import BrokenContract, Contract, run_passes
+from tilelang.transform.pass_manager import BrokenContract, Contract, run_passes
 
 
 def test_an_error_in_a_pass_keeps_its_class_and_its_line():
