@@ -14,7 +14,6 @@ import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import islice
 from typing import Any
 
 from tilelang.cuda.analysis.contiguity import Contiguity
@@ -75,7 +74,7 @@ class _Inference:
         self.producers: dict[Buffer, ops.Reduce] = {}
         self.combined: dict[tuple[int, ...], set[int]] = defaultdict(set)
         """The dims along which tiles of each shape are reduced or scanned."""
-        self.loops_by_shape: dict[tuple[int, ...], list[_Loop]] = defaultdict(list)
+        self.loops_by_shape: dict[tuple[int, ...], deque[_Loop]] = defaultdict(deque)
         self.users: dict[Buffer, list[Any]] = defaultdict(list)
         self.work: deque[Buffer] = deque()
         self.shared = SharedLayouts(kernel)
@@ -113,6 +112,7 @@ class _Inference:
         trial = copy.copy(self)
         trial.kernel, trial.settled, trial.work = self.kernel.copy(), dict(self.settled), deque()
         trial.layouts = trial.kernel.layouts
+        trial.loops_by_shape = {shape: loops.copy() for shape, loops in self.loops_by_shape.items()}
         for seed in [*leaders, *sorted(self.loops, key=_precedence)]:
             if not isinstance(seed, _Loop):
                 trial.replicate(seed)
@@ -259,6 +259,14 @@ class _Inference:
                 if pushed is not None and _is_compact(pushed) and use.fits(layout, pushed):
                     self.assign(use.buffer, pushed)
 
+    def unsettled_peers(self, shape: tuple[int, ...]) -> list[_Loop]:
+        """The first loops of this shape that have no layout. It drops the others, so that none is passed twice."""
+        loops, peers = self.loops_by_shape[shape], list[_Loop]()
+        while loops and len(peers) < _MAX_PEERS:
+            peers += [] if (loop := loops.popleft()) in self.settled else [loop]
+        loops.extendleft(reversed(peers))
+        return peers
+
     def seed(self, loop: _Loop) -> None:
         extents, threads = loop.nest.extents, loop.group.count
         for use in loop.uses:
@@ -268,7 +276,7 @@ class _Inference:
                 self.propagate()
         if loop in self.settled:
             return
-        peers = list(islice((peer for peer in self.loops_by_shape[extents] if peer not in self.settled), _MAX_PEERS))
+        peers = self.unsettled_peers(extents)
         vectors = self.contiguity.vectors([peer.nest for peer in peers], [self.trips[peer.stmt] for peer in peers])
         vectors = vectors or self.borrowed_vectors(loop)
         default = spread(extents, threads, vectors, self.combined[extents])
