@@ -23,9 +23,9 @@ from tilelang.config import PassConfigKey
 from tilelang.cuda.analysis.occupancy import OVERHEAD_REGISTERS, RegisterFile, fragment_registers
 from tilelang.cuda.arch import WARP_GROUP
 from tilelang.cuda.expand.masks import split_where_unmasked
-from tilelang.cuda.lower.operand_waits import operand_fills, with_operand_waits
 from tilelang.cuda.memory.shared_memory import dependences_of
 from tilelang.cuda.schedule.loop_body import LoopBody
+from tilelang.cuda.schedule.operand_waits import operand_fills, with_operand_waits
 from tilelang.cuda.schedule.turns import FIRST_TURN_BARRIER, Turn
 from tilelang.cuda.schedule.waits import are_chained, async_gemm, async_gemms, holds, overlaps_gemms, started
 from tilelang.ir import nodes as ir
