@@ -21,7 +21,7 @@ def packed(state, value):
 
 
 @tilelang.jit(out_idx=[-1])
-def vector_cumsum(n, tile=24576, threads=512):
+def vector_cumsum(n, tile=22528, threads=256):
     tiles = tilelang.cdiv(n, tile)
 
     @T.prim_func
