@@ -12,7 +12,7 @@ import torch
 
 from tilelang import cache
 from tilelang.cuda.codegen import simulator
-from tilelang.errors import FormatError, UnsupportedError
+from tilelang.errors import ArgumentError, FormatError, UnsupportedError
 from tilelang.jit.callable import CallableKernel
 from tilelang.jit.program import Program
 from tilelang.runtime import archive
@@ -139,12 +139,12 @@ class LoadedKernel(CallableKernel):
         return self._fitting(self.arch, unaligned, overlapping)
 
     def _fitting(self, arch: str, unaligned: frozenset[int], overlapping: bool) -> tuple[Program, Launcher]:
-        variants = [variant for variant in self._exported.variants if variant.arch == arch]
-        fitting = (
-            variant
-            for variant in variants
-            if unaligned <= variant.unaligned and (variant.plan["allows_overlap"] or not overlapping)
-        )
+        own = (variant for variant in self._exported.variants if variant.arch == arch)
+        variants = [variant for variant in own if variant.plan["allows_overlap"] or not overlapping]
+        if not variants:
+            name = self.program.plan["name"]
+            raise ArgumentError(f"`{name}` has no build for tensors that overlap. Pass a .clone() of its input.")
+        fitting = (variant for variant in variants if unaligned <= variant.unaligned)
         return self._build(next(fitting, variants[-1]))
 
 

@@ -7,12 +7,15 @@ import copy
 import dataclasses
 import json
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import tilelang
 from tilelang import cache
 from tilelang.cuda.arch import arch_named
 from tilelang.cuda.backend import Lowered
+from tilelang.errors import ResourceError, UnsupportedError
 from tilelang.ir import nodes as ir
 from tilelang.jit import export
 from tilelang.jit.builds import LINE_INFO_FLAGS
@@ -29,16 +32,15 @@ _LEFT_OUT = "an assertion whose text was not exported"
 
 
 def pack(kernel: JITKernel, portable: bool, with_python: bool) -> bytes:
-    func, targets = kernel.prim_func, [kernel.target]
+    targets = [kernel.target]
     if portable and not is_portable(kernel.target.arch.name):
         targets.append(dataclasses.replace(kernel.target, arch=arch_named(_PORTABLE)))
     flags = [flag for flag in kernel.flags if with_python or flag not in LINE_INFO_FLAGS]
-    tensors = frozenset(position for position, param in enumerate(func.params) if ir.is_buffer(param))
     entries: list[dict[str, Any]] = []
     parts: dict[str, bytes] = {}
     for target in targets:
-        for variant in (Variant(), Variant(overlapping=True), Variant(tensors, overlapping=True)):
-            lowered = target.lower_through_cache(func, kernel.pass_configs, flags, variant)
+        lower = partial(target.lower_through_cache, kernel.prim_func, kernel.pass_configs, flags)
+        for variant, lowered in _builds(kernel.prim_func, lower).items():
             if not with_python and isinstance(lowered, Lowered):
                 lowered = _without_python(lowered)
             parts[export.image_name(len(entries), target.arch.name)] = target.binary(lowered, flags).image
@@ -53,6 +55,17 @@ def pack(kernel: JITKernel, portable: bool, with_python: bool) -> bytes:
         "variants": entries,
     }
     return archive.pack({"manifest.json": json.dumps(manifest).encode(), **parts}, export.VERSION)
+
+
+def _builds(func: ir.PrimFunc, lower: Callable[[Variant], Any]) -> dict[Variant, Any]:
+    """From the one that assumes most to the one that assumes least."""
+    tensors = frozenset(position for position, param in enumerate(func.params) if ir.is_buffer(param))
+    usual = {Variant(): lower(Variant())}
+    try:
+        return usual | {variant: lower(variant) for variant in (Variant(overlapping=True), Variant(tensors, True))}
+    except (ResourceError, UnsupportedError):
+        # Only a call with overlapping tensors would meet that refusal, and so it must not stop the export.
+        return usual | {Variant(tensors): lower(Variant(tensors))}
 
 
 def _without_python(lowered: Lowered) -> Lowered:

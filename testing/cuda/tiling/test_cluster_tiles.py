@@ -5,6 +5,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang.errors import ArgumentError
 
 N = 40960
 F32 = "float32"
@@ -99,3 +100,22 @@ def test_the_switch_and_the_reason():
 
     assert "a cluster" not in decisions(normalised(), **{"tl.disable_cluster_tiles": True})
     assert "`v`: in one block, as its long dim cannot be cut" in decisions(normalised(N + 1))
+
+
+def test_a_scan_that_needs_its_cluster_is_exported_without_a_build_for_overlap(on, tmp_path):
+    @T.prim_func
+    def main(X: T.Tensor((2 * N,), F32), Y: T.Tensor((2 * N,), F32)):
+        with T.Kernel(1):
+            v = T.alloc_fragment((2 * N,), F32)
+            T.copy(X, v)
+            T.cumsum(v)
+            T.copy(v, Y)
+
+    tilelang.compile(main, target="cuda -arch=sm_90a").export(tmp_path / "scan.tlk")
+    kernel, y = tilelang.load(tmp_path / "scan.tlk", target=on.target), on.zeros(2 * N)
+    values = on.randint(0, 2, 2 * N + 1, dtype=torch.float32)
+    for x in (values[:-1], values[1:]):
+        kernel(x, y)
+        assert torch.equal(y, x.cumsum(0))
+    with pytest.raises(ArgumentError, match="no build for tensors that overlap"):
+        kernel(y, y)
