@@ -180,6 +180,31 @@ def test_a_loop_whose_variable_extent_is_set_only_in_the_threads_that_fit(on):
     assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
 
 
+def from_own_fragment(tx):
+    own = T.alloc_fragment((1,), T.int32)
+    own[0] = T.if_then_else(tx < 4, 1, 0)
+    count = own[0]
+    return T.alloc_var(T.int32, init=count)
+
+
+def set_by_reference(tx):
+    T.import_source("__device__ inline void set_count(int& count, int tx) { count = tx < 4; }")
+    count = T.alloc_var(T.int32)
+    T.evaluate(T.call_extern("void", "set_count", count, tx))
+    return count
+
+
+@pytest.mark.parametrize("count_in", [from_own_fragment, set_by_reference])
+def test_a_loop_whose_variable_extent_follows_the_thread_by_a_hidden_way(on, count_in):
+    def body(X, Y, b):
+        tile, tx = T.alloc_shared(4, T.int32), T.get_thread_binding()
+        for _ in T.serial(T.macro(count_in)(tx)):
+            tile[tx] = X[tx]
+        T.copy(tile, Y)
+
+    assert on.compile(kernel_of(body, 1), -1)(on.tensor([1, 2, 3, 4], torch.int32)).tolist() == [1, 2, 3, 4]
+
+
 def test_a_loop_whose_variable_extent_runs_out_before_an_outer_counter_overruns(on):
     def body(X, Y, b):
         tile, left = T.alloc_shared(4, T.int32), T.alloc_var(T.int32, init=4)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilelang.ir import nodes as ir
 from tilelang.ir import ops, walk
-from tilelang.ir.effects import expression_effects
+from tilelang.ir.effects import expression_effects, own_effects
 from tilelang.ir.facts import evaluate
 from tilelang.ir.kernel import Kernel
 from tilelang.ir.nest import is_parallel
@@ -73,7 +73,9 @@ class ValueFlow:
     def __init__(self, kernel: Kernel, accesses: Iterable[Site]) -> None:
         self.kernel, self._writes = kernel, defaultdict[Buffer, list[Site]](list)
         for site in accesses:
-            if site.access.is_write and ir.space_of(site.access.buffer) == ir.LOCAL:
+            # A CUDA function may take a variable by reference.
+            may_write = site.access.is_write or own_effects(site.stmt).has(ir.Effect.FOREIGN)
+            if may_write and ir.space_of(site.access.buffer) == ir.LOCAL:
                 self._writes[kernel.storage(site.access.buffer)].append(site)
 
     def may_follow(self, value: Expr, counters: Set[Expr], scope: Scope) -> bool:
@@ -82,6 +84,8 @@ class ValueFlow:
         for expr in inputs:
             if expr is None or len(inputs) > _MAX_NAMES or (effects := expression_effects(expr)).kinds:
                 return True
+            if ir.in_space(effects.reads, ir.FRAGMENT) and not seen.isdisjoint(self._writes):
+                return True  # A variable may have taken it from a fragment that is each thread's own.
             found = (walk.variables(expr) | self.kernel.storages(ir.in_space(effects.reads, ir.LOCAL))) - seen
             seen |= found
             inputs += (scope.bindings[name] for name in found if name in scope.bindings)
